@@ -1,0 +1,24 @@
+PYTHON ?= python3
+TORCH := torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/examples.installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev.installed
+	$(BIN)/python -m pytest -q
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp per extra, so that the demo does not wait for the test tools.
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	touch $@

@@ -1,0 +1,23 @@
+"""The error and the warning that every part of the library raises."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+class MaskError(ValueError):
+    """A call was refused, and has changed nothing."""
+
+
+class MaskWarning(UserWarning):
+    """A call went through, but discarded something the user may have wanted."""
+
+
+def warn(message: str) -> None:
+    """Issue a `MaskWarning` that points at the user's line, however deep the hook that found it."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("maskgrad", "torch"):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, MaskWarning, stacklevel=level)

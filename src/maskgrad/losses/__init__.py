@@ -1,0 +1,7 @@
+"""Losses over some of a model's outputs, whatever lies in the others."""
+
+from maskgrad.losses.grouped import group_loss
+from maskgrad.losses.reduced import masked_loss
+from maskgrad.losses.stopping import stop_grad
+
+__all__ = ["group_loss", "masked_loss", "stop_grad"]

@@ -1,0 +1,132 @@
+"""Recognises torch's losses, as functions, partial functions and modules."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskgrad.errors import MaskError
+from maskgrad.losses import layouts
+from maskgrad.losses.call import Call, Request
+from maskgrad.losses.custom import user_function
+from maskgrad.losses.masks import check_shapes
+
+# Function, layout, module, and the module's attributes that are the function's options.
+_LOSSES: list[tuple[Callable[..., Any], Callable[[Request], Call], type[nn.Module], str]] = [
+    (F.l1_loss, layouts.self_weighted, nn.L1Loss, ""),
+    (F.mse_loss, layouts.self_weighted, nn.MSELoss, ""),
+    (F.smooth_l1_loss, layouts.elementwise, nn.SmoothL1Loss, "beta"),
+    (F.huber_loss, layouts.elementwise, nn.HuberLoss, "delta"),
+    (F.binary_cross_entropy, layouts.elementwise, nn.BCELoss, "weight"),
+    (
+        F.binary_cross_entropy_with_logits,
+        layouts.elementwise,
+        nn.BCEWithLogitsLoss,
+        "weight pos_weight",
+    ),
+    (F.kl_div, layouts.elementwise, nn.KLDivLoss, "log_target"),
+    (F.poisson_nll_loss, layouts.elementwise, nn.PoissonNLLLoss, "log_input full eps"),
+    (F.soft_margin_loss, layouts.elementwise, nn.SoftMarginLoss, ""),
+    (F.hinge_embedding_loss, layouts.elementwise, nn.HingeEmbeddingLoss, "margin"),
+    (F.margin_ranking_loss, layouts.ranking, nn.MarginRankingLoss, "margin"),
+    (F.gaussian_nll_loss, layouts.gaussian, nn.GaussianNLLLoss, "full eps"),
+    (F.nll_loss, layouts.classification, nn.NLLLoss, "weight ignore_index"),
+    (
+        F.cross_entropy,
+        layouts.classification,
+        nn.CrossEntropyLoss,
+        "weight ignore_index label_smoothing",
+    ),
+    (
+        F.linear_cross_entropy,
+        layouts.fused_classification,
+        nn.LinearCrossEntropyLoss,
+        "weight ignore_index label_smoothing options",
+    ),
+    (F.multi_margin_loss, layouts.multi_margin, nn.MultiMarginLoss, "p margin weight"),
+    (F.multilabel_margin_loss, layouts.multilabel_margin, nn.MultiLabelMarginLoss, ""),
+    (
+        F.multilabel_soft_margin_loss,
+        layouts.multilabel_soft_margin,
+        nn.MultiLabelSoftMarginLoss,
+        "weight",
+    ),
+    (F.cosine_embedding_loss, layouts.cosine, nn.CosineEmbeddingLoss, "margin"),
+    (F.triplet_margin_loss, layouts.triplet, nn.TripletMarginLoss, "margin p eps swap"),
+    (
+        F.triplet_margin_with_distance_loss,
+        layouts.triplet,
+        nn.TripletMarginWithDistanceLoss,
+        "distance_function margin swap",
+    ),
+    (F.ctc_loss, layouts.sequences, nn.CTCLoss, "blank zero_infinity"),
+]
+_LAYOUTS = {function: layout for function, layout, _, _ in _LOSSES}
+# Keyed by `forward`, so that a subclass which overrides it counts as the user's own function.
+_MODULES = {module.forward: (function, names.split()) for function, _, module, names in _LOSSES}
+
+
+def read_request(
+    criterion: Callable[..., Any],
+    pred: Tensor,
+    targets: Sequence[Any],
+    class_dim: int | None,
+    reduction: str | None,
+) -> Request:
+    """Split a criterion into a function and its options, and settle the reduction."""
+    if isinstance(criterion, type) or not callable(criterion):
+        raise MaskError(
+            f"The criterion is {criterion!r}; expected a loss function or a loss module, such as "
+            "F.mse_loss or nn.MSELoss(), as the first argument."
+        )
+    name = _name(criterion)
+    if not isinstance(pred, Tensor):
+        raise MaskError(
+            f"The prediction for {name} is a {type(pred).__name__}; expected a tensor. Pass "
+            "further outputs of the model as targets: gradients reach them too."
+        )
+    function, options = criterion, {}
+    if isinstance(criterion, functools.partial):
+        if not criterion.args and _layout(criterion.func):
+            function, options = criterion.func, dict(criterion.keywords)
+    elif isinstance(criterion, nn.Module) and type(criterion).forward in _MODULES:
+        function, names = _MODULES[type(criterion).forward]
+        options = {option: getattr(criterion, option) for option in (*names, "reduction")}
+        if isinstance(criterion, nn.LinearCrossEntropyLoss):
+            linear, classes = criterion.linear, (criterion.num_classes, *criterion.out_features)
+            targets = (linear.weight.reshape(*classes, -1), *targets)
+            options["linear_bias"] = None if linear.bias is None else linear.bias.reshape(classes)
+    if options.get("size_average") is not None or options.get("reduce") is not None:
+        raise MaskError(
+            f"{name} was given the deprecated size_average= or reduce=. Use reduction= instead."
+        )
+    if reduction is None:
+        reduction = "sum" if options.get("reduction") == "sum" else "mean"
+    return Request(name, function, options, pred, targets, class_dim, reduction)
+
+
+def prepare(request: Request, masks: Mapping[str, Tensor]) -> Call:
+    """Line the operands up with the losses, and so with `{argument: mask}`."""
+    layout = _layout(request.function)
+    if layout is None:
+        return user_function(request, masks)
+    if request.options.get("distance_function") is not None:
+        # Only the user's distance knows which axes it reduces.
+        return user_function(replace(request, function=request.unreduced), masks)
+    call = layout(request)
+    check_shapes(masks, call.shape or (), request.name)
+    return call
+
+
+def _layout(function: Callable[..., Any]) -> Callable[[Request], Call] | None:
+    # A user's callable object need not be hashable.
+    return _LAYOUTS.get(function) if isinstance(function, type(F.mse_loss)) else None
+
+
+def _name(criterion: Callable[..., Any]) -> str:
+    if isinstance(criterion, functools.partial):
+        return _name(criterion.func)
+    return getattr(criterion, "__name__", type(criterion).__name__)

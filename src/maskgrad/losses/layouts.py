@@ -1,0 +1,214 @@
+"""How the operands of each family of torch's losses line up with its unreduced losses."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskgrad.errors import MaskError
+from maskgrad.losses.call import Call, Request
+from maskgrad.losses.masks import fits, is_free_to_read, require
+
+_DEFAULT_IGNORE_INDEX = -100
+
+
+def elementwise(request: Request, targets: int = 1) -> Call:
+    """One loss per element."""
+    request.expect_targets(targets)
+    inputs = _broadcast(request, request.targets)
+    call = Call(inputs, request.unreduced, inputs[0].shape)
+    if request.options.get("reduction") == "batchmean":
+        batch_only = request.class_dim is None
+        call.pooled = tuple(range(1, request.pred.ndim)) if batch_only else (request.class_axis(),)
+    elif request.class_dim is not None:
+        raise MaskError(
+            f"{request.name} has one loss per element, so class_dim={request.class_dim} means "
+            "nothing to it. Leave it out, and give the mask an axis of size 1 there."
+        )
+    return call
+
+
+def self_weighted(request: Request) -> Call:
+    """`l1_loss` and `mse_loss`, whose mean divides by the sum of their own `weight`."""
+    call = elementwise(request)
+    weight = request.options.get("weight")
+    if weight is not None:
+        call.shares = lambda *inputs: weight
+    return call
+
+
+def ranking(request: Request) -> Call:
+    """One loss per element of two scores and a sign."""
+    return elementwise(request, targets=2)
+
+
+def gaussian(request: Request) -> Call:
+    """One loss per element, with a variance that may be a number or lack the last axis."""
+    pred, options, targets = request.pred, dict(request.options), list(request.targets)
+    if "var" in options:
+        targets.append(options.pop("var"))
+    if len(targets) == 2:
+        variance = targets[1]
+        if isinstance(variance, int | float):
+            targets[1] = pred.new_full((), variance)
+        elif isinstance(variance, Tensor) and variance.shape == pred.shape[:-1]:
+            targets[1] = variance.unsqueeze(-1)
+    call = elementwise(replace(request, options=options, targets=targets), targets=2)
+
+    def losses(mean: Tensor, target: Tensor, variance: Tensor) -> Tensor:
+        require(variance.lt(0).logical_not(), f"{request.name} got a negative, kept variance.")
+        # As in torch, the floor changes the value but lets the gradient through.
+        floored = variance.detach().clamp(min=options.get("eps", 1e-6))
+        variance = floored + (variance - variance.detach())
+        constant = math.log(2 * math.pi) if options.get("full") else 0.0
+        return (variance.log() + (mean - target).square() / variance + constant) / 2
+
+    # Torch's own function branches on the variances, which stalls a device and breaks a graph.
+    if not is_free_to_read(pred):
+        call.losses = losses
+    return call
+
+
+def classification(request: Request) -> Call:
+    """`cross_entropy` and `nll_loss`: a label, or a row of probabilities, per row of scores."""
+    request.expect_targets(1)
+    axis = request.class_axis(default=min(1, request.pred.ndim - 1))
+    scores, target = request.pred.movedim(axis, -1), request.targets[0]
+    shape = scores.shape[:-1]
+    soft = target.is_floating_point() and target.shape == request.pred.shape
+
+    def losses(scores: Tensor, target: Tensor) -> Tensor:
+        if axis == len(shape):  # Rows, because torch is much slower on transposed scores.
+            return request.unreduced(_rows(scores, shape), _rows(target, shape)).reshape(shape)
+        scores = scores.movedim(-1, 1).contiguous()  # `nll_loss` cannot go backward otherwise.
+        return request.unreduced(scores, target.movedim(-1, 1) if soft else target)
+
+    if soft:
+        return Call([scores, target.movedim(axis, -1)], losses, shape, tolerant=True)
+    call = Call([scores, _labels(request, target, shape)], losses, shape, tolerant=True)
+    return _with_label_options(call, request)
+
+
+def fused_classification(request: Request) -> Call:
+    """`linear_cross_entropy`, whose second operand is a weight that all rows share."""
+    request.expect_targets(2)
+    weight, target = request.targets
+    features = request.pred.movedim(request.class_axis(), -1)
+    batch, extra = features.shape[:-1], weight.shape[1:-1]
+    shape = (*batch, *extra)
+    soft = target.is_floating_point() and target.shape == (*batch, weight.shape[0], *extra)
+
+    def losses(features: Tensor, target: Tensor) -> Tensor:
+        rows = _rows(features, batch).flatten(1)
+        target = _rows(target, batch)
+        return request.unreduced(rows, weight, target.movedim(-1, 1) if soft else target).view(
+            shape
+        )
+
+    features = features.reshape(*batch, *[1] * len(extra), features.shape[-1])
+    if soft:
+        return Call([features, target.movedim(len(batch), -1)], losses, shape)
+    call = Call([features, _labels(request, target, shape)], losses, shape)
+    return _with_label_options(call, request)
+
+
+def multi_margin(request: Request) -> Call:
+    """A label per row of scores."""
+    return _per_row(request, vectors=0, scalars=1)
+
+
+def multilabel_margin(request: Request) -> Call:
+    """A row of labels per row of scores."""
+    return _per_row(request, vectors=1, scalars=0)
+
+
+def multilabel_soft_margin(request: Request) -> Call:
+    """Likewise, but not flattened, since its own `weight` may have the scores' shape."""
+    return replace(multilabel_margin(request), losses=request.unreduced)
+
+
+def cosine(request: Request) -> Call:
+    """Two vectors and a sign per loss."""
+    return _per_row(request, vectors=1, scalars=1)
+
+
+def triplet(request: Request) -> Call:
+    """Three vectors per loss."""
+    return _per_row(request, vectors=2, scalars=0)
+
+
+def sequences(request: Request) -> Call:
+    """`ctc_loss`: one loss per sequence, with time on the first axis."""
+    lengths = [torch.as_tensor(length) for length in request.targets[1:]]
+    request = replace(request, targets=[*request.targets[:1], *lengths])
+    request.expect_targets(3)
+    labels = request.targets[0]
+    if request.pred.ndim != 3 or labels.ndim != 2 or request.class_axis() != 2:
+        raise request.mismatch(
+            labels,
+            "(time, batch, classes) and padded labels (batch, length). Concatenated labels "
+            "cannot be masked: pad them",
+        )
+    shape = request.pred.shape[1:2]
+    for operand in (labels[:, :0].sum(1), *lengths):
+        if operand.shape != shape:
+            raise request.mismatch(operand, f"labels and lengths for {shape[0]} sequences")
+
+    def losses(scores: Tensor, labels: Tensor, steps: Tensor, length: Tensor) -> Tensor:
+        totals = request.unreduced(scores.transpose(0, 1), labels, steps, length)
+        return totals / length.clamp(min=1).to(totals) if request.reduction == "mean" else totals
+
+    return Call([request.pred.transpose(0, 1), labels, *lengths], losses, shape)
+
+
+def _per_row(request: Request, vectors: int, scalars: int) -> Call:
+    request.expect_targets(vectors + scalars)
+    axis = request.class_axis()
+    inputs = [t.movedim(axis, -1) for t in _broadcast(request, request.targets[:vectors])]
+    shape = inputs[0].shape[:-1]
+    for scalar in request.targets[vectors:]:
+        if scalar.ndim and not fits(scalar.shape, shape):
+            raise request.mismatch(scalar, f"one value per row, in shape {tuple(shape)}")
+        inputs.append(scalar.expand(shape))
+
+    def losses(*inputs: Tensor) -> Tensor:
+        return request.unreduced(*[_rows(tensor, shape) for tensor in inputs]).reshape(shape)
+
+    return Call(inputs, losses, shape)
+
+
+def _broadcast(request: Request, targets: Sequence[Tensor]) -> list[Tensor]:
+    """Expand the operands to one shape, refusing the likes of `(N, 1)` against `(N,)`."""
+    shape = list(request.pred.shape)
+    for target in targets:
+        if target.ndim == len(shape):
+            shape = [t if s == 1 else s for s, t in zip(shape, target.shape, strict=True)]
+    for target in targets:
+        if not fits(target.shape, shape[max(len(shape) - target.ndim, 0) :]):
+            raise request.mismatch(target, "equal shapes: reshape one of them")
+    return [tensor.expand(shape) for tensor in (request.pred, *targets)]
+
+
+def _rows(tensor: Tensor, leading: Sequence[int]) -> Tensor:
+    return tensor.reshape(math.prod(leading), *tensor.shape[len(leading) :])
+
+
+def _labels(request: Request, target: Tensor, shape: Sequence[int]) -> Tensor:
+    if target.is_floating_point() or tuple(target.shape) != tuple(shape):
+        raise request.mismatch(
+            target,
+            f"integer labels of shape {tuple(shape)}. If the classes lie on another axis, say so: "
+            "class_dim=-1 takes (batch, time, vocabulary)",
+        )
+    return target.long()
+
+
+def _with_label_options(call: Call, request: Request) -> Call:
+    ignored, class_weights = request.options.get("ignore_index"), request.options.get("weight")
+    call.valid = call.inputs[1] != (_DEFAULT_IGNORE_INDEX if ignored is None else ignored)
+    if class_weights is not None:
+        call.shares = lambda scores, labels: F.embedding(labels, class_weights[:, None])[..., 0]
+    return call

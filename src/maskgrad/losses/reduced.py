@@ -1,0 +1,121 @@
+"""`masked_loss`: one mean or sum over the kept losses, of a batch, several batches or ranks."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from maskgrad.errors import MaskError
+from maskgrad.losses.criteria import prepare, read_request
+from maskgrad.losses.masks import read_tensor, require
+from maskgrad.losses.terms import Terms, divide, evaluate, kept, read_masks
+
+
+def masked_loss(
+    criterion: Callable[..., Any],
+    pred: Tensor,
+    *targets: Any,
+    keep: Any,
+    weight: Any = None,
+    class_dim: int | None = None,
+    reduction: str | None = None,
+    total: float | Tensor | None = None,
+    process_group: "dist.ProcessGroup | None" = None,
+) -> Tensor:
+    """The loss of the kept elements alone, whatever lies in the others.
+
+    Args:
+        criterion: One of torch's losses (a function, a `functools.partial` of one, or a module),
+            or a function that returns unreduced losses.
+        pred: The criterion's first argument.
+        *targets: Its other arguments. Gradients reach these too.
+        keep: A mask with the axes of the unreduced losses; axes of size 1 broadcast. None keeps
+            all that the criterion does not ignore.
+        weight: A weight per loss, shaped by the same rule. It makes the mean a weighted one.
+        class_dim: The axis of `pred` that one loss spans: -1 for `(batch, time, vocabulary)`.
+        reduction: `"mean"`, `"sum"` or `"none"`, which keeps the shape and has zeros where
+            dropped. By default the mean, unless a torch criterion was set to sum.
+        total: The divisor of the whole accumulated batch on this rank, to use instead of this
+            call's. The micro-batches' losses then add up to the batch's.
+        process_group: Take the mean over all of its ranks, which must all make the call. The
+            result is scaled so that averaging over the ranks, as DDP does, gives that mean.
+
+    Returns:
+        The loss; 0, attached to the graph, if nothing is kept. Means and sums of float16 and
+        bfloat16 losses are float32.
+
+    >>> import torch, torch.nn.functional as F, maskgrad as mg
+    >>> pred = torch.tensor([1.0, 2.0], requires_grad=True)
+    >>> target = torch.tensor([1.5, torch.nan])
+    >>> loss = mg.masked_loss(F.mse_loss, pred, target, keep=~target.isnan())
+    >>> loss.backward()
+    >>> loss.item(), pred.grad
+    (0.25, tensor([-1.,  0.]))
+    """
+    request = read_request(criterion, pred, targets, class_dim, reduction)
+    reduction = request.reduction
+    if reduction not in ("mean", "sum", "none"):
+        raise MaskError(f'reduction={reduction!r} is unknown; expected "mean", "sum" or "none".')
+    if reduction != "mean" and (total is not None or process_group is not None):
+        raise MaskError(
+            f"total= and process_group= set the divisor of a mean, but the reduction is "
+            f'{reduction!r}. Leave them out, or pass reduction="mean".'
+        )
+    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        raise MaskError(
+            f"process_group={process_group!r} is no process group that this rank belongs to. "
+            "For all ranks, pass torch.distributed.group.WORLD."
+        )
+    masks = read_masks(keep, weight, pred.device)
+    call = prepare(request, masks)
+    terms = evaluate(call, kept(call, masks), masks.get("weight"))
+    if reduction == "none":
+        return terms.losses.to(terms.dtype)
+    summed = terms.losses.sum()
+    if reduction == "sum":
+        return summed
+    divisor = _divisor(terms)
+    if total is not None:
+        divisor = _read_total(total, divisor)
+    if process_group is None:
+        return divide(summed, divisor)
+    return _mean_over_ranks(summed, divisor, process_group)
+
+
+def _divisor(terms: Terms) -> Tensor:
+    shares = terms.keep if terms.shares is None else terms.shares
+    sizes = zip(shares.shape, terms.losses.shape, strict=True)
+    repeats = math.prod([whole for size, whole in sizes if size == 1])
+    return (shares.sum() * repeats).to(terms.losses.dtype)
+
+
+def _read_total(total: float | Tensor, own: Tensor) -> Tensor:
+    if isinstance(total, int | float):
+        divisor = own.new_full((), total)
+    else:
+        divisor = read_tensor("total", total).to(own)
+    if divisor.numel() != 1:
+        raise MaskError(
+            f"total= has shape {tuple(divisor.shape)}; expected one number, such as the count of "
+            "kept elements summed over all micro-batches."
+        )
+    require(
+        divisor.isfinite() & ((divisor > 0) | ((divisor == 0) & (own == 0))),
+        "total= must be finite and positive, or 0 if nothing is kept. Pass the count, or the "
+        "weight, of the kept elements of all micro-batches on this rank.",
+    )
+    return divisor.reshape(())
+
+
+def _mean_over_ranks(summed: Tensor, divisor: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    # A fixed dtype, since the ranks must agree on it even if one has nothing to contribute.
+    shared = torch.stack([summed.detach(), divisor.detach()]).double()
+    dist.all_reduce(shared, group=group)
+    all_summed, all_divisor = shared.to(summed.dtype).unbind()
+    if divisor.requires_grad:
+        # The quotient rule's second term, for weights that train: zero in value, not in gradient.
+        summed = summed - divide(all_summed, all_divisor) * (divisor - divisor.detach())
+    return divide(summed, all_divisor) * dist.get_world_size(group)

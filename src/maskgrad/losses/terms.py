@@ -1,0 +1,135 @@
+"""Evaluates a criterion so that nothing in a dropped element reaches a value or a gradient.
+
+Zeroing a dropped loss is not enough: the backward pass would multiply that zero by the NaN
+behind it. So dropped operands are swapped for harmless ones before the criterion sees them.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskgrad.losses.call import Call
+from maskgrad.losses.masks import align, is_free_to_read, read_mask, read_tensor
+
+# Inside the domain of every torch loss: a probability for predictions; a probability, sign, count
+# or variance for targets. Integers, which are labels and lengths, become 0.
+_SAFE_PREDICTION = 0.5
+_SAFE_TARGET = 1
+
+
+@dataclass
+class Terms:
+    """The parts of a masked mean. `keep` and `shares` may have axes of size 1.
+
+    Attributes:
+        losses: The weighted losses, in at least float32; zero where dropped.
+        shares: What each loss adds to the divisor; zero where dropped. None if each adds 1.
+        dtype: The criterion's own.
+    """
+
+    losses: Tensor
+    keep: Tensor
+    shares: Tensor | None
+    dtype: torch.dtype
+
+
+def read_masks(keep: Any, weight: Any, device: torch.device) -> dict[str, Tensor]:
+    """Those of `keep` and `weight` that were given, as tensors by argument name."""
+    masks = {}
+    if keep is not None:
+        masks["keep"] = read_mask("keep", keep).to(device)
+    if weight is not None:
+        masks["weight"] = read_tensor("weight", weight).to(device)
+    return masks
+
+
+def kept(call: Call, masks: Mapping[str, Tensor]) -> Tensor | None:
+    """What neither the user nor the criterion drops, or None for everything."""
+    keep = masks.get("keep")
+    if call.valid is None:
+        return keep
+    return call.valid if keep is None else keep & call.valid
+
+
+def evaluate(call: Call, keep: Tensor | None, weight: Tensor | None) -> Terms:
+    """Call the criterion, once."""
+    inputs = call.inputs if keep is None else _stand_ins(call, keep)
+    raw = call.losses(*inputs)
+    if keep is None:
+        keep = raw.new_ones([1] * raw.ndim, dtype=torch.bool)
+    dtype = torch.promote_types(raw.dtype, torch.float32)
+    losses = torch.where(keep, raw.to(dtype), 0)
+    shares = None
+    if call.shares is not None:
+        shares = torch.where(keep, call.shares(*inputs).to(dtype), 0)
+    elif call.pooled:
+        sharing = keep.expand(raw.shape).sum(call.pooled, keepdim=True)
+        shares = keep.to(dtype) / sharing.clamp(min=1)
+    if weight is not None:
+        weight = torch.where(keep, weight.to(dtype), 0)
+        losses = losses * weight
+        shares = weight if shares is None else shares * weight
+    return Terms(losses, keep, shares, raw.dtype if raw.is_floating_point() else dtype)
+
+
+def divide(total: Tensor, divisor: Tensor) -> Tensor:
+    """`total / divisor`, or 0 with a zero gradient where there is nothing to divide by."""
+    empty = divisor == 0
+    return torch.where(empty, 0, total / torch.where(empty, 1, divisor))
+
+
+def _stand_ins(call: Call, keep: Tensor) -> list[Tensor]:
+    stand_ins = []
+    for place, tensor in enumerate(call.inputs):
+        if place == 0 and call.tolerant and _can_clean_afterwards():
+            stand_ins.append(_with_clean_gradient(tensor, keep))
+            continue
+        safe = _SAFE_TARGET if place else _SAFE_PREDICTION
+        filler = tensor.new_full((), safe if tensor.is_floating_point() else 0)
+        if call.shape is None and keep.numel() and tensor.numel():
+            filler = torch.where(keep.any(), _first_kept(tensor.detach(), keep), filler)
+        stand_ins.append(torch.where(align(keep, tensor), tensor, filler))
+    return stand_ins
+
+
+def _first_kept(tensor: Tensor, keep: Tensor) -> Tensor:
+    """The operand of the first kept loss: the one value that a user's function surely accepts."""
+    position = keep.flatten().to(torch.uint8).argmax(0, keepdim=True)
+    for axis in reversed(range(keep.ndim)):
+        size = keep.shape[axis]
+        if size != 1 and tensor.shape[axis] != 1:
+            tensor = tensor.index_select(axis, position % size)
+        position = position // size
+    return tensor
+
+
+def _can_clean_afterwards() -> bool:
+    # The compiler fuses the swap into the loss for free, and anomaly mode would report the NaN.
+    return not torch.compiler.is_compiling() and not torch.is_anomaly_enabled()
+
+
+def _with_clean_gradient(scores: Tensor, keep: Tensor) -> Tensor:
+    """Leave the dropped rows in and zero their gradient, which saves two copies of the scores."""
+    if not (scores.requires_grad and torch.is_grad_enabled()):
+        return scores
+    dropped = ~keep.expand(scores.shape[:-1])
+
+    def clean(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        if torch.is_grad_enabled():  # The graph of a higher derivative may hold this tensor.
+            return gradient.masked_fill(dropped.unsqueeze(-1), 0)
+        if is_free_to_read(gradient) and gradient.is_contiguous():
+            # Five times faster than the masked fill, as it skips the kept rows.
+            rows = gradient.view(dropped.numel(), gradient.shape[-1])
+            rows.index_fill_(0, dropped.flatten().nonzero()[:, 0], 0)
+            return gradient
+        return gradient.masked_fill_(dropped.unsqueeze(-1), 0)
+
+    # On a view of our own, the hook sees this loss's gradient and nobody else's.
+    scores = scores.view_as(scores)
+    scores.register_hook(clean)
+    return scores

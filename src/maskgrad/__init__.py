@@ -1,4 +1,5 @@
 """`requires_grad` for single elements of PyTorch tensors."""
+# ruff: noqa
 
 from maskgrad.errors import MaskError, MaskWarning
 

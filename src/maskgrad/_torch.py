@@ -1,0 +1,177 @@
+"""Every use of torch's private attributes, so that a new release is checked in one place."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Torch numbers its hooks from zero in each process, so a number that came out of a pickle can be
+# overwritten by a later hook. A string cannot.
+_HOOK_KEY: Any = "maskgrad"
+
+
+def _frames(module_name: str, function_name: str) -> Iterator[FrameType]:
+    """The calls of one of torch's functions that are under way on this thread, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == function_name and frame.f_globals["__name__"] == module_name:
+            yield frame
+        frame = frame.f_back
+
+
+# Modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's own parameters, in which an absent bias is None."""
+    return module._parameters
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's children."""
+    return module._modules
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's own buffers."""
+    return module._buffers
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def set_module_hooks(module: nn.Module, **hooks: Callable[..., Any] | None) -> None:
+    """Install the library's hook of each named kind, or remove it where None is given."""
+    tables = {
+        "before_forward": module._forward_pre_hooks,
+        "before_state_dict": module._state_dict_pre_hooks,
+        "before_load": module._load_state_dict_pre_hooks,
+        "after_load": module._load_state_dict_post_hooks,
+    }
+    for kind, hook in hooks.items():
+        if hook is None:
+            tables[kind].pop(_HOOK_KEY, None)
+        else:
+            tables[kind][_HOOK_KEY] = hook
+
+
+def in_functional_call() -> bool:
+    """Whether `torch.func.functional_call` has put the caller's tensors into some module."""
+    return any(_frames("torch.nn.utils.stateless", "_functional_call"))
+
+
+# Tensors
+
+
+def write_stamp(tensor: Tensor) -> tuple[int, int]:
+    """Changes with every write that does not go through `.data` in place."""
+    return 0 if tensor.is_inference() else tensor._version, tensor.data_ptr()
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for the meta and fake tensors of deferred initialisation and tracing."""
+    return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap` or `is_grads_batched=True` has wrapped this tensor."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
+
+
+def set_gradient_hook(tensor: Tensor, hook: Callable[..., Any] | None) -> None:
+    """Install or remove the library's gradient hook, whatever `requires_grad` is now."""
+    hooks = tensor._backward_hooks or OrderedDict()
+    if hook is None:
+        hooks.pop(_HOOK_KEY, None)
+    else:
+        hooks[_HOOK_KEY] = hook
+    # Assigning also reconnects a table that `swap_tensors` has cut off from autograd.
+    tensor._backward_hooks = hooks
+
+
+def set_accumulation_hook(tensor: Tensor, hook: Callable[..., Any] | None) -> None:
+    """Install or remove the library's hook on `.grad`, ahead of any optimizer-in-backward hook."""
+    hooks: Any = tensor._post_accumulate_grad_hooks or OrderedDict()
+    if hook is None:
+        hooks.pop(_HOOK_KEY, None)
+    else:
+        hooks[_HOOK_KEY] = hook
+        hooks.move_to_end(_HOOK_KEY, last=False)
+    was_on = tensor.requires_grad
+    tensor.requires_grad_(True)._post_accumulate_grad_hooks = hooks
+    tensor.requires_grad_(was_on)
+
+
+# Optimizers
+
+
+def running_steps() -> list[Optimizer]:
+    """The optimizer of each `step()` under way on this thread: twice under `super().step()`.
+
+    The stack is the only count that stays right when a step raises, since no hook runs then.
+    """
+    return [frame.f_locals["self"] for frame in _frames("torch.optim.optimizer", "wrapper")]
+
+
+def set_first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    """Run `hook` after each step, before the optimizer's other hooks see the parameters."""
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    if next(iter(hooks), None) != _HOOK_KEY:
+        hooks[_HOOK_KEY] = hook
+        hooks.move_to_end(_HOOK_KEY, last=False)
+
+
+# torch.compile
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, without importing Dynamo before the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def make_compiled_code_notice_hooks(module: nn.Module) -> None:
+    """Keep code that was compiled for a module without hooks from running on this one.
+
+    Dynamo does not guard on an empty table of hooks, but it does guard on the type of the table
+    of parameters. Only the graphs that use this module are compiled again.
+    """
+    if not isinstance(module._parameters, OrderedDict):
+        module._parameters = OrderedDict(module._parameters)
+
+
+def run_before_compiled_calls(function: Callable[[nn.Module], None], module: nn.Module) -> None:
+    """While Dynamo traces: have `function(module)` run as plain Python before each compiled call.
+
+    It becomes one of the graph's guards. Inside the graph it could neither warn nor install a
+    hook, and its writes would invalidate a pending backward pass.
+    """
+    from torch._dynamo.comptime import comptime
+
+    comptime(_install_call_as_guard)
+
+
+def _install_call_as_guard(context: Any) -> None:
+    from torch._dynamo.guards import install_guard
+
+    function, module = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("function", "module")
+    )
+    call = function.get_function()
+
+    def MASKGRAD_CALL(builder: Any, guard: Any) -> None:
+        code = [f"call({builder.arg_ref(guard)}) is None"]
+        builder.add_python_lambda_leaf_guard_to_root(code, code, closure_vars={"call": call})
+
+    install_guard(module.source.make_guard(MASKGRAD_CALL))

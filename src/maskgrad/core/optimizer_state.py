@@ -1,0 +1,91 @@
+"""Resetting an optimizer's memory of single elements."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import ASGD, LBFGS, Adagrad, Optimizer, Rprop
+
+from maskgrad.core import bits
+from maskgrad.core.anchor import hold_of
+from maskgrad.core.distributed import local, placed_like
+from maskgrad.core.hold import sifted_gradient
+from maskgrad.errors import MaskError
+
+# These are scalars, and only look element-wise beside a parameter that is one too.
+_COUNTERS = ("step", "eta", "mu", "mu_product")
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise MaskError(
+            f"optimizer: got a {type(optimizer).__name__}, expected a torch.optim.Optimizer."
+        )
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+@torch.no_grad()
+def reset_elements(optimizer: Optimizer, parameter: Tensor, mask: Tensor) -> None:
+    """Make the optimizer's state at the True elements of `mask` what it is before a first step."""
+    groups = [g for g in optimizer.param_groups if any(p is parameter for p in g["params"])]
+    if not groups or not mask.any():
+        return
+    if isinstance(optimizer, LBFGS):
+        # Its history couples all elements.
+        optimizer.state.clear()
+        return
+    state = optimizer.state.get(parameter, {})
+    for key, tensor in state.items():
+        if key in _COUNTERS or not isinstance(tensor, Tensor) or tensor.shape != parameter.shape:
+            continue
+        here = local(placed_like(mask, tensor))
+        if tensor.is_sparse:
+            state[key] = sifted_gradient(tensor, bits.sieve_without(here, here))
+        else:
+            start = _initial_state(optimizer, groups[0], key, parameter)
+            local(tensor).copy_(torch.where(here, start, local(tensor)))
+
+
+def reset_parameters(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
+    """Make the optimizer's state of whole parameters what it is before a first step."""
+    for parameter in parameters:
+        if isinstance(optimizer, Adagrad) and optimizer.state.get(parameter):
+            # Adagrad makes its state when it is constructed.
+            reset_elements(optimizer, parameter, torch.ones(parameter.shape, dtype=torch.bool))
+            optimizer.state[parameter]["step"].zero_()
+        else:
+            optimizer.state.pop(parameter, None)
+
+
+def drop_history_that_moves_held(optimizer: LBFGS) -> None:
+    """Restart LBFGS if its curvature estimate is older than a mask, and so fits another problem."""
+    parameters = list(parameters_of(optimizer))
+    direction = optimizer.state.get(parameters[0], {}).get("d")
+    if direction is None:
+        return
+    sizes = [parameter.numel() * (1 + parameter.is_complex()) for parameter in parameters]
+    for parameter, part in zip(parameters, direction.split(sizes), strict=True):
+        if (hold := hold_of(parameter)) is None:
+            continue
+        moving = part.view(*parameter.shape, 1 + parameter.is_complex()).ne(0).any(-1)
+        held = [hold.sieve_for(kind, parameter) == 0 for kind in hold.sieves]
+        if any(moving[mask].any() for mask in (held if parameter.requires_grad else [...])):
+            optimizer.state.clear()
+            return
+
+
+def _initial_state(optimizer: Optimizer, group: dict[str, Any], key: str, parameter: Tensor) -> Any:
+    if isinstance(optimizer, ASGD) and key == "ax":
+        return local(parameter)
+    if isinstance(optimizer, Rprop) and key == "step_size":
+        start = float(group["lr"])
+    elif isinstance(optimizer, Adagrad) and key == "sum":
+        start = group["initial_accumulator_value"]
+    else:
+        return 0
+    return complex(start, start) if parameter.is_complex() else start

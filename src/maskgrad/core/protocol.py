@@ -1,0 +1,74 @@
+"""What gated, packed and sparse weights implement, so that the core needs no case for each.
+
+A `Layout` says where the values of a 1-D parameter lie in the dense weight that users address.
+A `Stage` is one step in computing the weight that a module reads.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from maskgrad.core.indexing import Shape
+from maskgrad.core.selection import AxisNames
+
+# A module, and the name under which it reads a weight. A tied weight has several.
+Owner = tuple[nn.Module, str]
+
+
+class Masks(NamedTuple):
+    """Bool tensors shaped like one parameter. No element is True in both."""
+
+    frozen: Tensor
+    pruned: Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The place of a 1-D parameter's values in a dense weight."""
+
+    shape: Shape
+    positions: Callable[[], Tensor]
+    """Gives the flat row-major int64 position of each value, in ascending order."""
+    parameter: str = "values"
+    weight: str = "weight"
+    fixed_masks: Callable[[], Masks] | None = None
+    """Gives the dense masks, if they are built into the layout and cannot change."""
+
+
+class SparseModule(nn.Module):
+    """A layer that stores some elements of a dense weight, and is masked by that weight's shape."""
+
+    def layout(self) -> Layout:
+        raise NotImplementedError
+
+    def axis_names(self) -> AxisNames | None:
+        """The names along each axis of the dense weight, if the layer has any."""
+        return None
+
+
+class Stage(ABC):
+    """One step from a stored parameter to the weight that its module reads.
+
+    The aliases of a tied weight share their stages. Stages are copied and pickled with the model.
+    """
+
+    temporary = False
+    """Belongs to a `with` block, so it cannot be baked and is left out of copies."""
+
+    @abstractmethod
+    def __call__(self, module: nn.Module, weight: Tensor) -> Tensor:
+        """The weight after this step."""
+
+    def layout(self, name: str) -> Layout | None:
+        """For a first stage that replaces the parameter `name` by a 1-D one: where that lies."""
+        return None
+
+    def helpers(self) -> Sequence[nn.Module]:
+        """Modules that this stage has added to the model."""
+        return ()
+
+    def release(self, owners: Sequence[Owner]) -> None:  # noqa: B027
+        """Undo what this stage has changed in its owners, once it is detached from them."""

@@ -1,0 +1,48 @@
+"""Compiles each variant of a kernel on first use, and caches it on disk where that is possible."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import types
+
+from maskgrad.kernels.cpu.host import target_features
+from maskgrad.kernels.cpu.launcher import Kernel
+
+_SIGNATURE = types.void(types.CPointer(types.int64))
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+# Numba compiles a helper once for each value of its constant arguments, such as the tile's width.
+helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+def kernel_family(define: Callable[..., Any]) -> Callable[..., Kernel]:
+    """Turn `define(*constants) -> function` into `get(*constants) -> Kernel`."""
+
+    @functools.cache
+    @functools.wraps(define)
+    def get(*constants: int) -> Kernel:
+        function = define(*constants)
+        # The name decides the cache file. Variants that shared one could be mixed up by processes
+        # that compile at the same time, and Numba alone would miss a change to an imported helper.
+        variant = "_".join(str(int(constant)) for constant in constants)
+        function.__qualname__ = f"{function.__name__}_{variant}_{_build_digest()}"
+        try:
+            return Kernel(numba.cfunc(_SIGNATURE, cache=True, **_OPTIONS)(function))
+        except Exception:
+            # No folder is writable, or a cache file is damaged. Any other fault comes up again.
+            return Kernel(numba.cfunc(_SIGNATURE, **_OPTIONS)(function))
+
+    return get
+
+
+@functools.cache
+def _build_digest() -> str:
+    digest = hashlib.sha256(f"{numba.config.CPU_NAME} {target_features()}".encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]

@@ -1,0 +1,35 @@
+"""What the kernels need to know about the processor that Numba compiles for."""
+
+import functools
+from typing import NamedTuple
+
+import numba
+import torch
+from numba.core.codegen import get_host_cpu_features
+
+
+class Host(NamedTuple):
+    lanes: int  # Floats in a vector register.
+    registers: int
+    cache_bytes: int  # Of one core's level 2 cache.
+
+
+def target_features() -> str:
+    """LLVM's feature list, such as `+avx2,-avx512f`; `NUMBA_CPU_FEATURES` overrides it."""
+    chosen = numba.config.CPU_FEATURES
+    return get_host_cpu_features() if chosen is None else chosen
+
+
+@functools.cache
+def host() -> Host:
+    features = target_features().split(",")
+    capabilities = torch.cpu.get_capabilities()
+    if "+avx512f" in features:
+        lanes, registers = 16, 32
+    elif "+avx" in features or "+avx2" in features:
+        lanes, registers = 8, 16
+    else:
+        lanes, registers = 4, 16 if capabilities["architecture"] == "x86_64" else 32
+    # Some systems report no size, and others that of a cache which several cores share.
+    cache_bytes = min(capabilities.get("l2_cache_size") or 512 << 10, 2 << 20)
+    return Host(lanes, registers, cache_bytes)

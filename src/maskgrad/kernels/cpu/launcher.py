@@ -1,0 +1,92 @@
+"""Runs a compiled kernel on as many threads as `torch.get_num_threads()` allows.
+
+A kernel is a serial C function that claims tasks from an atomic counter until none is left, so any
+number of threads may enter it. What a task computes never depends on which thread claims it.
+Numba's own threading is avoided: it resets torch's thread count, and kills forked workers.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from array import array
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Annotated, Any
+
+import torch
+
+from maskgrad import _torch_kernels
+from maskgrad.kernels.backend import IMPORTING_PROCESS
+
+# The types of a job's fields, besides `int`. The kernel sees pointers; `None` is the null pointer.
+Floats = Annotated[Any, "contiguous float32"]
+Indices = Annotated[Any, "contiguous int32"]
+
+_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+class Kernel:
+    """A compiled `void kernel(int64_t *header)`."""
+
+    def __init__(self, compiled: Any) -> None:
+        self.compiled = compiled  # Owns the machine code.
+        self.address = compiled.address
+        self.call = _Kernel(self.address)
+
+
+def launch(kernel: Kernel, plan: tuple[Any, ...], data: tuple[Any, ...], tasks: int) -> None:
+    """Run all `tasks` of a job, given as two named tuples of ints and tensors, and wait."""
+    job: tuple[Any, ...] = (0, *plan, *data)  # The task counter comes first.
+    words = [x if type(x) is int else 0 if x is None else x.data_ptr() for x in job]
+    header = array("q", words)
+    address = header.buffer_info()[0]
+    threads = torch.get_num_threads()
+    if tasks == 1 or threads == 1:
+        kernel.call(address)
+    # OpenMP's threads do not survive a fork, and its child would wait for them for ever.
+    elif os.getpid() == IMPORTING_PROCESS and (parallel := find_openmp()):
+        # Always the whole team, since a smaller one makes OpenMP end threads and start them again.
+        parallel(kernel.address, address, threads, 0)
+    else:
+        _launch_portably(kernel, header, job, min(tasks, threads))
+
+
+@functools.cache
+def find_openmp() -> Callable[..., None] | None:
+    """`GOMP_parallel` of the OpenMP runtime that torch uses, whose threads are already awake."""
+    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+        return None
+    try:
+        parallel = ctypes.CDLL(_torch_kernels.extension_path()).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+    return parallel
+
+
+def _launch_portably(kernel: Kernel, header: Any, job: Any, threads: int) -> None:
+    # A helper holds on to the job, whose memory must outlast a wait that Ctrl-C cuts short.
+    def work(job: Any = job) -> None:
+        kernel.call(header.buffer_info()[0])
+
+    helpers: list[Future[None]] = []
+    # While the interpreter shuts down no thread can start, and this one does all the tasks.
+    with contextlib.suppress(RuntimeError):
+        pool = _thread_pool(os.getpid())
+        for _ in range(threads - 1):
+            helpers.append(pool.submit(work))
+    try:
+        work()
+    finally:
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+
+@functools.cache
+def _thread_pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process id: a forked child inherits the pool but none of its threads."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="maskgrad")

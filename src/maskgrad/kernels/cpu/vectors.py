@@ -1,0 +1,206 @@
+"""An explicit SIMD vector for Numba, whose auto-vectoriser cannot keep a tile in registers.
+
+A `Vector` is LLVM's `<lanes x float>`. It may be wider than a register: LLVM then splits it, so the
+same source serves SSE, AVX2, AVX-512 and NEON. Every `lanes` argument is a compile-time constant.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+_FLOAT = ir.FloatType()
+_INT32 = ir.IntType(32)
+_vector_intrinsic = intrinsic(prefer_literal=True)
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(name=f"Vector{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
+
+
+def _emit_load(builder: Any, pointer: Any, offset: Any, lanes: int) -> Any:
+    address = builder.gep(pointer, [offset])
+    return builder.load(
+        builder.bitcast(address, ir.VectorType(_FLOAT, lanes).as_pointer()), align=4
+    )
+
+
+def _emit_store(builder: Any, pointer: Any, offset: Any, vector: Any) -> None:
+    address = builder.gep(pointer, [offset])
+    builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=4)
+
+
+def _emit_shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+    lanes = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
+
+
+def _emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    signature = ir.FunctionType(left.type, [left.type] * 3)
+    name = f"llvm.fmuladd.v{left.type.count}f32"
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, [left, right, addend])
+
+
+def _emit_split(builder: Any, vector: Any, lanes: int) -> list[Any]:
+    starts = range(0, vector.type.count, lanes)
+    return [_emit_shuffle(builder, vector, vector, range(at, at + lanes)) for at in starts]
+
+
+def _emit_fold(builder: Any, vector: Any, lanes: int) -> Any:
+    """Add the halves of `vector` to each other until `lanes` are left."""
+    while vector.type.count > lanes:
+        vector = builder.fadd(*_emit_split(builder, vector, vector.type.count // 2))
+    return vector
+
+
+def _emit_interleave(builder: Any, first: Any, second: Any, run: int) -> tuple[Any, Any]:
+    """Deal out runs of lanes: the even runs of both vectors in turn, and the odd runs likewise."""
+    lanes = first.type.count
+    even = [lane - run + lanes if lane & run else lane for lane in range(lanes)]
+    odd = [lane + run for lane in even]
+    return _emit_shuffle(builder, first, second, even), _emit_shuffle(builder, first, second, odd)
+
+
+@_vector_intrinsic
+def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Any:
+    """`pointer[offset : offset + lanes]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _emit_load(builder, arguments[0], arguments[1], lanes.literal_value)
+
+    return Vector(lanes.literal_value)(pointer, types.int64, lanes), emit
+
+
+@_vector_intrinsic
+def store(_: Any, pointer: Any, offset: Any, vector: Any) -> Any:
+    """`pointer[offset : offset + lanes] = vector`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _emit_store(builder, *arguments)
+
+    return types.void(pointer, types.int64, vector), emit
+
+
+@_vector_intrinsic
+def broadcast(_: Any, scalar: Any, lanes: Any) -> Any:
+    """`scalar` in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        single = builder.insert_element(ir.VectorType(_FLOAT, 1)(None), arguments[0], _INT32(0))
+        return _emit_shuffle(builder, single, single, [0] * lanes.literal_value)
+
+    return Vector(lanes.literal_value)(types.float32, lanes), emit
+
+
+@_vector_intrinsic
+def add(_: Any, left: Any, right: Any) -> Any:
+    """`left + right`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fadd(*arguments)
+
+    return left(left, left), emit
+
+
+@_vector_intrinsic
+def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    """`left * right + addend`, fused where the processor can."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _emit_multiply_add(builder, *arguments)
+
+    return left(left, left, left), emit
+
+
+@_vector_intrinsic
+def partial_dot(_: Any, left: Any, right: Any, lanes: Any) -> Any:
+    """A vector of `lanes` whose sum is the dot product of two wider vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        sides = [_emit_split(builder, side, lanes.literal_value) for side in arguments[:2]]
+        first, *others = zip(*sides, strict=True)
+        result = builder.fmul(*first)
+        for left_part, right_part in others:
+            result = _emit_multiply_add(builder, left_part, right_part, result)
+        return result
+
+    return Vector(lanes.literal_value)(left, left, lanes), emit
+
+
+@_vector_intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(_emit_fold(builder, arguments[0], 1), _INT32(0))
+
+    return types.float32(vector), emit
+
+
+@_vector_intrinsic
+def four_totals(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any:
+    """The `total` of four vectors as a tuple, in half the shuffles that four calls take."""
+
+    def emit(context: Any, builder: Any, signature: Any, vectors: Any) -> Any:
+        low = builder.fadd(*_emit_interleave(builder, vectors[0], vectors[1], 1))
+        high = builder.fadd(*_emit_interleave(builder, vectors[2], vectors[3], 1))
+        sums = _emit_fold(builder, builder.fadd(*_emit_interleave(builder, low, high, 2)), 4)
+        scalars = [builder.extract_element(sums, _INT32(lane)) for lane in range(4)]
+        return context.make_tuple(builder, signature.return_type, scalars)
+
+    return types.UniTuple(types.float32, 4)(first, first, first, first), emit
+
+
+@_vector_intrinsic
+def transpose_square(
+    _: Any,
+    source: Any,
+    source_stride: Any,
+    source_rows: Any,
+    target: Any,
+    target_stride: Any,
+    target_rows: Any,
+    lanes: Any,
+) -> Any:
+    """Transpose `lanes` by `lanes` floats in registers.
+
+    Only the first `source_rows` are read, and the rest count as zeros; only the first `target_rows`
+    are written. Both must be at least 1.
+    """
+    size = lanes.literal_value
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def locate(row: int, stride: Any, count: Any) -> tuple[Any, Any]:
+            # A missing row is redirected to row 0, which needs neither branches nor masked moves.
+            exists = builder.icmp_signed("<", count.type(row), count)
+            return exists, builder.select(
+                exists, builder.mul(stride, stride.type(row)), stride.type(0)
+            )
+
+        rows = []
+        for row in range(size):
+            exists, offset = locate(row, *arguments[1:3])
+            vector = _emit_load(builder, arguments[0], offset, size)
+            rows.append(builder.select(exists, vector, vector.type(None)))
+        for run in (1 << bit for bit in range(size.bit_length() - 1)):
+            for row in (row for row in range(size) if not row & run):
+                rows[row], rows[row + run] = _emit_interleave(
+                    builder, rows[row], rows[row + run], run
+                )
+        # Row 0 goes last, over whatever was redirected to it.
+        for row in reversed(range(size)):
+            _emit_store(builder, arguments[3], locate(row, *arguments[4:6])[1], rows[row])
+
+    count = types.int64
+    return types.void(source, count, count, target, count, count, lanes), emit

@@ -1,0 +1,171 @@
+"""The sparse product and the sampled product, differentiable to any order.
+
+`linear_backward` is bilinear like `linear`, so the derivatives of each are made of these two.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskgrad._torch_kernels import is_needed, is_transforming
+from maskgrad.errors import MaskError
+from maskgrad.kernels import compute
+from maskgrad.kernels.operators import define_operator
+from maskgrad.kernels.pattern import Pattern
+
+
+def linear(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None = None) -> Tensor:
+    """`x @ pattern.to_dense(values).T + bias`, for `x` with any leading dimensions.
+
+    The result has the dtype of `x`, or autocast's. `values` and `bias` may have another, as with
+    float32 values over a bf16 model, and their gradients are never rounded to that of `x`.
+
+    >>> import torch
+    >>> from maskgrad.kernels import Pattern, linear
+    >>> pattern = Pattern(torch.tensor([1, 3, 5]), (2, 3))
+    >>> linear(torch.tensor([1.0, 10.0, 100.0]), torch.tensor([2.0, 3.0, 4.0]), pattern)
+    tensor([ 20., 403.])
+    """
+    batch = _as_batch("input", x, pattern.columns)
+    if x.is_complex() or values.is_complex() or is_transforming():
+        pattern.check_values(values)
+        rows, columns = (axis.to(x.device) for axis in pattern.coordinates())
+        terms = batch[:, columns] * values
+        y = terms.new_zeros(len(batch), pattern.rows).index_add(1, rows, terms)
+        y = y if bias is None else y + bias
+        y = y if y.is_complex() else y.to(x.dtype)
+    else:
+        y = _linear(batch, values, bias, pattern.positions, pattern.rows, pattern.columns)
+    if is_autocast(x):
+        y = y.to(torch.get_autocast_dtype(x.device.type))
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], pattern.rows)
+
+
+def sampled_product(x: Tensor, grad: Tensor, pattern: Pattern) -> Tensor:
+    """The entries of `grad.T @ x.conj()` at the pattern: the gradient of `linear`'s values.
+
+    The leading dimensions of `x` and `grad` are summed over. The result is at least float32.
+
+    >>> import torch
+    >>> from maskgrad.kernels import Pattern, sampled_product
+    >>> pattern = Pattern(torch.tensor([1, 3, 5]), (2, 3))
+    >>> sampled_product(torch.tensor([1.0, 10.0, 100.0]), torch.tensor([2.0, 3.0]), pattern)
+    tensor([ 20.,   3., 300.])
+    """
+    x = _as_batch("input", x, pattern.columns)
+    grad = _as_batch("the output gradient", grad, pattern.rows)
+    if x.is_complex() or grad.is_complex() or is_transforming():
+        rows, columns = (axis.to(x.device) for axis in pattern.coordinates())
+        return (grad[:, rows].to(compute.working_dtype(grad.dtype)) * x[:, columns].conj()).sum(0)
+    return _linear_backward(grad, x, None, pattern.positions, pattern.rows, pattern.columns)[1]
+
+
+def is_autocast(x: Tensor) -> bool:
+    """Whether autocast would lower the precision of a dense product with `x`."""
+    device = x.device.type
+    return (
+        torch.amp.is_autocast_available(device)
+        and torch.is_autocast_enabled(device)
+        and x.is_floating_point()
+        and x.dtype != torch.float64
+    )
+
+
+def _as_batch(name: str, tensor: Tensor, features: int) -> Tensor:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise MaskError(
+            f"{name} is a sparse or nested tensor, but a sparse layer needs a dense one. Convert "
+            "it with .to_dense() or .to_padded_tensor(0)."
+        )
+    if not tensor.dim() or tensor.shape[-1] != features:
+        raise MaskError(
+            f"{name} has shape {tuple(tensor.shape)}, but the layer needs (..., {features}). Put "
+            "the features on the last axis."
+        )
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise MaskError(
+            f"{name} has dtype {tensor.dtype}, but the layer needs floating point. Convert it with "
+            ".float()."
+        )
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), features)
+
+
+def _fake_linear(x: Tensor, values: Any, bias: Any, _: Any, rows: int, columns: int) -> Tensor:
+    # This also runs if any operand is on the meta device, where it must not invent a real result.
+    for name, tensor in (("values", values), ("bias", bias)):
+        if tensor is not None:
+            compute.check_device(name, tensor, x)
+    return x.new_empty(x.shape[0], rows)
+
+
+def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, values, _, positions, *ctx.shape = inputs
+    # Each factor is needed only for the other's gradient.
+    ctx.save_for_backward(
+        x if values.requires_grad else None, values if x.requires_grad else None, positions
+    )
+
+
+def _differentiate_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, values, positions = ctx.saved_tensors
+    x, values = x if is_needed(ctx, 1) else None, values if is_needed(ctx, 0) else None
+    grad_x, grad_values = _pull_back(grad, x, values, (positions, *ctx.shape))
+    grad_bias = grad.sum(0, dtype=compute.working_dtype(grad.dtype)) if is_needed(ctx, 2) else None
+    return grad_x, grad_values, grad_bias, None, None, None
+
+
+def _pull_back(
+    grad: Tensor, x: Tensor | None, values: Tensor | None, pattern: tuple[Any, ...]
+) -> tuple[Tensor | None, Tensor | None]:
+    """`linear_backward`, with None for what was not asked for."""
+    if x is None and values is None:
+        return None, None
+    grad_x, grad_values = _linear_backward(grad, x, values, *pattern)
+    return None if values is None else grad_x, None if x is None else grad_values
+
+
+def _fake_backward(
+    grad: Tensor, x: Any, values: Any, positions: Tensor, rows: int, columns: int
+) -> tuple[Tensor, Tensor]:
+    dtype = compute.working_dtype(grad.dtype)
+    return (
+        grad.new_empty((0,) if values is None else (grad.shape[0], columns), dtype=dtype),
+        grad.new_empty((0,) if x is None else positions.shape, dtype=dtype),
+    )
+
+
+def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.shape = inputs[4:]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_backward(
+    ctx: Any, like_x: Tensor | None, like_values: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    grad, x, values, positions = ctx.saved_tensors
+    pattern = (positions, *ctx.shape)
+    like_x, like_values = None if values is None else like_x, None if x is None else like_values
+    needs_grad, needs_x, needs_values = ctx.needs_input_grad[:3]
+    grad_grad = None
+    for batch, weights in ((like_x, values), (x, like_values)):
+        if needs_grad and batch is not None and weights is not None:
+            term = _linear(batch, weights, None, *pattern)
+            grad_grad = term if grad_grad is None else grad_grad + term
+    grad_x, grad_values = _pull_back(
+        grad, like_x if needs_values else None, like_values if needs_x else None, pattern
+    )
+    return grad_grad, grad_x, grad_values, None, None, None
+
+
+_linear = define_operator(
+    compute.linear, fake=_fake_linear, save=_save_linear, backward=_differentiate_linear
+)
+_linear_backward = define_operator(
+    compute.linear_backward,
+    fake=_fake_backward,
+    save=_save_backward,
+    backward=_differentiate_backward,
+)

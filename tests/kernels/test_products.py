@@ -1,0 +1,211 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.autograd import gradcheck, gradgradcheck
+
+from maskgrad import MaskError
+from maskgrad.kernels import compute, linear, sampled_product, stock
+from maskgrad.kernels.compressed import compress
+from tests.kernels.oracle import (
+    assert_close,
+    check,
+    dense_linear,
+    dense_results,
+    make_problem,
+    results,
+    sparse_results,
+)
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+sizes = st.integers(0, 5) | st.integers(0, 150)
+batches = sizes.map(lambda n: (n,)) | st.lists(st.integers(0, 5), max_size=3).map(tuple)
+densities = st.sampled_from([0.0, 0.01, 0.1, 0.3, 0.6, 0.95, 1.0])
+
+
+@given(sizes, sizes, batches, densities, st.tuples(*[st.booleans()] * 3), st.booleans())
+def test_matches_dense_float64(rows, columns, batch, density, needs, has_empty_rows):
+    if has_empty_rows:
+        density = density * (torch.arange(rows) % 3 == 1)[:, None]
+    check(make_problem(rows, columns, batch, density), needs)
+
+
+@given(sizes, sizes, sizes, densities)
+def test_sampled_product_matches_dense_float64(rows, columns, batch, density):
+    mask, pattern, x, _, _, grad = make_problem(rows, columns, batch, density)
+    assert_close([sampled_product(x, grad, pattern)], [(grad.double().T @ x.double())[mask]])
+
+
+LAYOUTS = {
+    "transposed": lambda t: (
+        t.permute(*reversed(range(t.dim()))).contiguous().permute(*reversed(range(t.dim())))
+    ),
+    "strided": lambda t: torch.stack([t, -t], -1)[..., 0],
+    "offset": lambda t: torch.cat([t.new_ones(1), t.flatten()])[1:].view(t.shape),
+    "expanded": lambda t: t[:1].expand(t.shape),
+    "negated view": lambda t: torch.complex(t, -t).conj().imag,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("batch", [(1,), (19,), (3, 7)])
+def test_any_memory_layout(layout, batch):
+    problem = make_problem(37, 21, batch, 0.1)
+    check(type(problem)(*problem[:2], *map(LAYOUTS[layout], problem[2:])))
+
+
+@pytest.mark.parametrize("density", [0.1, 0.9])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [
+        (torch.float64, 1e-13),
+        (torch.bfloat16, 2**-8),
+        (torch.float16, 2**-11),
+        (torch.cfloat, 1e-5),
+    ],
+)
+def test_other_dtypes_round_only_once(dtype, tolerance, density):
+    problem = make_problem(45, 70, 33, density, dtype)
+    assert {result.dtype for result in sparse_results(problem)} == {dtype}
+    check(problem, tolerance=tolerance)
+
+
+def test_float32_values_under_bf16_activations_get_float32_gradients():
+    problem = make_problem(45, 70, 33, 0.1)
+    problem = problem._replace(x=problem.x.bfloat16(), grad=problem.grad.bfloat16())
+    y, grad_x, *others = sparse_results(problem)
+    assert y.dtype == grad_x.dtype == torch.bfloat16
+    assert_close(others, dense_results(problem)[2:])
+
+
+@pytest.mark.parametrize("density", [0.1, 0.9])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_autocast_gives_the_dtypes_of_the_dense_layer(dtype, density):
+    mask, _, *leaves, grad = problem = make_problem(45, 70, 33, density, dtype)
+    with torch.autocast("cpu", torch.bfloat16):
+        actual = sparse_results(problem)
+        dense = results(lambda x, v, b: dense_linear(x, v, mask, b), leaves, grad)
+    assert [t.dtype for t in actual] == [t.dtype for t in dense]
+    assert_close(actual, dense_results(problem), 2**-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("density", [0.1, 0.8])
+def test_derivatives_match_finite_differences(density, dtype):
+    _, pattern, *tensors = make_problem(7, 9, 3, density, dtype)
+    x, values, bias, grad = (tensor.requires_grad_() for tensor in tensors)
+    for function, inputs in [
+        (lambda x, v, b: linear(x, v, pattern, b), (x, values, bias)),
+        (lambda x, g: sampled_product(x, g, pattern), (x, grad)),
+    ]:
+        assert gradcheck(function, inputs, fast_mode=True, check_batched_grad=True)
+        assert gradgradcheck(function, inputs, fast_mode=True)
+
+
+def test_third_derivatives_in_float32():
+    mask, pattern, x, values, bias, _ = make_problem(20, 30, 9, 0.1)
+
+    def derivatives(product, x, values):
+        leaves = (x.requires_grad_(), values.requires_grad_())
+        loss = product(*leaves).tanh().sum()
+        for _ in range(3):
+            grads = torch.autograd.grad(loss, leaves, create_graph=True)
+            loss = sum(grad.square().mean() for grad in grads)
+        return [grad.detach() for grad in grads]
+
+    expected = derivatives(
+        lambda x, v: dense_linear(x, v, mask, bias.double()), x.double(), values.double()
+    )
+    assert_close(derivatives(lambda x, v: linear(x, v, pattern, bias), x, values), expected, 1e-4)
+
+
+def test_per_sample_gradients_through_torch_func():
+    mask, pattern, x, values, _, _ = make_problem(6, 8, 4, 0.4)
+
+    def per_sample(product):
+        gradient = torch.func.grad(lambda v, x: product(x, v).square().sum())
+        return torch.func.vmap(gradient, (None, 0))(values, x)
+
+    actual = per_sample(lambda x, v: linear(x, v, pattern))
+    assert_close([actual], [per_sample(lambda x, v: dense_linear(x, v, mask))])
+
+
+@pytest.mark.parametrize("wanted", ["x", "values", "bias"])
+@pytest.mark.parametrize("all_require_grad", [False, True])
+def test_skips_gradients_that_nothing_needs(wanted, all_require_grad, monkeypatch):
+    problem = make_problem(6, 8, 4, 0.2)
+    leaves = {name: getattr(problem, name) for name in ("x", "values", "bias")}
+    for name, leaf in leaves.items():
+        leaf.requires_grad_(all_require_grad or name == wanted)
+    y = linear(leaves["x"], leaves["values"], problem.pattern, leaves["bias"])
+    read = []
+    prepare = compute._prepare
+    monkeypatch.setattr(compute, "_prepare", lambda *a: read.append(a[0]) or prepare(*a))
+    torch.autograd.grad(y, leaves[wanted], problem.grad)
+    assert read[1:] == {"x": ["values"], "values": ["input"], "bias": []}[wanted]
+
+
+@pytest.mark.parametrize("density", [0.1, 0.95])
+@pytest.mark.parametrize("batch", [1, 40])
+def test_nan_reaches_only_connected_units(density, batch):
+    problem = make_problem(90, 80, batch, density)
+    problem.x[0, 3] = problem.grad[0, 5] = torch.nan
+    y, grad_x, grad_values, _ = sparse_results(problem)
+    rows, columns = problem.pattern.coordinates()
+    assert y[0].isnan().equal(problem.mask[:, 3]) and grad_x[0].isnan().equal(problem.mask[5])
+    assert y[1:].isfinite().all() and grad_x[1:].isfinite().all()
+    assert grad_values.isnan().equal((rows == 5) | (columns == 3))
+
+
+def test_dense_fall_back_over_several_blocks(monkeypatch):
+    monkeypatch.setattr("maskgrad.kernels.dense._BLOCK_ELEMENTS", 1)
+    check(make_problem(600, 35, 130, 0.97))
+
+
+def test_sampling_for_devices_without_sampled_addmm(monkeypatch):
+    monkeypatch.setattr(stock, "_GATHERED_ELEMENTS", 50)
+    mask, pattern, x, _, _, grad = make_problem(20, 30, 9, 0.2)
+    matrix = compress(pattern.positions, *pattern.shape, x.device)
+    assert_close([stock.sample_by_gathering(matrix, grad.T, x.T)], [(grad.T @ x)[mask]])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": torch.ones(4, 7)}, r"input has shape \(4, 7\).*\(\.\.\., 8\)"),
+        ({"x": torch.ones(())}, r"input has shape \(\)"),
+        ({"x": torch.ones(4, 8, dtype=torch.int64)}, "input has dtype torch.int64"),
+        ({"x": torch.ones(4, 8).to_sparse()}, "sparse or nested"),
+        ({"values": torch.ones(2)}, r"values has shape \(2,\)"),
+        ({"bias": torch.ones(5)}, r"bias has shape \(5,\)"),
+        ({"bias": torch.ones(6, device="meta")}, "bias is on meta"),
+    ],
+)
+def test_refuses_operands_that_do_not_fit(change, message):
+    problem = make_problem(6, 8, 4, 0.3)._replace(**change)
+    with pytest.raises(MaskError, match=message):
+        linear(problem.x, problem.values, problem.pattern, problem.bias)
+
+
+def test_sampled_product_refuses_unequal_batches():
+    problem = make_problem(6, 8, 4, 0.3)
+    with pytest.raises(MaskError, match=r"input has shape \(3, 8\)"):
+        sampled_product(problem.x[:3], problem.grad, problem.pattern)
+
+
+@pytest.mark.parametrize("density", [0.2, 1.0])
+def test_operators_keep_torch_library_s_rules(density):
+    _, pattern, *tensors = make_problem(6, 8, 4, density)
+    x, values, bias, grad = (tensor.requires_grad_() for tensor in tensors)
+    ids, rows = torch.tensor([1, 1, 5, 0]), x
+    for name, operands in [
+        ("linear", (x, values, bias)),
+        ("linear_backward", (grad, x, values)),
+        ("linear_backward", (grad, x, None)),
+        ("gather_rows", (values, ids)),
+        ("scatter_rows", (rows, ids)),
+    ]:
+        utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
+        arguments = (*operands, pattern.positions, *pattern.shape)
+        torch.library.opcheck(getattr(torch.ops.maskgrad, name), arguments, test_utils=utilities)

@@ -68,7 +68,36 @@ def in_functional_call() -> bool:
     return any(_frames("torch.nn.utils.stateless", "_functional_call"))
 
 
+def recurrent_overrides() -> dict[str, Any]:
+    """Class attributes that make an RNN read its weights in each call instead of caching them."""
+
+    def flat_weights(module: nn.RNNBase) -> list[Any]:
+        return [getattr(module, name, None) for name in module._flat_weights_names]
+
+    def nothing(*_: Any) -> None:
+        return None
+
+    caching = ("_init_flat_weights", "_update_flat_weights", "flatten_parameters")
+    return {"_flat_weights": property(flat_weights, nothing), **dict.fromkeys(caching, nothing)}
+
+
+def refresh_cached_weights(module: nn.Module) -> None:
+    """Point an RNN's cache at its stored parameters; other modules have none."""
+    if isinstance(module, nn.RNNBase):
+        stored = [module._parameters.get(name) for name in module._flat_weights_names]
+        module.__dict__["_flat_weights"] = stored
+        module._init_flat_weights()
+
+
 # Tensors
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def without_subclass_dispatch() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def write_stamp(tensor: Tensor) -> tuple[int, int]:
@@ -132,7 +161,43 @@ def set_first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) ->
         hooks.move_to_end(_HOOK_KEY, last=False)
 
 
+# Activation checkpointing
+
+
+def autograd_context() -> tuple[bool, Any]:
+    """Differs between the inside and the outside of either kind of checkpoint."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return torch.is_grad_enabled(), hooks and hooks[0]
+
+
+def running_checkpoints() -> list[tuple[Any, str]]:
+    """For checkpoints now in their forward pass, where each keeps the function to run again."""
+    found: list[tuple[Any, str]] = []
+    grad_enabled, pack_hook = autograd_context()
+    if getattr(pack_hook, "__qualname__", "").startswith("_checkpoint_hook."):
+        cell = pack_hook.__closure__[pack_hook.__code__.co_freevars.index("frame")]
+        found.append((cell.cell_contents, "recompute_fn"))
+    if not grad_enabled:
+        for frame in _frames("torch.utils.checkpoint", "forward"):
+            found.append((frame.f_locals["ctx"], "run_function"))
+    return found
+
+
+def in_recomputation() -> bool:
+    return torch._C._current_graph_task_id() != -1 and any(
+        any(_frames("torch.utils.checkpoint", name)) for name in ("backward", "recompute_fn")
+    )
+
+
 # torch.compile
+
+
+def with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function`, whose effects the caller undoes, even in a checkpoint that Dynamo traces."""
+    if torch.compiler.is_dynamo_compiling():
+        allowing = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+        return allowing(function, *arguments)
+    return function(*arguments)
 
 
 def never_compiled(function: Function) -> Function:

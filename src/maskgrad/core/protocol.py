@@ -7,7 +7,7 @@ A `Stage` is one step in computing the weight that a module reads.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -62,6 +62,13 @@ class Stage(ABC):
     def __call__(self, module: nn.Module, weight: Tensor) -> Tensor:
         """The weight after this step."""
 
+    def shortcut(self, forward: Callable[..., Any], name: str) -> Callable[..., Any] | None:
+        """A stand-in for the function `forward` that never forms the weight `name`, if any.
+
+        It is used only while this is that weight's one stage.
+        """
+        return None
+
     def layout(self, name: str) -> Layout | None:
         """For a first stage that replaces the parameter `name` by a 1-D one: where that lies."""
         return None
@@ -71,4 +78,4 @@ class Stage(ABC):
         return ()
 
     def release(self, owners: Sequence[Owner]) -> None:  # noqa: B027
-        """Undo what this stage has changed in its owners, once it is detached from them."""
+        """Undo what this stage has changed in its owners, which it is about to leave."""

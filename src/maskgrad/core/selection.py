@@ -14,7 +14,7 @@ from maskgrad.core.distributed import whole
 from maskgrad.core.indexing import Index, Shape
 from maskgrad.errors import MaskError
 
-AxisNames: TypeAlias = tuple[Sequence[str] | None, ...]
+AxisNames: TypeAlias = tuple[Sequence[str | int] | None, ...]
 
 
 class PositionSelection(ABC):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from maskgrad import _torch
 from maskgrad.core.indexing import Shape
 from maskgrad.core.protocol import Layout, Owner, SparseModule
+from maskgrad.core.read_only import ReadOnlyWeight
 from maskgrad.core.record import record_of
 from maskgrad.core.selection import AxisNames
 from maskgrad.core.stages import stages_of
@@ -52,7 +53,7 @@ class Slot:
         tensor = self.parameter
         if nn.parameter.is_lazy(tensor):
             problem = "has no shape yet. Run one forward pass first."
-        elif not tensor.is_leaf or getattr(tensor, "is_computed_weight", False):
+        elif not tensor.is_leaf or isinstance(tensor, ReadOnlyWeight):
             problem = (
                 "is computed from other tensors, expected a leaf. Mask the parameter it comes from "
                 "by name, or use mg.stop_grad to block the gradient of some of its elements."

@@ -1,7 +1,8 @@
 """Reading which stages compute a module's weights."""
 
-from torch import nn
+from torch import Tensor, nn
 
+from maskgrad import _torch
 from maskgrad.core.protocol import Stage
 
 STAGES = "_maskgrad_stages"
@@ -9,7 +10,24 @@ STAGES = "_maskgrad_stages"
 
 def stages_of(module: nn.Module) -> dict[str, tuple[Stage, ...]]:
     """The stages of each computed weight of this module, first to last."""
-    return module.__dict__.get(STAGES, {})
+    return getattr(module, STAGES) if STAGES in module.__dict__ else {}
+
+
+def stored_parameter(module: nn.Module, name: str) -> Tensor:
+    """The parameter that the first stage of the weight `name` starts from."""
+    stages = stages_of(module).get(name)
+    layout = stages[0].layout(name) if stages else None
+    return _torch.own_parameters(module)[layout.parameter if layout else name]
+
+
+def compute(module: nn.Module, name: str, until: Stage | None = None) -> Tensor:
+    """The weight as the module reads it, or as the stage `until` receives it."""
+    weight = stored_parameter(module, name)
+    for stage in stages_of(module).get(name, ()):
+        if stage is until:
+            break
+        weight = stage(module, weight)
+    return weight
 
 
 def all_stages(model: nn.Module) -> list[Stage]:

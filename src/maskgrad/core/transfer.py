@@ -15,6 +15,7 @@ from maskgrad.core.changes import Change, State, apply_changes, state_of
 from maskgrad.core.names import Match, match, unwrapped
 from maskgrad.core.optimizer_state import check_optimizer, reset_parameters
 from maskgrad.core.protocol import Masks
+from maskgrad.core.read_only import ReadOnlyWeight
 from maskgrad.core.record import forget, reconnect_all, record_of
 from maskgrad.core.resolve import disagreement, read
 from maskgrad.core.slots import Slot, check_module, slots_of
@@ -35,8 +36,9 @@ def trainable(tensor: Tensor) -> Tensor:
             f"trainable: got a {type(tensor).__name__}, expected a leaf tensor. For a module, use "
             "mg.masks."
         )
-    if source := getattr(tensor, "stored_slot", None):
-        return state_of(source()).trainable
+    if isinstance(tensor, ReadOnlyWeight) and tensor.is_whole:
+        module, name = tensor.owner
+        return state_of(next(slot for slot in slots_of(module) if name in slot.aliases)).trainable
     if not tensor.is_leaf:
         raise MaskError(
             "trainable: got a tensor that is computed from others, expected a leaf. mg.responds "

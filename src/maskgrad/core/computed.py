@@ -1,0 +1,169 @@
+"""Making a module read a computed weight while its parameters and their names stay as they are.
+
+The module gets a subclass of its class, with a property for each computed weight.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad import _torch
+from maskgrad.core.protocol import Owner, Stage
+from maskgrad.core.read_only import ReadOnlyWeight, read_only, refused_write
+from maskgrad.core.stages import STAGES, compute, stages_of, stored_parameter
+
+_BASE = "_maskgrad_base"
+
+
+class _Call:
+    """A forward pass under way, and the weights computed for it."""
+
+    def __init__(self, module: nn.Module, outer: "_Call | None") -> None:
+        self.module = module
+        self.outer = outer
+        self.weights: dict[str, Tensor] = {}
+        self.context = None if torch.compiler.is_compiling() else _torch.autograd_context()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.call: _Call | None = None
+
+
+_thread = _Thread()
+
+
+def add_stage(readers: Sequence[Owner], stage: Stage, *, first: bool = False) -> None:
+    for module, name in readers:
+        earlier = stages_of(module).get(name, ())
+        stages = (stage, *earlier) if first else (*earlier, stage)
+        _set_stages(module, {**stages_of(module), name: stages})
+
+
+def remove_stage(readers: Sequence[Owner], stage: Stage) -> None:
+    stage.release(readers)
+    for module, name in readers:
+        table = dict(stages_of(module))
+        table[name] = tuple(other for other in table.get(name, ()) if other is not stage)
+        _set_stages(module, {key: stages for key, stages in table.items() if stages})
+
+
+def _set_stages(module: nn.Module, table: dict[str, tuple[Stage, ...]]) -> None:
+    # Under a class that another tool has derived from ours, ours stays and passes weights through.
+    base = type(module).__dict__.get(_BASE, type(module))
+    module.__class__ = _computing_class(base, tuple(sorted(table)))
+    if table:
+        module.__dict__[STAGES] = table
+    else:
+        module.__dict__.pop(STAGES, None)
+    _torch.refresh_cached_weights(module)
+
+
+def new_module(base: Any, names: tuple[str, ...]) -> nn.Module:
+    """Pickles name this function."""
+    return base.__new__(_computing_class(base, names))
+
+
+# Cached so that compiled code, which guards on the class, serves again.
+@functools.cache
+def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
+    if not names:
+        return base
+
+    def __reduce_ex__(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        _torch.refresh_cached_weights(module)
+        state = dict(getattr(base, "__getstate__", vars)(module))
+        lasting = {
+            name: kept
+            for name, stages in state.pop(STAGES, {}).items()
+            if (kept := tuple(stage for stage in stages if not stage.temporary))
+        }
+        if lasting:
+            state[STAGES] = lasting
+        return new_module, (base, tuple(sorted(lasting))), state
+
+    def __setstate__(module: nn.Module, state: dict[str, Any]) -> None:
+        # As the base class, which may read its weights here before the gates are whole.
+        computing, module.__class__ = type(module), base
+        module.__setstate__(state)
+        module.__class__ = computing
+
+    def __setattr__(module: nn.Module, name: str, value: Any) -> None:
+        if name in stages_of(module):
+            if isinstance(value, ReadOnlyWeight) and value.is_whole:
+                if stored_parameter(*value.owner) is stored_parameter(module, name):
+                    return  # Tying weights that are tied already.
+                raise refused_write((module, name))
+            if not (isinstance(value, nn.Parameter) and name in _torch.own_parameters(module)):
+                raise refused_write((module, name))
+        base.__setattr__(module, name, value)
+
+    namespace = {
+        _BASE: base,
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        "__reduce_ex__": __reduce_ex__,
+        "__setstate__": __setstate__,
+        "__setattr__": __setattr__,
+        **{name: _weight_property(name) for name in names},
+    }
+    if base.forward is not nn.Module.forward:
+        namespace["forward"] = _computing_forward(base.forward)
+    if issubclass(base, nn.RNNBase):
+        namespace.update(_torch.recurrent_overrides())
+    return type(base.__name__, (base,), namespace)
+
+
+def _computing_forward(plain_forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(plain_forward)
+    def forward(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        call = _Call(module, _thread.call)
+        run = plain_forward
+        for name, stages in stages_of(module).items():
+            shortcut = stages[0].shortcut(plain_forward, name) if len(stages) == 1 else None
+            if shortcut is None:
+                call.weights[name] = compute(module, name)
+            else:
+                run = shortcut
+        _torch.with_side_effects(_enter, call)
+        try:
+            return run(module, *arguments, **keywords)
+        finally:
+            _torch.with_side_effects(_enter, call.outer)
+
+    return forward
+
+
+def _enter(call: _Call | None) -> None:
+    _thread.call = call
+
+
+def _weight_property(name: str) -> property:
+    def read(module: nn.Module) -> Tensor:
+        if name not in stages_of(module):
+            return _torch.own_parameters(module)[name]
+        call = _thread.call
+        while call is not None and call.module is not module:
+            call = call.outer
+        compiling = torch.compiler.is_compiling()
+        # A checkpoint that began inside this call is recomputed without it, so it draws its own.
+        if (
+            call
+            and name in call.weights
+            and (compiling or call.context == _torch.autograd_context())
+        ):
+            return call.weights[name]
+        if compiling:
+            return compute(module, name)
+        try:
+            return read_only(compute(module, name), (module, name))
+        except AttributeError as error:
+            # Python would pass this to Module.__getattr__, which returns the stored parameter.
+            raise RuntimeError(f"Computing {type(module).__name__}.{name} failed.") from error
+
+    return property(read)

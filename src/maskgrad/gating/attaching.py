@@ -1,0 +1,211 @@
+"""Adding gates to a model, and what is done with all of them at once."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from maskgrad import _torch
+from maskgrad.core.baking import evaluating
+from maskgrad.core.computed import add_stage, remove_stage
+from maskgrad.core.distributed import is_sharded, replica_groups
+from maskgrad.core.names import choose
+from maskgrad.core.optimizer_state import check_optimizer, parameters_of
+from maskgrad.core.protocol import Owner
+from maskgrad.core.slots import Slot, check_module
+from maskgrad.core.stages import compute, stages_of
+from maskgrad.core.transfer import Model
+from maskgrad.errors import MaskError
+from maskgrad.gating.blocks import Block
+from maskgrad.gating.gate_stage import FixedDraw, GateStage, keeping_random_state
+
+# These would take a gate among their children for one of their items.
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+class Gates(Mapping[str, nn.Module]):
+    """What `add_gates` returns: the gate of each weight, by the weight's name."""
+
+    def __init__(self, gates: dict[str, nn.Module]) -> None:
+        self._gates = gates
+
+    def __getitem__(self, name: str) -> nn.Module:
+        return self._gates[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._gates)
+
+    def __len__(self) -> int:
+        return len(self._gates)
+
+    def __repr__(self) -> str:
+        return f"Gates({self._gates})"
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """The parameters of all the gates, once each."""
+        return nn.ModuleList(self._gates.values()).parameters()
+
+
+def add_gates(
+    model: nn.Module,
+    gate: Callable[[Tensor], nn.Module] | nn.Module,
+    params: str | Iterable[str] | None = None,
+    optimizer: Optimizer | None = None,
+) -> Gates:
+    """Multiply weights by learned masks, until `remove_gates` or `bake`.
+
+    A gate is a module with `forward(weight) -> mask`, and optionally `penalty()`. The gate of
+    `fc.weight` becomes the submodule `fc.weight_gate`.
+
+    Args:
+        model: The module to gate, in place.
+        gate: A function or class that makes a gate from a weight; or a gate, for a single weight.
+        params: Names or patterns; by default, the weights of linear, convolution, recurrent and
+            attention layers.
+        optimizer: Gets the gates' parameters as a new group, or in its first group if a
+            learning-rate scheduler has already counted the groups.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = torch.nn.Linear(4, 2)
+    >>> gates = mg.add_gates(layer, lambda weight: mg.gates.TopK(weight, density=0.25))
+    >>> list(layer.state_dict()), int(layer.weight.count_nonzero())
+    (['weight', 'bias', 'weight_gate.scores', 'weight_gate.kept'], 2)
+    """
+    check_module(model)
+    check_optimizer(optimizer)
+    slots = choose(model, params)
+    if not callable(gate) or (isinstance(gate, nn.Module) and len(slots) != 1):
+        raise MaskError(
+            f"gate: got a {type(gate).__name__} for {len(slots)} weights, expected a function or "
+            "class that makes one gate per weight. A ready gate needs params= to name one weight."
+        )
+    replicated = replica_groups(model)
+    for slot in slots:
+        _check_gateable(slot, id(slot.parameter) in replicated)
+    places = [_place_for(slot) for slot in slots]
+    stages = [_make_stage(gate, slot) for slot in slots]
+    gates = Gates({stage.name: stage.gate for stage in stages})
+    if optimizer is not None:
+        _add_to_optimizer(optimizer, gates)
+    for slot, (host, name), stage in zip(slots, places, stages, strict=True):
+        _torch.own_children(host)[name] = stage.gate.train(host.training)
+        add_stage(slot.readers, stage)
+    return gates
+
+
+def remove_gates(model: Model) -> Model:
+    """Drop all gates without folding them into the weights. Returns `model`."""
+    for stage, readers in _gate_stages(model).items():
+        remove_stage(readers, stage)
+    return model
+
+
+def penalty(model: nn.Module) -> Tensor:
+    """The sum of `penalty()` over the gates that have one, or zero.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = torch.nn.Linear(5, 2)
+    >>> _ = mg.add_gates(layer, lambda weight: mg.gates.HardConcrete(weight, init=0.0))
+    >>> round(mg.penalty(layer).item(), 3)  # the expected number of weights that are not zero
+    8.318
+    """
+    methods = [getattr(stage.gate, "penalty", None) for stage in _gate_stages(model)]
+    terms = [method() for method in methods if method is not None]
+    if not terms:
+        return torch.zeros(())
+    return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])
+
+
+@contextmanager
+def fixed_draw(model: nn.Module) -> Iterator[None]:
+    """Within the block, each random gate repeats one draw in all calls.
+
+    >>> import torch, maskgrad as mg
+    >>> layer, x = torch.nn.Linear(8, 8), torch.ones(8)
+    >>> _ = mg.add_gates(layer, mg.gates.Bernoulli)
+    >>> with mg.fixed_draw(layer):
+    ...     torch.equal(layer(x), layer(x))
+    True
+    """
+    block = Block("mg.fixed_draw")
+    stages = {stage: readers for stage, readers in _gate_stages(model).items() if not stage.fixed}
+    try:
+        for stage, readers in stages.items():
+            stage.fixed = FixedDraw(stage, compute(*readers[0], until=stage), block)
+        yield
+    finally:
+        block.close()
+        for stage in stages:
+            stage.fixed = None
+
+
+def _gate_stages(model: nn.Module) -> dict[GateStage, list[Owner]]:
+    check_module(model)
+    found: dict[GateStage, list[Owner]] = {}
+    for module in model.modules():
+        for name, stages in stages_of(module).items():
+            for stage in stages:
+                if isinstance(stage, GateStage):
+                    found.setdefault(stage, []).append((module, name))
+    return found
+
+
+def _check_gateable(slot: Slot, is_replicated: bool) -> None:
+    stages = [stage for module, name in slot.readers for stage in stages_of(module).get(name, ())]
+    if any(isinstance(stage, GateStage) for stage in stages):
+        problem = "has a gate already. Call mg.remove_gates or mg.bake first."
+    elif is_replicated or is_sharded(slot.parameter):
+        problem = "is distributed already, so ranks would not share its gate. Add gates first."
+    else:
+        return
+    raise MaskError(f"{slot.name}: {problem}")
+
+
+def _place_for(slot: Slot) -> Owner:
+    """The module that takes the gate as a child, and the child's name."""
+    owner, name = slot.readers[0]
+    for path, host in owner.named_modules():
+        child = f"{'parent_' * len(path.split('.')) if path else ''}{name}_gate"
+        if not isinstance(host, _CONTAINERS) and not hasattr(host, child):
+            return host, child
+    raise MaskError(f"{slot.name}: its module has no room for a child named {name}_gate.")
+
+
+def _make_stage(gate: Callable[[Tensor], nn.Module] | nn.Module, slot: Slot) -> GateStage:
+    weight = compute(*slot.readers[0]).detach() if slot.is_packed else slot.parameter
+    made = gate if isinstance(gate, nn.Module) else gate(weight)
+    if not isinstance(made, nn.Module):
+        raise MaskError(
+            f"{slot.name}: the gate factory returned a {type(made).__name__}, expected a "
+            "torch.nn.Module whose forward(weight) returns the mask."
+        )
+    stage = GateStage(made, slot.name)
+    # A trial, so that a gate that does not fit is refused now.
+    with torch.no_grad(), keeping_random_state(weight.device), evaluating(made.modules()):
+        stage.draw(weight)
+    return stage
+
+
+def _add_to_optimizer(optimizer: Optimizer, gates: Gates) -> None:
+    if isinstance(optimizer, LBFGS):
+        raise MaskError("optimizer: LBFGS cannot take more parameters. Make it after the gates.")
+    known = {id(parameter) for parameter in parameters_of(optimizer)}
+    named = {
+        id(parameter): (f"{weight}_gate.{name}", parameter)
+        for weight, gate in gates.items()
+        for name, parameter in gate.named_parameters()
+        if id(parameter) not in known
+    }
+    if not named:
+        return
+    first = optimizer.param_groups[0]
+    pairs = list(named.values())
+    optimizer.add_param_group(
+        {"params": pairs if "param_names" in first else [p for _, p in pairs]}
+    )
+    if "initial_lr" in first:
+        added = optimizer.param_groups.pop()
+        for key in {"params", "param_names"} & added.keys():
+            first[key] += added[key]

@@ -1,0 +1,57 @@
+"""Catching a checkpoint whose forward pass and recomputation fall on two sides of a `with`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from maskgrad import _torch
+from maskgrad.errors import MaskError
+
+
+class Block:
+    """One `with` block that changes how weights read."""
+
+    def __init__(self, call: str) -> None:
+        self.call = call
+        self.is_open = True
+        self._saw_checkpoint = False
+        # A checkpoint around the whole block opens it again when it recomputes.
+        self._enclosing = [holder for holder, _ in _torch.running_checkpoints()]
+        self._opened_in_recomputation = _torch.in_recomputation()
+
+    def close(self) -> None:
+        self.is_open = False
+        self._enclosing = []
+
+    def note_read(self) -> None:
+        """To be called whenever a weight is read differently because of this block."""
+        if torch.compiler.is_compiling():
+            return
+        if (
+            not (self._saw_checkpoint or self._opened_in_recomputation)
+            and _torch.in_recomputation()
+        ):
+            raise self._error("before")
+        for holder, attribute in _torch.running_checkpoints():
+            recompute = getattr(holder, attribute)
+            blocks = getattr(recompute, "maskgrad_blocks", ())
+            if self not in blocks and not any(holder is outer for outer in self._enclosing):
+                self._saw_checkpoint = True
+                guarded: Any = self._only_while_open(recompute)
+                guarded.maskgrad_blocks = (*blocks, self)
+                setattr(holder, attribute, guarded)
+
+    def _only_while_open(self, recompute: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*arguments: Any) -> Any:
+            if not self.is_open:
+                raise self._error("inside")
+            return recompute(*arguments)
+
+        return guarded
+
+    def _error(self, side: str) -> MaskError:
+        return MaskError(
+            f"A checkpointed forward pass ran {side} an {self.call} block, and backward() would "
+            "recompute it with other weights. Put the forward pass and backward() in one block."
+        )

@@ -1,0 +1,176 @@
+"""Multiplying weights by differentiable masks for the length of a block."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from maskgrad import _torch
+from maskgrad.core.computed import add_stage, remove_stage
+from maskgrad.core.names import Match, choose, match
+from maskgrad.core.protocol import Stage
+from maskgrad.core.resolve import addresses_stored_values, disagreement
+from maskgrad.core.selection import broadcast, gather
+from maskgrad.core.slots import Slot, check_module
+from maskgrad.errors import MaskError
+from maskgrad.gating.blocks import Block
+
+
+class _MaskStage(Stage):
+    temporary = True
+
+    def __init__(self, mask: Tensor, block: Block, slot: Slot, positions: Tensor | None) -> None:
+        self.mask = mask
+        self.block = block
+        self.dense_shape = slot.shape
+        self.positions = positions
+
+    def __call__(self, module: nn.Module, weight: Tensor) -> Tensor:
+        self.block.note_read()
+        mask = self.mask
+        if self.positions is not None:
+            # Indexing the mask as it is keeps its gradient from growing to the dense size.
+            offsets = torch.arange(mask.numel(), device=mask.device).view(mask.shape)
+            mask = mask.take(gather(offsets.expand(self.dense_shape), self.positions))
+        return multiply(module, weight, mask)
+
+
+def multiply(module: nn.Module, weight: Tensor, mask: Tensor) -> Tensor:
+    """`weight * mask`, in the weight's dtype and on its device."""
+    mask = mask.to(weight.device, weight.dtype)
+    if mask.requires_grad and isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+        # A sparse gradient cannot be summed over a mask's broadcast axes, or pass through a gate.
+        mask = mask.expand(weight.shape)
+        mask.register_hook(Tensor.to_dense)
+    return weight * mask
+
+
+@contextmanager
+def masked(model: nn.Module, masks: Tensor | Mapping[str, Tensor]) -> Iterator[None]:
+    """Within the block, weights read as `weight * mask`, and gradients reach both.
+
+    Nested blocks multiply. `backward()` may come after the block, unless it recomputes a
+    checkpoint.
+
+    Args:
+        model: The module whose weights are masked.
+        masks: Tensors that broadcast to the weights, by name or pattern; or one tensor, for the
+            module's own `weight`.
+
+    >>> import torch, maskgrad as mg
+    >>> layer, mask = torch.nn.Linear(2, 3), torch.tensor([1.0, 2.0], requires_grad=True)
+    >>> x = torch.tensor([0.5, 0.3])
+    >>> with mg.masked(layer, mask):
+    ...     layer(x).sum().backward()
+    >>> torch.allclose(mask.grad, layer.weight.sum(0) * x)
+    True
+    """
+    check_module(model)
+    block = Block("mg.masked")
+    stages = {}
+    for slot, (first, *others) in match(model, masks).items():
+        for other in others:
+            if not _interchangeable(first, other, slot):
+                raise disagreement(slot, first, other)
+        mask = _as_mask(first.given, slot)
+        shape, positions = slot.shape, None
+        if slot.layout and not slot.is_packed:
+            if addresses_stored_values(slot, first.key, mask):
+                shape = tuple(slot.parameter.shape)
+            else:
+                positions = slot.layout.positions()
+        broadcast(mask, shape, slot.name, "mask")
+        stages[slot] = _MaskStage(mask, block, slot, positions)
+    with ExitStack() as undo:
+        undo.callback(block.close)
+        for slot, stage in stages.items():
+            undo.callback(remove_stage, slot.readers, stage)
+            add_stage(slot.readers, stage)
+        yield
+
+
+def mask_grad(
+    model: nn.Module,
+    closure: Callable[[], Tensor],
+    params: str | Iterable[str] | None = None,
+    create_graph: bool = False,
+) -> dict[str, Tensor]:
+    """The gradient of a loss with respect to a mask of ones on each weight, by name.
+
+    Frozen elements have one too. No `.grad`, `requires_grad` flag or buffer changes.
+
+    Args:
+        model: The module whose weights are masked.
+        closure: Runs the model and returns a scalar loss, without calling `backward()`.
+        params: Names or patterns; by default, the weights of linear, convolution, recurrent and
+            attention layers.
+        create_graph: Make the results differentiable with respect to the weights and inputs.
+
+    >>> import torch, maskgrad as mg
+    >>> layer, x = torch.nn.Linear(2, 3), torch.tensor([0.5, 0.3])
+    >>> gradients = mg.mask_grad(layer, lambda: layer(x).sum())
+    >>> torch.allclose(gradients["weight"], layer.weight * x)
+    True
+    """
+    check_module(model)
+    if not callable(closure):
+        raise MaskError(
+            f"closure: got a {type(closure).__name__}, expected a function that returns the loss."
+        )
+    ones = {}
+    for slot in choose(model, params):
+        shape = slot.shape if slot.is_packed else slot.parameter.shape
+        ones[slot.name] = slot.parameter.new_ones(()).expand(shape).requires_grad_()
+    with torch.enable_grad(), _scratch_buffers(model), masked(model, ones):
+        loss = closure()
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise MaskError(
+                f"closure: returned {reprlib.repr(loss)}, expected a scalar loss that is attached "
+                "to the graph. Run the model inside it, and do not call .item() or .detach()."
+            )
+        if not ones:
+            return {}
+        gradients = torch.autograd.grad(
+            loss, list(ones.values()), create_graph=create_graph, materialize_grads=True
+        )
+    return dict(zip(ones, gradients, strict=True))
+
+
+@contextmanager
+def _scratch_buffers(model: nn.Module) -> Iterator[None]:
+    """Let the model update copies of its buffers; writing old values back would spoil the graph."""
+    tables = [_torch.own_buffers(module) for module in model.modules()]
+    originals = [dict(table) for table in tables]
+    copies = {id(b): b.clone() for table in tables for b in table.values() if b is not None}
+    try:
+        for table in tables:
+            table.update({name: copies.get(id(buffer)) for name, buffer in table.items()})
+        yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            table.update(original)
+
+
+def _interchangeable(first: Match, second: Match, slot: Slot) -> bool:
+    if first.given is second.given:
+        return True
+    one, other = _as_mask(first.given, slot), _as_mask(second.given, slot)
+    # Of two equal masks that both want a gradient, one would go without.
+    return not (one.requires_grad or other.requires_grad) and torch.equal(one, other)
+
+
+def _as_mask(given: Any, slot: Slot) -> Tensor:
+    mask = given
+    if isinstance(given, list | np.ndarray | int | float):
+        with suppress(TypeError, ValueError, RuntimeError):
+            mask = torch.from_numpy(np.array(given, order="C"))
+    if not isinstance(mask, Tensor) or (mask.is_complex() and not slot.parameter.is_complex()):
+        raise MaskError(
+            f"{slot.name}: got {reprlib.repr(given)}, expected a tensor to multiply the "
+            f"{slot.parameter.dtype} weight by. To switch elements off for good, use mg.prune."
+        )
+    return mask

@@ -1,0 +1,6 @@
+"""Layers that store, train and compute only their live elements."""
+
+from maskgrad.layers.sparse_embedding import SparseEmbedding
+from maskgrad.layers.sparse_linear import SparseLinear
+
+__all__ = ["SparseEmbedding", "SparseLinear"]

@@ -1,0 +1,122 @@
+"""A linear layer that stores and computes only the connections it has."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad import kernels
+from maskgrad.core.distributed import local, placed_like
+from maskgrad.core.selection import gather
+from maskgrad.errors import MaskError
+from maskgrad.kernels.products import is_autocast
+from maskgrad.layers.conversion import kept_pattern, read_weight, write_weight
+from maskgrad.layers.sparse_layer import SparseLayer
+from maskgrad.layers.wiring import checked_shape, make_pattern
+
+
+class SparseLinear(SparseLayer):
+    """`nn.Linear` with its own wiring; time and memory are proportional to the connections.
+
+    Args:
+        in_features: The size of the input's last axis.
+        out_features: The size of the output's last axis.
+        connections: A selection over `(out_features, in_features)`, such as a mask or
+            `mg.at[outputs, inputs]`, or a SciPy or torch sparse matrix of that shape. A matrix
+            gives the places of its non-zero elements, not their values. Repeats count once.
+        bias: Whether to add a bias.
+
+    Attributes:
+        values: One weight for each connection, in row-major order.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = mg.SparseLinear(4, 2, mg.at[[0, 0, 1], [0, 3, 2]])
+    >>> layer.values.shape, layer(torch.ones(5, 4)).shape
+    (torch.Size([3]), torch.Size([5, 2]))
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        connections: Any,
+        bias: bool = True,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        shape = checked_shape(out_features=out_features, in_features=in_features)
+        super().__init__(shape, make_pattern(connections, shape, "connections"), device, dtype)
+        self.out_features, self.in_features = shape
+        self.register_parameter(
+            "bias", nn.Parameter(self.values.new_empty(self.out_features)) if bias else None
+        )
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw as `nn.Linear` does, with each unit's own fan-in. A unit with none gets bias 0."""
+        outputs, _ = self.pattern.coordinates()
+        fan_in = outputs.bincount(minlength=self.out_features)
+        bound = torch.where(fan_in > 0, fan_in.rsqrt(), 0)
+        for parameter, scale in ((self.values, bound[outputs]), (self.bias, bound)):
+            if parameter is not None:
+                local(parameter.uniform_(-1, 1)).mul_(local(placed_like(scale, parameter)))
+
+    def forward(self, input: Tensor) -> Tensor:
+        values = self.values
+        if input.dtype != values.dtype and not is_autocast(input):
+            raise MaskError(
+                f"input: has dtype {input.dtype}, expected the layer's {values.dtype}. Convert one "
+                "of them with .to(), or use torch.autocast."
+            )
+        return kernels.linear(input, values, self.pattern, self.bias)
+
+    @classmethod
+    def from_dense(cls, linear: nn.Linear, keep: Any = True) -> "SparseLinear":
+        """A copy of the elements of `linear` that `keep` selects and that are not pruned.
+
+        Frozen elements stay frozen. The copy shares nothing, so a tied weight comes out untied.
+
+        >>> import torch, maskgrad as mg
+        >>> mg.SparseLinear.from_dense(torch.nn.Linear(3, 3), keep=torch.eye(3))
+        SparseLinear(in_features=3, out_features=3, connections=3, bias=True)
+        """
+        if not isinstance(linear, nn.Linear):
+            raise MaskError(f"linear: got a {type(linear).__name__}, expected a torch.nn.Linear.")
+        weight, state = read_weight(linear, "weight")
+        pattern = kept_pattern(weight, state, keep)
+        # On the meta device, so that no random number is drawn.
+        layer = cls(pattern.columns, pattern.rows, pattern, bias=False, device="meta")
+        write_weight(layer, "values", weight, state, partial(gather, positions=pattern.positions))
+        if linear.bias is not None:
+            write_weight(layer, "bias", *read_weight(linear, "bias"))
+        return layer.train(linear.training)
+
+    def to_dense(self, *, prune: bool = False) -> nn.Linear:
+        """An `nn.Linear` with the same outputs and masks, and zeros for the absent connections.
+
+        Those zeros train like any other weight, unless `prune=True` holds them.
+        """
+        # Not at its own size, since `nn.Linear` warns about an empty weight.
+        linear = nn.Linear(1, 1, bias=False, device="meta")
+        linear.out_features, linear.in_features = self.dense_shape
+        values, state = read_weight(self, "values")
+        frozen, pruned = self.pattern.to_dense(state.frozen), self.pattern.to_dense(state.pruned)
+        if prune:
+            pruned = ~self.pattern.to_dense(~state.pruned)
+        state = replace(state, frozen=frozen, pruned=pruned)
+        write_weight(linear, "weight", self.pattern.to_dense(values), state)
+        if self.bias is not None:
+            write_weight(linear, "bias", *read_weight(self, "bias"))
+        return linear.train(self.training)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"connections={len(self.pattern)}, bias={self.bias is not None}"
+        )

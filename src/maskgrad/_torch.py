@@ -96,6 +96,11 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
+def outside_transforms() -> Any:
+    """A context in which `torch.func` does not wrap the results of operations."""
+    return torch._C._DisableFuncTorch()
+
+
 def without_subclass_dispatch() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 

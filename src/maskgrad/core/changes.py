@@ -148,7 +148,7 @@ def _write(change: Change, optimizer: Optimizer | None) -> None:
         hold.cleared_flag = not state.requires_grad
         parameter.requires_grad_(state.requires_grad)
     if parameter.grad is not None and not state.requires_grad:
-        parameter.grad.detach().zero_()
+        parameter.grad.zero_()
     hold.mask_existing_gradient(parameter)
     if hold.sieves or hold.cleared_flag:
         attach(parameter, hold, slot.owners)

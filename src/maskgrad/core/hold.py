@@ -135,4 +135,4 @@ def sifted_gradient(gradient: Tensor, sieve: Tensor) -> Tensor:
         )
     if torch.is_grad_enabled() or type(gradient) is not Tensor or _torch.is_batched(gradient):
         return torch.where(sieve != 0, gradient, 0)
-    return bits.sifted(gradient, sieve).resolve_conj()
+    return bits.sifted(gradient.resolve_conj(), sieve)

@@ -62,8 +62,9 @@ class Record:
         return pairs
 
     def sweep(self) -> None:
-        for parameter, hold in self.reconnect():
-            hold.sweep(parameter, thorough=True)
+        with _torch.outside_transforms():
+            for parameter, hold in self.reconnect():
+                hold.sweep(parameter, thorough=True)
 
     def before_load(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """Cut pruned elements from a copy, since `assign=True` keeps the caller's memory."""

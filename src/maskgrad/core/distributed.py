@@ -1,16 +1,23 @@
 """Sharded tensors, and the checks that keep ranks from drifting apart."""
 
+import functools
 import sys
+import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from maskgrad import _torch_storage
 from maskgrad.errors import MaskError
+
+# By DDP wrapper and parameter: the masks that its ranks last compared, and their checksum.
+_agreed: "weakref.WeakKeyDictionary[nn.Module, dict[Any, tuple[Sequence[Tensor], int]]]"
+_agreed = weakref.WeakKeyDictionary()
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -38,7 +45,9 @@ def placed_like(full: Tensor, like: Any) -> Any:
     from torch.distributed.tensor import Replicate, distribute_tensor
 
     placements = [Replicate() if place.is_partial() else place for place in like.placements]
-    return distribute_tensor(full, like.device_mesh, placements, src_data_rank=None)
+    placed = distribute_tensor(full, like.device_mesh, placements, src_data_rank=None)
+    # Offloaded shards are not on the device of their mesh.
+    return placed.to(like.device)
 
 
 def replica_groups(target: Tensor | nn.Module) -> dict[int, Any]:
@@ -48,7 +57,7 @@ def replica_groups(target: Tensor | nn.Module) -> dict[int, Any]:
         id(parameter): wrapper.process_group
         for wrapper in wrappers
         if isinstance(wrapper, nn.parallel.DistributedDataParallel)
-        for parameter in wrapper.parameters()
+        for parameter in _torch_storage.replicated_parameters(wrapper)
     }
 
 
@@ -60,20 +69,80 @@ def check_same_on_all_ranks(
     tensors: Iterable[Tensor | None], group: Any, device: torch.device, name: str
 ) -> None:
     """Raise on every rank of `group` unless they all hold the same `tensors`."""
-    checksum = 0
-    for tensor in tensors:
-        content = b"-" if tensor is None else _bytes(tensor)
-        checksum = zlib.crc32(content, checksum)
-    extremes = torch.tensor(
-        [checksum, -checksum], device="cpu" if device.type == "meta" else device
-    )
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    if extremes.sum().item():
+    if not _all_equal(_checksum(tensors), group, device):
         raise MaskError(
             f"{name}: the ranks passed different masks or values, expected the same on all. Draw "
             "them from a generator with one seed, or broadcast them from rank 0."
         )
 
 
-def _bytes(tensor: Tensor) -> Any:
-    return np.ascontiguousarray(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy())
+def check_replicas(parameter: Tensor, name: str, masks: Sequence[Tensor]) -> None:
+    """In a training pass of DDP, compare the sieves or the positions of `parameter`, if new.
+
+    DDP broadcasts weights but not these, and a call on the inner module cannot see the wrapper.
+    `masks` are recognised by identity, so they must be replaced and never edited.
+    """
+    wrapper = None if torch.compiler.is_dynamo_compiling() else _torch_storage.wrapper_in_lockstep()
+    if wrapper is None or not (parameter.requires_grad and torch.is_grad_enabled()):
+        return
+    agreed = _agreed.setdefault(wrapper, {})
+    earlier, earlier_checksum = agreed.get((id(parameter), name), ((), 0))
+    if list(map(id, masks)) == list(map(id, earlier)):
+        return
+    checksum = _checksum([functools.reduce(torch.bitwise_and, masks)] if masks else [])
+    # One rank alone may have swapped its masks out and back, so equal ones start no collective.
+    if (
+        checksum != earlier_checksum
+        and id(parameter) in replica_groups(wrapper)
+        and not _all_equal(checksum, wrapper.process_group, parameter.device)
+    ):
+        raise MaskError(
+            f"{name}: has different masks or connections on different ranks, expected the same on "
+            "all: DistributedDataParallel copies only the weights. Draw them from a generator with "
+            "one seed, or broadcast them from rank 0."
+        )
+    agreed[id(parameter), name] = (masks, checksum)
+
+
+@contextmanager
+def failing_together(groups: Sequence[Any]) -> Iterator[None]:
+    """Leave the block when all ranks have, and raise on all if one met a `MaskError`."""
+    failure = message = None
+    try:
+        yield
+    except MaskError as error:
+        failure, message = error, str(error)
+    for group in groups:
+        messages = [None] * dist.get_world_size(group)
+        dist.all_gather_object(messages, message, group)
+        message = next(filter(None, messages), None)
+    if failure is not None:
+        raise failure
+    if message is not None:
+        raise MaskError(f"On another rank: {message}")
+
+
+def _all_equal(number: int, group: Any, device: torch.device) -> bool:
+    extremes = torch.tensor([number, -number], device=_collective_device(group, device))
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    return not extremes.sum().item()
+
+
+def _collective_device(group: Any, device: torch.device) -> torch.device:
+    """A device that `group` serves: a meta or offloaded parameter's own will not do for NCCL."""
+    served = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
+    return device if device.type in served else torch.device(served[0])
+
+
+def _checksum(tensors: Iterable[Tensor | None]) -> int:
+    checksum = 0
+    for tensor in tensors:
+        checksum = zlib.crc32(b"-" if tensor is None else bytes_of(tensor), checksum)
+    return checksum
+
+
+def bytes_of(tensor: Tensor) -> Any:
+    """The elements in row-major order as a NumPy array of bytes, without a copy if possible."""
+    flat = tensor.cpu().flatten().contiguous()
+    # A tensor of one element or none counts as contiguous whatever its stride.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()

@@ -13,11 +13,11 @@ from maskgrad.core.selection import gather
 from maskgrad.errors import MaskError
 from maskgrad.kernels.products import is_autocast
 from maskgrad.layers.conversion import kept_pattern, read_weight, write_weight
-from maskgrad.layers.sparse_layer import SparseLayer
+from maskgrad.layers.named_edges import NamedEdges
 from maskgrad.layers.wiring import checked_shape, make_pattern
 
 
-class SparseLinear(SparseLayer):
+class SparseLinear(NamedEdges):
     """`nn.Linear` with its own wiring; time and memory are proportional to the connections.
 
     Args:
@@ -51,6 +51,7 @@ class SparseLinear(SparseLayer):
     ) -> None:
         shape = checked_shape(out_features=out_features, in_features=in_features)
         super().__init__(shape, make_pattern(connections, shape, "connections"), device, dtype)
+        self._take_names(connections)
         self.out_features, self.in_features = shape
         self.register_parameter(
             "bias", nn.Parameter(self.values.new_empty(self.out_features)) if bias else None
@@ -92,6 +93,7 @@ class SparseLinear(SparseLayer):
         pattern = kept_pattern(weight, state, keep)
         # On the meta device, so that no random number is drawn.
         layer = cls(pattern.columns, pattern.rows, pattern, bias=False, device="meta")
+        layer._take_names(keep)
         write_weight(layer, "values", weight, state, partial(gather, positions=pattern.positions))
         if linear.bias is not None:
             write_weight(layer, "bias", *read_weight(linear, "bias"))

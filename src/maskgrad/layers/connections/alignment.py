@@ -1,0 +1,92 @@
+"""Moving edges onto the axes of the user's data, or of a layer."""
+
+import difflib
+
+import numpy as np
+
+from maskgrad.errors import MaskError
+from maskgrad.layers.connections.axis import Axis, Name, key_of, show
+from maskgrad.layers.connections.edge_list import EdgeList
+
+Names = tuple[Name, ...]
+
+_SHOWN = 5
+
+
+class Alignment:
+    """The edges whose ends are both among the given names, and an account of the others."""
+
+    def __init__(self, edges: EdgeList, inputs: Names | None, outputs: Names | None) -> None:
+        self._before = edges
+        self._after = EdgeList(
+            edges.inputs if inputs is None else edges.inputs.moved_to(inputs),
+            edges.outputs if outputs is None else edges.outputs.moved_to(outputs),
+            edges.values,
+        )
+        found = (self._after.inputs.ids >= 0) & (self._after.outputs.ids >= 0)
+        self.lost = len(edges) - int(found.sum())
+        self.edges = self._after.take(found) if self.lost else self._after
+
+    def describe_loss(self) -> str:
+        """How many edges went, and which names were not found."""
+        before, after = self._before, self._after
+        share = self.lost / len(before)
+        parts = [
+            *_describe_missing("inputs", before.inputs, after.inputs),
+            *_describe_missing("outputs", before.outputs, after.outputs),
+        ]
+        return f"{self.lost:,} of {len(before):,} edges ({share:.1%}), for {' and '.join(parts)}"
+
+    def describe_isolated(self) -> str:
+        """The outputs that lost their every edge, and so put out their bias alone."""
+        moved = self._after.outputs.ids
+        isolated = np.setdiff1d(moved[moved >= 0], self.edges.outputs.ids)
+        return f" Outputs left with no edge: {len(isolated):,}." if len(isolated) else ""
+
+
+def on_layer(edges: EdgeList, inputs: Names | None, outputs: Names | None, name: str) -> EdgeList:
+    """The edges over a layer's axes. Names are looked up there, and ids stay positions."""
+    for argument, axis, names in (
+        ("inputs", edges.inputs, inputs),
+        ("outputs", edges.outputs, outputs),
+    ):
+        if axis.names is None and names is not None:
+            _check_ids_are_no_names(axis, names, argument, name)
+    alignment = Alignment(
+        edges, inputs if edges.inputs.names else None, outputs if edges.outputs.names else None
+    )
+    if alignment.lost:
+        raise MaskError(
+            f"{name}: the layer has no place for {alignment.describe_loss()}. Mend the names, or "
+            "pass c.align(inputs=layer.input_names, outputs=layer.output_names, missing='drop')."
+        )
+    return alignment.edges
+
+
+def _check_ids_are_no_names(axis: Axis, names: Names, argument: str, name: str) -> None:
+    as_names = axis.moved_to(names).ids
+    clashes = (as_names >= 0) & (as_names != axis.ids)
+    if clashes.any():
+        number = axis.label(int(clashes.argmax()))
+        raise MaskError(
+            f"{name}: {number} among the {argument} may be a position or the name of one of the "
+            f"layer's {argument}. Pass names as strings, such as '{number}', or positions with "
+            "mg.at[outputs, inputs]."
+        )
+
+
+def _describe_missing(argument: str, before: Axis, after: Axis) -> list[str]:
+    lost = np.flatnonzero(after.ids < 0)
+    if not len(lost):
+        return []
+    first_edges = lost[np.unique(before.ids[lost], return_index=True)[1]]
+    missing = [before.label(edge) for edge in first_edges[:_SHOWN]]
+    listed = ", ".join(map(show, missing)) + ", ..." * (len(first_edges) > _SHOWN)
+    hint = _near_name(missing[0], after.names or ())
+    return [f"lack of {len(first_edges):,} {argument} ({listed}{hint})"]
+
+
+def _near_name(name: Name, names: Names) -> str:
+    folded = {key_of(other).strip().casefold(): other for other in names}
+    near = difflib.get_close_matches(key_of(name).casefold()[:200], folded, n=1, cutoff=0.9)
+    return f"; there is {show(folded[near[0]])}" if near else ""

@@ -1,0 +1,43 @@
+"""Gathers the edges of a file batch by batch, and remembers the line of each."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from maskgrad.layers.connections.axis import AxisBuilder
+from maskgrad.layers.connections.edge_list import EdgeList
+from maskgrad.layers.connections.files.blocks import Cells
+from maskgrad.layers.connections.files.name_cache import NameCache
+from maskgrad.layers.connections.files.options import Options
+
+
+class Collector:
+    def __init__(self, options: Options) -> None:
+        self.inputs = AxisBuilder()
+        self.outputs = AxisBuilder()
+        self._caches = NameCache(self.inputs), NameCache(self.outputs)
+        self._options = options
+        self._lines: list[range | np.ndarray] = []
+        self._count = 0
+
+    def add(
+        self, inputs: list[str] | Cells, outputs: list[str] | Cells, lines: Sequence[int]
+    ) -> None:
+        if not lines:
+            return
+        self._count += len(lines)
+        self._options.check_edge_count(self._count, lines[-1])
+        builders = self.inputs, self.outputs
+        for names, builder, cache in zip((inputs, outputs), builders, self._caches, strict=True):
+            builder.extend(cache.codes(names) if isinstance(names, Cells) else builder.codes(names))
+        self._lines.append(lines if isinstance(lines, range) else np.array(lines))
+
+    def line_of(self, edge: int) -> int:
+        for lines in self._lines:
+            if edge < len(lines):
+                break
+            edge -= len(lines)
+        return int(lines[edge])
+
+    def build(self, values: np.ndarray | None = None) -> EdgeList:
+        return EdgeList(self.inputs.build(str.strip), self.outputs.build(str.strip), values)

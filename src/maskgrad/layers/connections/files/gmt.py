@@ -1,0 +1,137 @@
+"""Gene sets in GMT: a name, a description or id, and the members, one set a line."""
+
+import itertools
+from collections.abc import Iterator
+
+from maskgrad.errors import MaskError
+from maskgrad.layers.connections.axis import key_of, show
+from maskgrad.layers.connections.edge_list import EdgeList
+from maskgrad.layers.connections.files.collector import Collector
+from maskgrad.layers.connections.files.options import Options
+from maskgrad.layers.connections.files.rows import Dialect, Row, check_comment
+from maskgrad.layers.connections.files.separator import declared_separator, sample_rows
+from maskgrad.layers.connections.files.text import Text
+
+_FIRST_MEMBER = 2
+_PLACEHOLDERS = ("na", "n/a", "null", "none", "-", ".")
+_HEADERS = ("gene", "genes", "members", "gene symbols")
+# So many sets hardly share their first member by chance.
+_MANY_SETS = 10
+
+
+def read_gmt(text: Text, options: Options) -> EdgeList:
+    """Each member is an input, and each set an output."""
+    label, first_member = _columns(options)
+    dialect, sample = _find_sets(text, options)
+    filler = _filler(sample) if first_member is None else None
+    start = first_member or _FIRST_MEMBER + (filler is not None)
+    collector = Collector(options)
+    seen: dict[str, Row] = {}
+    for row in _sets(text, dialect, options):
+        if len(row.cells) < _FIRST_MEMBER or not row.cell(label):
+            raise MaskError(
+                f"The row {show(row.cells)} on line {row.line} is no set; expected a label in "
+                f"column {label} of a name, a description and the members, separated by "
+                f"{dialect.separator!r}. Mend the line, or pass outputs= or separator=."
+            )
+        if filler is not None and row.cell(_FIRST_MEMBER) != filler:
+            raise _filler_or_member(filler, f"every set above line {row.line}")
+        name = row.cells[label]
+        earlier = seen.setdefault(key_of(name), Row(row.line, row.cells[:_FIRST_MEMBER]))
+        if earlier.line != row.line:
+            _check_repeat(earlier, row, label, options)
+        members = list(filter(None, row.cells[start:]))
+        collector.outputs.codes([name])
+        collector.add(members, [name] * len(members), [row.line] * len(members))
+    edges = collector.build()
+    if not len(edges):
+        raise MaskError(
+            "The file lists no edges; expected lines of a name, a description and the members, "
+            "separated by tabs. Pass separator=, or format='table' if it has one edge a row."
+        )
+    return edges.without_duplicates(options.duplicates, collector.line_of)
+
+
+def _columns(options: Options) -> tuple[int, int | None]:
+    inputs, outputs, values = options.choice
+    from_members = inputs is None or (not isinstance(inputs, str) and inputs >= _FIRST_MEMBER)
+    if not from_members or outputs not in (None, 0, 1) or not (values is None or values is False):
+        raise MaskError(
+            f"GMT cannot be read with inputs={show(inputs)}, outputs={show(outputs)} and "
+            f"values={show(values)}. Pass outputs=0 to label sets by name or outputs=1 by id, and "
+            "as inputs= the position of the first member, from 2. It has no values."
+        )
+    return int(outputs or 0), None if inputs is None else int(inputs)
+
+
+def _find_sets(text: Text, options: Options) -> tuple[Dialect, list[Row]]:
+    """The dialect and the first sets, with `text` advanced past any title and header."""
+    declared = declared_separator(text, options)
+    head = text.head()
+    # A spreadsheet may have saved the file with its own separator.
+    for separator in [declared] if declared else "\t;,":
+        dialect = Dialect(separator, options)
+        rows = sample_rows(head, dialect)
+        if 2 * sum(len(row.cells) > _FIRST_MEMBER for row in rows) >= len(rows):
+            break
+    else:
+        dialect = Dialect(declared or "\t", options)
+        rows = sample_rows(head, dialect)
+    sets = list(itertools.dropwhile(lambda row: row.filled_width < 2, rows))
+    unasked = options.header is None and sets and sets[0].cell(2).lower() in _HEADERS
+    if options.header or unasked:
+        sets = sets[1:]
+    if len(sets) < len(rows):
+        text.skip_to(rows[len(rows) - len(sets) - 1].line + 1)
+    return dialect, sets
+
+
+def _sets(text: Text, dialect: Dialect, options: Options) -> Iterator[Row]:
+    for first, block in text:
+        for row, comment in dialect.rows(first, block, text):
+            if comment is None:
+                yield row
+            elif row.filled_width > _FIRST_MEMBER:
+                check_comment(row, comment, options)
+
+
+def _filler(rows: list[Row]) -> str | None:
+    """The text that stands in every set where its first member should, as in Reactome's files."""
+    texts = {row.cell(_FIRST_MEMBER) for row in rows}
+    members = {cell for row in rows for cell in row.cells[_FIRST_MEMBER + 1 :] if cell}
+    if len(texts) != 1 or not members or not (text := texts.pop()):
+        return None
+    is_phrase = " " in text and 2 * sum(" " in member for member in members) < len(members)
+    if len(rows) == 1:
+        return text if is_phrase else None
+    is_word = text != text.upper() and all(member == member.upper() for member in members)
+    is_placeholder = text.lower() in _PLACEHOLDERS and text != "NA"
+    if is_phrase or is_placeholder or (is_word and not any(map(str.isdigit, text))):
+        return text
+    if len(rows) < _MANY_SETS and text != "NA" and text == text.upper():
+        return None
+    raise _filler_or_member(text, f"every set from line {rows[0].line} on")
+
+
+def _filler_or_member(text: str, where: str) -> MaskError:
+    return MaskError(
+        f"{show(text)} comes first in {where}, so it may be a filler or a member. Pass inputs=3 "
+        "if the members start after it, or inputs=2 if it is one."
+    )
+
+
+def _check_repeat(earlier: Row, row: Row, label: int, options: Options) -> None:
+    """Only a set whose name and id both repeat is the same set, to merge with `duplicates=`."""
+    same = earlier.cells == row.cells[:_FIRST_MEMBER]
+    if same and options.duplicates != "error":
+        return
+    if same:
+        remedy = "Pass duplicates='first' to merge them"
+    elif label == 0:
+        remedy = "Pass outputs=1 to label the sets by their id, in the second column"
+    else:
+        remedy = "Pass outputs=0 to label the sets by their name"
+    raise MaskError(
+        f"The sets on line {earlier.line} and line {row.line} are both called "
+        f"{show(row.cells[label])}; expected one label for each. {remedy}, or rename one."
+    )

@@ -1,0 +1,196 @@
+"""The layout of a table, worked out from its first lines."""
+
+import re
+from dataclasses import dataclass
+
+from maskgrad.errors import MaskError
+from maskgrad.layers.connections.axis import show
+from maskgrad.layers.connections.columns import Choice, Columns, choose_columns
+from maskgrad.layers.connections.files.header import (
+    check_known_header,
+    find_known_header,
+    has_row_numbers,
+    is_numeric,
+    is_unknown_header,
+    names_columns,
+)
+from maskgrad.layers.connections.files.options import Options
+from maskgrad.layers.connections.files.rows import WHITESPACE, Dialect, Row
+from maskgrad.layers.connections.files.separator import (
+    SEPARATORS,
+    declared_separator,
+    guess_separator,
+    sample_rows,
+    usual_width,
+)
+from maskgrad.layers.connections.files.text import Line, Text
+
+_SENTENCE = re.compile(r"\bfrom +(?!weight)\w+ +to +\w", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    # A name for each column, which is "" where the file gives none.
+    header: list[str]
+    columns: Columns
+
+    @property
+    def least_width(self) -> int:
+        """A row may leave out unread cells at its end, if a header shows which those are."""
+        if self.dialect.separator == WHITESPACE or not any(self.header):
+            return len(self.header)
+        return max(column or 0 for column in self.columns) + 1
+
+
+def find_layout(text: Text, options: Options) -> Layout:
+    """Work out the layout, and advance `text` past the title and the header."""
+    declared = declared_separator(text, options)
+    head = text.head()
+    dialects = {mark: Dialect(mark, options) for mark in ([declared] if declared else SEPARATORS)}
+    samples = {mark: sample_rows(head, dialect) for mark, dialect in dialects.items()}
+    known = None if options.header is False else _known_header(samples, options)
+    separator = known[0] if known else guess_separator(samples)
+    dialect, rows = dialects[separator], samples[separator]
+    header: Row | None
+    if known:
+        above, header, body = rows[: known[1]], rows[known[1]], rows[known[1] + 1 :]
+    else:
+        above, body = split_off_titles(rows, head, options)
+        header = _commented_header(head, body, dialect, options)
+        if header is None and _starts_with_header(body, options):
+            header, body = body[0], body[1:]
+    if header is None:
+        names = [""] * usual_width(body)
+        choice = _headerless_choice(body, len(names), options.choice)
+    else:
+        names = _header_names(header, body, separator)
+        choice = options.choice
+        if options.header and not known and choice[:2] == (None, None) and len(names) == 2:
+            choice = choice._replace(inputs=0, outputs=1)
+    try:
+        columns = choose_columns(names, choice)
+    except MaskError as error:
+        raise MaskError(f"{error} The table starts on line {(header or body[0]).line}.") from None
+    _check_not_row_numbers(names, columns, body)
+    start = _line_after(header or (above[-1] if above else None))
+    text.skip_to(start)
+    return Layout(dialect, names, columns)
+
+
+def split_off_titles(
+    rows: list[Row], head: list[Line], options: Options
+) -> tuple[list[Row], list[Row]]:
+    """The rows above a table that has no known header, and the table."""
+    width = usual_width(rows)
+    if not width:
+        found = f"line {rows[0].line} holds {show(rows[0].cells[0])}" if rows else "it has no rows"
+        raise MaskError(
+            f"The file lists no edges: {found}. Expected rows of two names or more; if those are "
+            "there, pass separator= or comment=False."
+        )
+    start = next(index for index, row in enumerate(rows) if row.filled_width == width)
+    names = {cell for row in rows[start:] for cell in row.cells[:2]}
+    filled_lines = {number for number, line in head if re.search(r"[^\s,;|]", line)}
+    for index, row in enumerate(rows[:start]):
+        words = {*row.cells, *re.split(r"[\s,;|]+", row.cells[0])}
+        set_apart = not filled_lines.issuperset(range(row.line, rows[start].line))
+        if set_apart or (row.filled_width == 1 and not names.intersection(words)):
+            continue
+        if options.header or any(isinstance(column, str) for column in options.choice):
+            return rows[:index], rows[index:]
+        raise MaskError(
+            f"The row {show(row.cells)} on line {row.line} has {row.filled_width} cells, and the "
+            f"table below has {width}. Mend it if it is an edge; pass header=True if it is the "
+            f"header, or skip={rows[start].line - 1} if it is a title."
+        )
+    return rows[:start], rows[start:]
+
+
+def _known_header(samples: dict[str, list[Row]], options: Options) -> tuple[str, int] | None:
+    """The separator under which a row names the columns, and the index of that row."""
+    found = {
+        separator: index
+        for separator, rows in samples.items()
+        if (index := find_known_header(rows, options.choice, separator)) is not None
+    }
+    if not found:
+        return None
+    # Names are matched without punctuation, so tabs also find the header 'source,<tab>target'.
+    separator = guess_separator({mark: samples[mark][index:] for mark, index in found.items()})
+    if not (options.header and found[separator] == 0):
+        by_name = any(isinstance(column, str) for column in options.choice)
+        check_known_header(samples[separator], found[separator], by_name=by_name)
+    return separator, found[separator]
+
+
+def _commented_header(
+    head: list[Line], body: list[Row], dialect: Dialect, options: Options
+) -> Row | None:
+    """A header such as `# source target`, as SNAP and `numpy.savetxt` write it."""
+    if options.header is False:
+        return None
+    above = [line for line in head if line[0] < body[0].line and dialect.is_comment(line[1])]
+    for number, line in above[-1:]:
+        if _SENTENCE.search(line):
+            break
+        for splitter in (dialect, Dialect(WHITESPACE, options)):
+            row = splitter.split_leniently((number, line.lstrip()[1:]))
+            fits = row.filled_width == usual_width(body)
+            if fits and names_columns(row, options.choice):
+                return row
+    return None
+
+
+def _starts_with_header(rows: list[Row], options: Options) -> bool:
+    if options.header is not None:
+        return options.header
+    by_name = any(isinstance(column, str) for column in options.choice)
+    return by_name or is_unknown_header(rows[0], rows[1:])
+
+
+def _header_names(header: Row, body: list[Row], separator: str) -> list[str]:
+    names = header.cells[: header.filled_width]
+    if body and all(row.filled_width == len(names) + 1 for row in body):
+        # R writes no name above its row numbers. Between commas, the extra cell may instead be
+        # the second half of a number, so there the rows must count up without a gap.
+        first = [row.cells[0] for row in body]
+        distinct_numbers = all(map(str.isdigit, first)) and len(set(first)) == len(first)
+        if has_row_numbers(body) or (distinct_numbers and separator != ","):
+            return ["", *names]
+    return names
+
+
+def _headerless_choice(rows: list[Row], width: int, choice: Choice) -> Choice:
+    """Input, output and value come in that order, after the row numbers if there are any."""
+    first = 0
+    if choice[:2] == (None, None):
+        has_values = is_numeric(rows, 2)
+        counted = width > 2 and has_row_numbers(rows)
+        if counted and not has_values and not is_numeric(rows, 1, share=1):
+            first = 1
+        elif width > 2 and (not has_values or (counted and width > 3)):
+            raise MaskError(
+                f"There is no header to say which cells of {show(rows[0].cells)} on line "
+                f"{rows[0].line} are the input and the output. Pass inputs= and outputs=, as "
+                "positions from 0."
+            )
+        choice = choice._replace(inputs=first, outputs=first + 1)
+    elif {*choice[:2]} == {1, 2} and has_row_numbers(rows):
+        first = 1
+    in_order = {*choice[:2]} <= {first, first + 1, None}
+    if choice.values is None and in_order and is_numeric(rows, first + 2):
+        return choice._replace(values=first + 2)
+    return choice
+
+
+def _check_not_row_numbers(header: list[str], columns: Columns, body: list[Row]) -> None:
+    if 0 in columns and any(header) and not header[0] and has_row_numbers(body):
+        raise MaskError(
+            f"Column 0 has no name and counts the rows from line {body[0].line} on; expected a "
+            f"column of edges. The columns are {show(header)}: choose inputs= and outputs= by name."
+        )
+
+
+def _line_after(row: Row | None) -> int:
+    return 0 if row is None else row.line + 1 + sum(cell.count("\n") for cell in row.cells)

@@ -1,0 +1,148 @@
+"""Matrix Market files, checked here and parsed by SciPy."""
+
+import io
+import itertools
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from maskgrad.errors import MaskError
+from maskgrad.layers.connections.axis import Axis, show
+from maskgrad.layers.connections.edge_list import EdgeList
+from maskgrad.layers.connections.files.options import Options
+from maskgrad.layers.connections.files.text import Line, Text
+
+BANNER = "%%matrixmarket"
+_KINDS = re.compile(
+    f"{BANNER} matrix (coordinate (?:real|integer|pattern)|array (?:real|integer)) "
+    "(general|symmetric|skew-symmetric)"
+)
+_INDEX = r"[0-9]{1,18}"
+_FIELDS = {
+    "real": [r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"],
+    "integer": [r"[-+]?[0-9]+"],
+    "pattern": [],
+}
+
+
+def read_matrix_market(text: Text, options: Options) -> EdgeList:
+    """Rows are outputs and columns are inputs, as in a weight."""
+    try:
+        import scipy.io
+        import scipy.sparse
+    except ImportError:
+        raise MaskError("Reading Matrix Market needs SciPy: pip install scipy") from None
+    transposed = _is_transposed(options)
+    banner, size_line = _preamble(text)
+    storage, field, symmetry = banner.split()[2:]
+    shape, count = _size(size_line, storage, symmetry)
+    options.check_edge_count(count, size_line[0])
+    fields = [_INDEX] * 2 * (storage == "coordinate") + _FIELDS[field]
+    body, lines = _entries(text, fields, count, size_line[0])
+    # Reading integers as real numbers spares them SciPy's limit of 64 bits.
+    preamble = f"%%MatrixMarket matrix {storage} {field.replace('integer', 'real')} {symmetry}\n"
+    data = b"".join([f"{preamble}{' '.join(size_line[1].split())}\n".encode(), *body])
+    try:
+        matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(data)))
+    except (ValueError, OverflowError) as error:
+        # SciPy counts the lines that it was given: the two above, and the entries.
+        cause = re.sub(r"^Line (\d+)", lambda at: f"On line {lines[int(at[1]) - 3]}", str(error))
+        raise MaskError(f"{cause} The matrix is {shape[0]} by {shape[1]}; mend the file.") from None
+    options.check_edge_count(matrix.nnz, size_line[0])
+    rows, columns = matrix.row.astype(np.int64), matrix.col.astype(np.int64)
+    if storage == "coordinate":
+        # The mirror images of a symmetric file's entries follow all the entries.
+        lines = np.concatenate([lines, lines[rows[:count] != columns[:count]]])
+    else:
+        lines = np.full(matrix.nnz, size_line[0] + 1)
+    if not (finite := np.isfinite(matrix.data)).all():
+        raise MaskError(f"A value from line {lines[finite.argmin()]} on is not finite. Mend it.")
+    axes = Axis(columns, None, shape[1]), Axis(rows, None, shape[0])
+    values = None if field == "pattern" or options.choice.values is False else matrix.data
+    edges = EdgeList(axes[transposed], axes[not transposed], values)
+    return edges.without_duplicates(options.duplicates, lambda edge: int(lines[edge]))
+
+
+def _is_transposed(options: Options) -> bool:
+    inputs, outputs, values = options.choice
+    if values is False or values in (None, 2):
+        if inputs in (None, 1) and outputs in (None, 0):
+            return False
+        if inputs in (None, 0) and outputs in (None, 1):
+            return True
+    raise MaskError(
+        f"Matrix Market cannot be read with inputs={show(inputs)}, outputs={show(outputs)} and "
+        f"values={show(values)}. Rows are outputs; pass inputs=0 if they are inputs."
+    )
+
+
+def _preamble(text: Text) -> tuple[str, Line]:
+    """The banner and the line that gives the size, with `text` advanced past them."""
+    lines = [line for line in text.head() if line[1].strip()]
+    number, first = lines[0] if lines else (1, "")
+    banner = " ".join(first.lower().split())
+    if not _KINDS.fullmatch(banner):
+        raise MaskError(
+            f"On line {number} there is {show(first)}; expected a banner such as '%%MatrixMarket "
+            "matrix coordinate real general', of real, integer or pattern entries. Pass skip= to "
+            "leave out lines above it, or format='table' for another kind of file."
+        )
+    for line in lines[1:]:
+        if not line[1].lstrip().startswith("%"):
+            text.skip_to(line[0] + 1)
+            return banner, line
+    raise MaskError(f"No size follows the banner on line {number}. The file is cut short.")
+
+
+def _size(line: Line, storage: str, symmetry: str) -> tuple[tuple[int, int], int]:
+    """The shape, and how many entries must follow."""
+    expected = ["rows", "columns", "entries"][: 3 if storage == "coordinate" else 2]
+    cells = line[1].split()
+    if len(cells) == len(expected) and all(re.fullmatch(_INDEX, cell) for cell in cells):
+        rows, columns, *entries = map(int, cells)
+        if rows and columns and (symmetry == "general" or rows == columns):
+            if entries or symmetry == "general":
+                return (rows, columns), entries[0] if entries else rows * columns
+            return (rows, columns), rows * (rows + (1 if symmetry == "symmetric" else -1)) // 2
+    raise MaskError(
+        f"On line {line[0]} there is {show(line[1])}; expected the counts of "
+        f"{', '.join(expected)} of a {symmetry} matrix. Mend the line."
+    )
+
+
+def _entries(
+    text: Text, fields: list[str], count: int, size_line: int
+) -> tuple[list[bytes], np.ndarray]:
+    """The entries and their lines. SciPy alone reads `1 2 3,5` as 3, and skips what follows."""
+    entry = re.compile(r"(?m)^[ \t]*" + r"[ \t]+".join(fields) + r"[ \t]*\n")
+    body, numbers = [], [np.empty(0, np.int64)]
+    found = 0
+    for first, block in text:
+        if entry.sub("", block):
+            kept = list(_entry_lines(first, block, entry, len(fields)))
+            block = "".join(line for _, line in kept)
+            numbers.append(np.array([number for number, _ in kept], np.int64))
+        else:
+            numbers.append(np.arange(first, first + block.count("\n")))
+        body.append(block.replace("+", "").encode())
+        found += len(numbers[-1])
+        if found > count:
+            break
+    if found != count:
+        raise MaskError(
+            f"The size on line {size_line} calls for {count:,} entries, but "
+            f"{'more' if found > count else f'{found:,}'} follow. The file is damaged or cut short."
+        )
+    return body, np.concatenate(numbers)
+
+
+def _entry_lines(first: int, block: str, entry: re.Pattern[str], width: int) -> Iterator[Line]:
+    for number, line in zip(itertools.count(first), block.split("\n")):
+        if entry.fullmatch(line + "\n"):
+            yield number, line + "\n"
+        elif line.strip() and not line.lstrip().startswith("%"):
+            raise MaskError(
+                f"On line {number} there is {show(line)}; expected an entry of {width} numbers, "
+                "with a decimal point and spaces between them. Mend the line."
+            )

@@ -1,0 +1,76 @@
+"""The arguments of `Connections.read`, checked before the file is opened."""
+
+import codecs
+import numbers
+from dataclasses import dataclass
+from typing import Literal
+
+from maskgrad.errors import MaskError
+from maskgrad.layers.connections.axis import show
+from maskgrad.layers.connections.columns import Choice
+from maskgrad.layers.connections.edge_list import DUPLICATES, check_choice
+
+
+@dataclass(frozen=True)
+class Options:
+    choice: Choice
+    header: bool | None
+    duplicates: str
+    format: str | None
+    separator: str | None
+    decimal: str | None
+    encoding: str | None
+    quote: str | None
+    comment: str | Literal[False] | None
+    skip: int
+    max_edges: int
+    max_bytes: int
+    max_line_length: int
+
+    def __post_init__(self) -> None:
+        self.choice.check()
+        check_choice("header", self.header, (None, True, False))
+        check_choice("duplicates", self.duplicates, DUPLICATES)
+        check_choice("format", self.format, (None, "table", "gmt", "mtx"))
+        check_choice("decimal", self.decimal, (None, ".", ","))
+        check_choice("quote", self.quote, ('"', "'", None))
+        for argument in ("skip", "max_edges", "max_bytes", "max_line_length"):
+            count = getattr(self, argument)
+            if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 0:
+                raise MaskError(f"{argument}={show(count)} is no count; pass an integer from 0.")
+        if self.separator is not None and not self._is_mark(self.separator, " \t"):
+            raise MaskError(
+                f"separator={show(self.separator)} is no separator; pass one character, such as "
+                "',' or '\\t', or ' ' for any run of spaces and tabs."
+            )
+        if not (self.comment is None or self.comment is False or self._is_mark(self.comment)):
+            raise MaskError(
+                f"comment={show(self.comment)} is no comment mark; pass one character, such as "
+                "'#', or False if the file has no comments."
+            )
+        if self.encoding is not None:
+            self._check_encoding(self.encoding)
+
+    def check_edge_count(self, count: int, line: int) -> None:
+        if count > self.max_edges:
+            raise MaskError(
+                f"There are more than max_edges={self.max_edges:,} edges, as of line {line}. "
+                "Raise max_edges to read the file."
+            )
+
+    def _is_mark(self, mark: object, spaces: str = "") -> bool:
+        if not isinstance(mark, str) or len(mark) != 1 or mark == self.quote:
+            return False
+        return mark in spaces or not mark.isspace()
+
+    @staticmethod
+    def _check_encoding(encoding: str) -> None:
+        try:
+            # Unlike a look-up, this refuses codecs that are no text encodings, such as zlib.
+            "a".encode(encoding)
+            codecs.getincrementaldecoder(encoding)
+        except (LookupError, TypeError, ValueError):
+            raise MaskError(
+                f"encoding={show(encoding)} is no text encoding; pass one such as 'utf-8', "
+                "'cp1252' or 'mac-roman'."
+            ) from None

@@ -1,0 +1,61 @@
+import gzip
+import tracemalloc
+
+import pytest
+
+import maskgrad as mg
+from maskgrad.layers.connections.files import text
+
+MEBIBYTE = 1 << 20
+TABLE = "from,to\n\nA,B\nC,D\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "limit", "size"),
+    [
+        (TABLE, "e.csv", "max_edges", 2),
+        (TABLE, "e.csv", "max_line_length", 7),
+        (TABLE, "e.csv", "max_bytes", len(TABLE)),
+        (gzip.compress(TABLE.encode()), "e.csv.gz", "max_bytes", len(TABLE)),
+        ("S\tid\tA\tB\n", "s.gmt", "max_edges", 2),
+        ("A,B\nC," + "D" * 200_000, "e.csv", "max_line_length", 200_002),
+        ('A,B\nC,"' + "D" * 200_000 + '"', "e.csv", "max_line_length", 200_004),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_a_limit_is_exact_and_adjustable(read, content, name, limit, size):
+    assert len(read(content, name, **{limit: size})) == 2
+    with pytest.raises(mg.MaskError, match=f"{limit}={size - 1:,}"):
+        read(content, name, **{limit: size - 1})
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated", "arguments", "limit"),
+    [
+        (b"", b"A", {}, "max_line_length"),
+        (b'A,B\nC,"', b"x" * 63 + b"\n", {}, "max_line_length"),
+        (b"A,B\n", b" " * 63 + b"\n", {"max_bytes": 32 * MEBIBYTE}, "max_bytes"),
+        (b"", b"input-7,output7\n", {"max_bytes": 32 * MEBIBYTE}, "max_bytes"),
+        (b"", b"input-7,output7\n", {"max_edges": 3_000_000}, "max_edges"),
+        (b"", b"input-7,output7\r", {"max_edges": 3_000_000}, "max_edges"),
+    ],
+)
+def test_a_file_that_unpacks_past_a_limit_is_refused_in_bounded_memory(
+    read, monkeypatch, start, repeated, arguments, limit
+):
+    monkeypatch.setattr(text, "SURVEY_AFTER_BYTES", MEBIBYTE // 4)
+    content = gzip.compress(start) + gzip.compress(repeated * (MEBIBYTE // len(repeated))) * 64
+    tracemalloc.start()
+    try:
+        with pytest.raises(mg.MaskError, match=limit):
+            read(content, **arguments)
+        assert tracemalloc.get_traced_memory()[1] < 20 * MEBIBYTE
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_large_plain_file_is_refused_unread(tmp_path):
+    with open(path := tmp_path / "e.csv", "wb") as file:
+        file.truncate(MEBIBYTE)
+    with pytest.raises(mg.MaskError, match="max_bytes"):
+        mg.Connections.read(path, max_bytes=MEBIBYTE - 1)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd.functional import hessian, jacobian
 from torch.testing import assert_close
 
 import maskgrad as mg
@@ -229,8 +230,8 @@ def test_second_derivatives_and_function_transforms(name):
         groups = torch.where(keep, 1, -1)
         return mg.group_loss(case.criterion, pred, target, groups=groups, num_groups=2)[1]
 
-    hessian = torch.autograd.functional.hessian
     for loss in (masked, grouped):
         assert_close(hessian(loss, pred), hessian(expected, pred))
+        assert_close(jacobian(loss, pred, vectorize=True), jacobian(expected, pred))
         twice = torch.stack([pred, pred]).detach()
         assert_close(torch.vmap(torch.func.grad(loss))(twice)[1], torch.func.grad(expected)(pred))

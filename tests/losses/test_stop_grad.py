@@ -4,7 +4,10 @@ import torch
 import maskgrad as mg
 
 
-@pytest.mark.parametrize("where", [[[True, False]], [1, 0], torch.tensor([[1, 0], [1, 0]])])
+@pytest.mark.parametrize(
+    "where",
+    [[[True, False]], torch.tensor([1, 0]), mg.at[:, 0], lambda y: (y == 0) | y.isinf()],
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_values_pass_and_even_a_nan_gradient_stops(where, dtype):
     x = torch.tensor([[torch.inf, 2.0], [-0.0, 4.0]], dtype=dtype, requires_grad=True)

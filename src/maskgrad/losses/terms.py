@@ -11,13 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from maskgrad import _torch
+from maskgrad.core import bits
 from maskgrad.losses.call import Call
-from maskgrad.losses.masks import align, is_free_to_read, read_mask, read_tensor
+from maskgrad.losses.masks import align, read_mask, read_tensor
 
 # Inside the domain of every torch loss: a probability for predictions; a probability, sign, count
 # or variance for targets. Integers, which are labels and lengths, become 0.
 _SAFE_PREDICTION = 0.5
 _SAFE_TARGET = 1
+# A sieve as wide as the gradient spares `&` a widened copy of the gradient's size.
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
@@ -115,19 +119,16 @@ def _with_clean_gradient(scores: Tensor, keep: Tensor) -> Tensor:
     """Leave the dropped rows in and zero their gradient, which saves two copies of the scores."""
     if not (scores.requires_grad and torch.is_grad_enabled()):
         return scores
-    dropped = ~keep.expand(scores.shape[:-1])
+    keep = keep.unsqueeze(-1)
 
     def clean(gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
-        if torch.is_grad_enabled():  # The graph of a higher derivative may hold this tensor.
-            return gradient.masked_fill(dropped.unsqueeze(-1), 0)
-        if is_free_to_read(gradient) and gradient.is_contiguous():
-            # Five times faster than the masked fill, as it skips the kept rows.
-            rows = gradient.view(dropped.numel(), gradient.shape[-1])
-            rows.index_fill_(0, dropped.flatten().nonzero()[:, 0], 0)
-            return gradient
-        return gradient.masked_fill_(dropped.unsqueeze(-1), 0)
+        # The graph of a higher derivative may hold this tensor, and wrappers have no bits to view.
+        if torch.is_grad_enabled() or type(gradient) is not Tensor or _torch.is_batched(gradient):
+            return torch.where(keep, gradient, 0)
+        bits.sift_(gradient, keep.to(_INTEGERS[gradient.element_size()]).neg_())
+        return gradient
 
     # On a view of our own, the hook sees this loss's gradient and nobody else's.
     scores = scores.view_as(scores)

@@ -1,0 +1,130 @@
+"""`audit`: runs a step under watch, and puts every check to it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from maskgrad import _torch
+from maskgrad.core.distributed import is_sharded
+from maskgrad.core.optimizer_state import parameters_of
+from maskgrad.core.slots import check_module
+from maskgrad.core.transfer import trainable
+from maskgrad.diagnostics.auditing.attributes import check_registered, check_stale, loose_attributes
+from maskgrad.diagnostics.auditing.no_grad import explain_absent, nothing_trains
+from maskgrad.diagnostics.auditing.non_finite import check_finite
+from maskgrad.diagnostics.auditing.optimizers import check_drift, check_membership
+from maskgrad.diagnostics.auditing.output import measure_output
+from maskgrad.diagnostics.auditing.report import CODES, Finding, Report
+from maskgrad.diagnostics.auditing.sandbox import Sandbox
+from maskgrad.diagnostics.auditing.step import Step
+from maskgrad.diagnostics.auditing.values import Level
+from maskgrad.diagnostics.auditing.zero_grad import explain_zero
+from maskgrad.errors import MaskError
+
+_MAX_RUNS = 8
+
+
+def audit(
+    model: nn.Module,
+    closure: Callable[[], Any],
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+) -> Report:
+    """Explain one training step: what gets no gradient, a zero or a NaN one, and why.
+
+    Gradients, buffers, attributes, random state and the optimizer are left as they were.
+
+    Args:
+        model: The module to check.
+        closure: Runs the model and returns the loss; it may call `backward()` and edit gradients,
+            but not step. If it returns `(loss, output, keep)`, the report also says how much
+            gradient reaches the kept and the masked elements of `output`. It runs again, up to 8
+            times in all, where that tells a fault from a passing state.
+        optimizer: One or several, to check against the model too.
+
+    >>> import torch, maskgrad as mg
+    >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    >>> report = mg.audit(model, lambda: model[1](model[0](torch.ones(2)).detach()))
+    >>> report.ok, [(finding.code, finding.name) for finding in report.findings]
+    (False, [('no-grad', '0.weight'), ('no-grad', '0.bias')])
+    """
+    optimizers = _check_arguments(model, closure, optimizer)
+    with torch.inference_mode(False), torch.enable_grad(), Sandbox(model) as sandbox:
+        held = [parameter for each in optimizers for parameter in parameters_of(each)]
+        sandbox.open([*model.parameters(), *held])
+        attributes = loose_attributes(model)
+        step = Step(model, closure, sandbox)
+        output = measure_output(step.losses, *step.output) if step.output else None
+        findings = [
+            *check_finite(step),
+            *check_stale(step, attributes),
+            *check_registered(step, attributes),
+        ]
+        if not (step.parameters or any(loss.requires_grad for loss in step.losses)):
+            findings.append(nothing_trains(type(model).__name__))
+        if optimizers:
+            findings += [*check_membership(model, step, optimizers), *check_drift(step, optimizers)]
+        silent = [
+            *explain_absent(step, _trainable_at(step, Level.ABSENT)),
+            *explain_zero(step, _trainable_at(step, Level.ZERO)),
+        ]
+        # Chance can skip a layer or close a gate, but it does not cut a graph.
+        doubts = {finding.name for finding in silent if _may_pass(step, finding)}
+        left = {
+            name: value
+            for name, value in loose_attributes(model).items()
+            if isinstance(value, Tensor) and not value.is_leaf and value is not attributes.get(name)
+        }
+        reported = {finding.name for finding in findings if finding.code == "stale-graph"}
+        for _ in range(_MAX_RUNS - 1):
+            # Zero-initialised factors, like LoRA's B, block their partners for one step only.
+            is_blocked = any(step.level(name) == Level.ZERO for name in doubts)
+            if not ((is_blocked and sandbox.nudge_zeros()) or (doubts and step.was_random) or left):
+                break
+            step.close()
+            step = Step(model, closure, sandbox)
+            findings += [f for f in check_stale(step, left, carried=True) if f.name not in reported]
+            cleared = {name for name in doubts if step.level(name) > Level.ZERO}
+            silent = [finding for finding in silent if finding.name not in cleared]
+            doubts, left = doubts - cleared, {}
+        step.close()
+    findings = sorted(findings + silent, key=lambda finding: CODES.index(finding.code))
+    return Report(tuple(findings), output)
+
+
+def _trainable_at(step: Step, level: Level) -> dict[str, Tensor]:
+    return {
+        name: parameter
+        for name, parameter in step.parameters.items()
+        if step.level(name) == level
+        and id(parameter) not in step.behind_stale
+        and trainable(parameter).any()
+    }
+
+
+def _may_pass(step: Step, finding: Finding) -> bool:
+    unused = id(step.parameters[finding.name]) not in step.trace.first_uses
+    return finding.code == "zero-grad" or unused
+
+
+def _check_arguments(model: nn.Module, closure: Any, optimizer: Any) -> list[Optimizer]:
+    check_module(model)
+    if not callable(closure):
+        raise MaskError(
+            f"closure: got a {type(closure).__name__}, expected a function that runs the model "
+            "and returns the loss, such as lambda: criterion(model(x), y)."
+        )
+    given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    if optimizer is not None and not all(isinstance(each, Optimizer) for each in given):
+        raise MaskError(
+            f"optimizer: got a {type(optimizer).__name__}, expected a torch.optim.Optimizer or a "
+            "list of them."
+        )
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor) or not _torch.has_values(tensor):
+            raise MaskError(f"{name}: has no values yet. Initialise the model before the audit.")
+        if is_sharded(tensor):
+            raise MaskError(f"{name}: is sharded. Audit the model before fully_shard.")
+    return [] if optimizer is None else list(given)

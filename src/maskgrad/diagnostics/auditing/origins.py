@@ -1,0 +1,115 @@
+"""Follows each NaN and inf of a forward pass back to where it was made."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from maskgrad.diagnostics.auditing.sites import Site
+from maskgrad.diagnostics.auditing.values import contents, worst_value
+
+_ROWS_SHOWN = 8
+
+
+@dataclass(eq=False)
+class Origin:
+    """Where a non-finite value began.
+
+    Attributes:
+        value: "NaN", "inf" or "-inf".
+        site: The operation that made it, or None if it was there before the step.
+        stored: The name of the parameter or buffer that held it, if one did.
+        description: Which tensor held it, if it was there before the step.
+        deliberate: An infinity that was asked for, as in an attention mask.
+        cause: The deliberate infinity that `site` made this value from.
+        entry: Where it first met a tensor that requires grad.
+    """
+
+    value: str
+    site: Site | None = None
+    stored: str | None = None
+    description: str = ""
+    deliberate: bool = False
+    cause: "Origin | None" = None
+    entry: Site | None = None
+
+
+class Origins:
+    """The origin of what is non-finite in each tensor, and in each operation's results."""
+
+    def __init__(self, model: nn.Module) -> None:
+        stored = (*model.named_parameters(), *model.named_buffers())
+        self._names = {id(tensor): name for name, tensor in stored}
+        self._made: Any = WeakIdKeyDictionary()
+        self._given: dict[int, tuple[Tensor, Origin]] = {}
+        self.at: dict[Site, Origin] = {}
+
+    def of(self, tensor: Tensor) -> Origin | None:
+        """None if the tensor is finite now."""
+        value = worst_value(tensor)
+        if value is None:
+            return None
+        made = self._made.get(tensor)
+        if isinstance(made, Site):  # Written to unseen since, through a view or by a kernel.
+            made = self._made[tensor] = Origin(value, made)
+        if made is not None:
+            return made
+        if id(tensor) not in self._given:
+            name = self._names.get(id(tensor))
+            origin = Origin(value, stored=name, description=name or _describe(tensor))
+            origin.deliberate = value == "-inf" and not tensor.requires_grad
+            self._given[id(tensor)] = tensor, origin
+        return self._given[id(tensor)][1]
+
+    def follow(
+        self,
+        site: Site,
+        operands: list[Tensor],
+        arguments: Any,
+        outputs: list[Tensor],
+        overwritten: dict[int, Origin | None],
+    ) -> None:
+        """Account for an operation. `overwritten` has, by `id`, what its target held before."""
+        for output in outputs:
+            value = worst_value(output)
+            made: Origin | Site = site
+            if value is not None:
+                sources = [
+                    overwritten[id(operand)] if id(operand) in overwritten else self.of(operand)
+                    for operand in operands
+                ]
+                made = self.at[site] = _blame(site, output, value, sources, arguments)
+                if output.requires_grad and made.entry is None:
+                    made.entry = site
+            if not isinstance(output, nn.Parameter):
+                self._made[output] = made
+
+
+def _blame(
+    site: Site, output: Tensor, value: str, sources: list[Origin | None], arguments: Any
+) -> Origin:
+    accidents = [source for source in sources if source and not source.deliberate]
+    if accidents:
+        return max(accidents, key=lambda source: source.value == "NaN")
+    cause = next(filter(None, sources), None)
+    if value != "NaN":
+        if cause and (cause.value == value or not output.requires_grad):
+            return cause
+        asked = any(isinstance(a, float) and math.isinf(a) for _, a in contents(arguments))
+        # The second case is the logarithm of a mask.
+        if asked or (value == "-inf" and not output.requires_grad):
+            return Origin(value, site, deliberate=True)
+    return Origin(value, site, cause=cause)
+
+
+def _describe(tensor: Tensor) -> str:
+    if tensor.is_nested or tensor.layout != torch.strided or not tensor.ndim:
+        return "an input"
+    rows = tensor.isfinite().reshape(len(tensor), -1).all(1).logical_not().nonzero()[:, 0].tolist()
+    listed = ", ".join(map(str, rows[:_ROWS_SHOWN]))
+    if len(rows) > _ROWS_SHOWN:
+        listed += f" and {len(rows) - _ROWS_SHOWN} more"
+    return f"row{'s' * (len(rows) > 1)} {listed} of an input of shape {tuple(tensor.shape)}"

@@ -1,0 +1,98 @@
+"""Lets a closure run, as often as needed, and then puts back what it changed."""
+
+import copy
+import random
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from maskgrad import _torch
+from maskgrad._torch_losses import without_compilation
+
+_CONTAINERS = (dict, OrderedDict, list, deque)
+# Large enough that a product of several such values still shows in half precision.
+_NUDGE = 0.01
+
+
+class Sandbox(ExitStack):
+    """On exit, gradients, buffers, attributes, nudged values and random state are as they were."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._model = model
+        self._leaves: dict[int, Tensor] = {}
+        self._devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+        self._devices = {device for device in self._devices if device.type != "cpu"}
+
+    def open(self, leaves: Iterable[Tensor]) -> None:
+        self.callback(self._set_random_state, self.random_state())
+        copies: dict[int, Tensor] = {}
+        for module in self._model.modules():
+            for container in (vars(module), *vars(module).values()):
+                if type(container) in _CONTAINERS:
+                    self.callback(_refill, container, copy.copy(container))
+            # The run gets copies: writing old values back would spoil a pending backward pass.
+            buffers = _torch.own_buffers(module)
+            for name, buffer in list(buffers.items()):
+                if buffer is not None and not buffer.requires_grad:
+                    buffers[name] = copies.setdefault(id(buffer), buffer.clone())
+            if isinstance(module, DistributedDataParallel):
+                self.enter_context(module.no_sync())
+        for leaf in leaves:
+            self.adopt(leaf)
+        self.enter_context(without_compilation())
+
+    def adopt(self, leaf: Tensor) -> None:
+        """Set aside the `.grad` of a leaf that the run may reach."""
+        if id(leaf) not in self._leaves:
+            self._leaves[id(leaf)] = leaf
+            self.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+
+    def zero_grad(self) -> None:
+        for leaf in self._leaves.values():
+            leaf.grad = None
+
+    def nudge_zeros(self) -> bool:
+        """Move the zeros that have a gradient, as a step would. Returns whether there were any."""
+        moved = False
+        for parameter in self._model.parameters():
+            if parameter.grad is not None and parameter.layout == torch.strided:
+                values, direction = parameter.data, parameter.grad.to_dense().sgn()
+                moving = (values == 0) & (direction.abs() > 0)
+                if moving.any():
+                    self.callback(setattr, parameter, "data", values)
+                    parameter.data = torch.where(moving, -_NUDGE * direction, values)
+                    moved = True
+        torch.clear_autocast_cache()
+        self.callback(torch.clear_autocast_cache)
+        return moved
+
+    def random_state(self) -> tuple[Any, ...]:
+        """That of Python, NumPy and torch, in a form that `==` can compare."""
+        kind, words, *rest = np.random.get_state()
+        on_devices = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
+        states = [state.tolist() for state in (torch.get_rng_state(), *on_devices)]
+        return random.getstate(), (kind, np.asarray(words).tolist(), *rest), states
+
+    def _set_random_state(self, state: tuple[Any, ...]) -> None:
+        random.setstate(state[0])
+        np.random.set_state(state[1])
+        on_cpu, *on_devices = (torch.tensor(s, dtype=torch.uint8, device="cpu") for s in state[2])
+        torch.set_rng_state(on_cpu)
+        for device, on_device in zip(self._devices, on_devices, strict=True):
+            torch.get_device_module(device).set_rng_state(on_device, device)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        container.update(contents)
+    else:
+        container.extend(contents)

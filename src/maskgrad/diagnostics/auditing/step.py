@@ -1,0 +1,119 @@
+"""Runs a closure once, forward and backward, and keeps what the checks need to explain it."""
+
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from maskgrad._torch_losses import is_view_of_leaf
+from maskgrad.diagnostics.auditing.flow import Flow
+from maskgrad.diagnostics.auditing.sandbox import Sandbox
+from maskgrad.diagnostics.auditing.sites import Site
+from maskgrad.diagnostics.auditing.trace import Trace
+from maskgrad.diagnostics.auditing.values import Level, level, tensors_in
+from maskgrad.diagnostics.graph import leaves, node_of
+from maskgrad.errors import MaskError
+
+
+class Step:
+    """One watched run.
+
+    Attributes:
+        losses: What was back-propagated.
+        output: The output and the mask that the closure returned after its loss, if it did.
+        parameters: By name, those that require grad; the closure may have made some.
+        stale: The tensors with an older graph that the loss depends on, and where each was used.
+        behind_stale: The `id` of each leaf behind those, whose gradient means nothing.
+        before_edits: By name, where `.grad` was not zero after the closure's own `backward()`.
+    """
+
+    def __init__(self, model: nn.Module, closure: Callable[[], Any], sandbox: Sandbox) -> None:
+        self.flow = Flow()
+        self.losses: list[Tensor] = []
+        self.output: tuple[Any, ...] = ()
+        self.stale: dict[Node, tuple[Tensor, Site | None]] = {}
+        self.behind_stale: set[int] = set()
+        self.before_edits: dict[str, Tensor] = {}
+        self._model, self._sandbox = model, sandbox
+        self._levels: dict[str, Level] = {}
+
+        sandbox.zero_grad()
+        random_state = sandbox.random_state()
+        self.trace = Trace(model, sandbox.adopt, self._intercept_backward)
+        with register_optimizer_step_pre_hook(_refuse_step):
+            with self.trace:
+                returned = closure()
+            if isinstance(returned, tuple) and len(returned) == 3:
+                returned, self.output = returned[0], returned[1:]
+            if not self.losses:
+                self._backward([_as_loss(returned)], None)
+        self.was_random = sandbox.random_state() != random_state
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+    def level(self, name: str) -> Level:
+        """What the backward pass left in a parameter's `.grad`."""
+        return self._levels.get(name, Level.ABSENT)
+
+    def close(self) -> None:
+        """Free the graph now. The trace refers back to this step, so nothing else would soon."""
+        vars(self).clear()
+
+    def _intercept_backward(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+        seeds = keywords.get("gradient", keywords.get("grad_tensors"))
+        self._backward(tensors_in(arguments[0]), seeds, keywords.get("inputs"))
+        self.before_edits = {
+            name: parameter.grad != 0
+            for name, parameter in self._model.named_parameters()
+            if parameter.grad is not None and not parameter.grad.is_sparse
+        }
+
+    def _backward(self, losses: Sequence[Tensor], seeds: Any, inputs: Any = None) -> None:
+        self.losses += losses
+        if all(loss.requires_grad for loss in losses):
+            roots = [node_of(loss) for loss in losses]
+            reached = leaves(roots)
+            for leaf in reached:
+                self._sandbox.adopt(leaf)
+            with self.flow.watching(roots):
+                self._find_stale(losses)
+                # The graph is retained because part of it may be the user's, from before.
+                try:
+                    torch.autograd.backward(losses, seeds, retain_graph=True, inputs=inputs)
+                except RuntimeError:
+                    if not self.stale:
+                        raise
+                    if sound := [leaf for leaf in reached if id(leaf) not in self.behind_stale]:
+                        torch.autograd.backward(losses, seeds, retain_graph=True, inputs=sound)
+        self._levels = {name: level(p.grad) for name, p in self._model.named_parameters()}
+
+    def _find_stale(self, losses: Sequence[Tensor]) -> None:
+        for loss in losses:
+            self.trace.note_if_older(loss, loss.grad_fn, None)
+        for node, (tensor, site) in self.trace.older.items():
+            # A view of a parameter shares its memory and saves nothing, so it stays good.
+            if node in self.flow.nodes and not is_view_of_leaf(tensor):
+                self.stale[node] = tensor, site
+        self.behind_stale = set(map(id, leaves(self.stale)))
+
+
+def _as_loss(returned: Any) -> Tensor:
+    if isinstance(returned, Tensor) and returned.numel() == 1:
+        return returned
+    if isinstance(returned, float):  # Cut off by `.item()`, which the checks will say.
+        return torch.tensor(returned)
+    got = f"shape {tuple(returned.shape)}" if isinstance(returned, Tensor) else None
+    raise MaskError(
+        f"closure: returned {got or reprlib.repr(returned)}, expected a scalar loss, or "
+        "(loss, output, keep). Run the model and the criterion inside it."
+    )
+
+
+def _refuse_step(*_: Any) -> None:
+    raise MaskError(
+        "closure: stepped an optimizer, which an audit could not undo. End it before "
+        "optimizer.step(), and pass the optimizer to mg.audit instead."
+    )

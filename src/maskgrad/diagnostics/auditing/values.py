@@ -1,0 +1,71 @@
+"""Looking into tensors of any layout, and finding them in containers."""
+
+import enum
+import math
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskgrad import _torch
+
+_MAX_NESTING = 4
+
+
+class Level(enum.IntEnum):
+    """How much of a gradient there is."""
+
+    ABSENT = 0
+    ZERO = 1
+    FINITE = 2
+    NON_FINITE = 3
+
+
+def level(gradient: Tensor | None) -> Level:
+    if gradient is None:
+        return Level.ABSENT
+    low, high = _extremes(gradient)
+    if not (math.isfinite(low) and math.isfinite(high)):
+        return Level.NON_FINITE
+    return Level.ZERO if low == high == 0 else Level.FINITE
+
+
+def worst_value(tensor: Tensor) -> str | None:
+    """The first of "NaN", "inf" and "-inf" that the tensor holds, if any."""
+    low, high = _extremes(tensor)
+    if math.isnan(high):
+        return "NaN"
+    return "inf" if high == math.inf else "-inf" if low == -math.inf else None
+
+
+def contents(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Everything inside nested lists, tuples and dicts, with the subscripts that lead to it."""
+    if depth < _MAX_NESTING and isinstance(value, list | tuple | deque | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from contents(item, f"{path}[{key!r}]", depth + 1)
+    else:
+        yield path, value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [item for _, item in contents(value) if isinstance(item, Tensor)]
+
+
+def _extremes(tensor: Tensor) -> tuple[float, float]:
+    """The least and the greatest value; ordinary numbers if there are none to look at."""
+    real = tensor.is_floating_point() or tensor.is_complex()
+    if not real or _torch.is_batched(tensor) or not _torch.has_values(tensor):
+        return 1.0, 1.0
+    values = tensor.detach()
+    if values.is_mkldnn:
+        values = values.to_dense()
+    elif values.is_nested or values.layout != torch.strided:
+        values = (values.coalesce() if values.is_sparse else values).values()
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    if not values.numel():
+        return 0.0, 0.0
+    low, high = torch.aminmax(values.float() if values.element_size() == 1 else values)
+    return low.item(), high.item()

@@ -31,7 +31,9 @@ def responds(y: Tensor, *, limit: int = 4096) -> Tensor:
     """
     if not isinstance(y, Tensor) or y.is_nested or y.layout != torch.strided:
         got = f"{y.layout} tensor" if isinstance(y, Tensor) else type(y).__name__
-        raise MaskError(f"responds: got a {got}, expected a dense tensor, such as a model's output.")
+        raise MaskError(
+            f"responds: got a {got}, expected a dense tensor, such as a model's output."
+        )
     if y.is_leaf and y.requires_grad:
         return trainable(y)
     found = torch.zeros(y.shape, dtype=torch.bool, device=y.device)
@@ -40,8 +42,9 @@ def responds(y: Tensor, *, limit: int = 4096) -> Tensor:
     if not sources or not y.numel():
         return found
     generator = torch.Generator().manual_seed(0)
-    with torch.enable_grad(), _without_nan([y]):
+    with torch.enable_grad():
         found |= _all_at_once(y, sources, generator)
+    with _without_nan([y]):
         # One pass confirms that the rest is still; if it is not, halving finds what moves.
         suspects = [found.logical_not().flatten().nonzero()[:, 0]]
         while suspects:
@@ -108,21 +111,10 @@ def _without_nan(roots: Iterable[Tensor]) -> Iterator[None]:
     """Keep the `0 * inf` of an element that does not move from spreading to those that do."""
 
     def tame(sent: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
-        return tuple(
-            g if g is None or g.is_sparse or g.isfinite().all() else _finite(g) for g in sent
-        )
+        return tuple(g if g is None or g.is_sparse else g.nan_to_num(0, 1, -1) for g in sent)
 
     with ExitStack() as hooks:
         for node in upstream(map(node_of, roots)):
             if leaf_of(node) is None:
                 hooks.enter_context(node.register_hook(tame))
         yield
-
-
-def _finite(gradient: Tensor) -> Tensor:
-    # Keeps the derivative of 1 that the forward run needs, which `nan_to_num` would not.
-    values = gradient.detach().nan_to_num(0, 1, -1)
-    gradient = gradient.clone()
-    with torch.no_grad():
-        gradient.copy_(values)
-    return gradient

@@ -1,6 +1,6 @@
 """`stale-graph` and `unregistered`: tensors that a module keeps outside its parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ def loose_attributes(model: nn.Module) -> dict[str, Tensor | nn.Module]:
     return found
 
 
-def check_registered(step: Step, attributes: dict[str, Tensor | nn.Module]) -> Iterator[Finding]:
+def check_registered(step: Step, attributes: Mapping[str, Tensor | nn.Module]) -> Iterator[Finding]:
     registered = set(map(id, step.parameters.values()))
     effect = "so parameters(), state_dict() and .to() miss it"
     for name, value in attributes.items():
@@ -52,7 +52,7 @@ def check_registered(step: Step, attributes: dict[str, Tensor | nn.Module]) -> I
 
 
 def check_stale(
-    step: Step, attributes: dict[str, Tensor | nn.Module], *, carried: bool = False
+    step: Step, attributes: Mapping[str, Tensor | nn.Module], *, carried: bool = False
 ) -> Iterator[Finding]:
     """`carried` says that the attributes were left by the run before this one."""
     names = {id(value): name for name, value in attributes.items()}

@@ -61,37 +61,43 @@ def audit(
             *check_finite(step),
             *check_stale(step, attributes),
             *check_registered(step, attributes),
+            *explain_absent(step, _trainable_at(step, Level.ABSENT)),
+            *explain_zero(step, _trainable_at(step, Level.ZERO)),
         ]
         if not (step.parameters or any(loss.requires_grad for loss in step.losses)):
             findings.append(nothing_trains(type(model).__name__))
         if optimizers:
             findings += [*check_membership(model, step, optimizers), *check_drift(step, optimizers)]
-        silent = [
-            *explain_absent(step, _trainable_at(step, Level.ABSENT)),
-            *explain_zero(step, _trainable_at(step, Level.ZERO)),
-        ]
-        # Chance can skip a layer or close a gate, but it does not cut a graph.
-        doubts = {finding.name for finding in silent if _may_pass(step, finding)}
-        left = {
+        left_behind = {
             name: value
             for name, value in loose_attributes(model).items()
             if isinstance(value, Tensor) and not value.is_leaf and value is not attributes.get(name)
         }
-        reported = {finding.name for finding in findings if finding.code == "stale-graph"}
-        for _ in range(_MAX_RUNS - 1):
-            # Zero-initialised factors, like LoRA's B, block their partners for one step only.
-            is_blocked = any(step.level(name) == Level.ZERO for name in doubts)
-            if not ((is_blocked and sandbox.nudge_zeros()) or (doubts and step.was_random) or left):
-                break
-            step.close()
-            step = Step(model, closure, sandbox)
-            findings += [f for f in check_stale(step, left, carried=True) if f.name not in reported]
-            cleared = {name for name in doubts if step.level(name) > Level.ZERO}
-            silent = [finding for finding in silent if finding.name not in cleared]
-            doubts, left = doubts - cleared, {}
-        step.close()
-    findings = sorted(findings + silent, key=lambda finding: CODES.index(finding.code))
-    return Report(tuple(findings), output)
+        findings = _look_ahead(step, sandbox, findings, left_behind)
+    return Report(tuple(sorted(findings, key=lambda finding: CODES.index(finding.code))), output)
+
+
+def _look_ahead(
+    step: Step, sandbox: Sandbox, findings: list[Finding], left_behind: dict[str, Tensor]
+) -> list[Finding]:
+    """Run further steps, to drop the findings that pass and add those that only then appear.
+
+    A factor that starts at zero, like LoRA's B, blocks its partner for one step only. Chance can
+    skip a layer or close a gate. A tensor left in an attribute is stale if the next step uses it.
+    """
+    doubts = {finding for finding in findings if _may_pass(step, finding)}
+    reported = {finding.name for finding in findings if finding.code == "stale-graph"}
+    for _ in range(_MAX_RUNS - 1):
+        is_blocked = any(step.level(finding.name) == Level.ZERO for finding in doubts)
+        nudged = is_blocked and sandbox.nudge_zeros()
+        if not (nudged or (doubts and step.was_random) or left_behind):
+            break
+        step = step.again()
+        passed = {finding for finding in doubts if step.level(finding.name) > Level.ZERO}
+        stale = [f for f in check_stale(step, left_behind, carried=True) if f.name not in reported]
+        findings = [finding for finding in findings if finding not in passed] + stale
+        doubts, left_behind = doubts - passed, {}
+    return findings
 
 
 def _trainable_at(step: Step, level: Level) -> dict[str, Tensor]:
@@ -105,8 +111,9 @@ def _trainable_at(step: Step, level: Level) -> dict[str, Tensor]:
 
 
 def _may_pass(step: Step, finding: Finding) -> bool:
-    unused = id(step.parameters[finding.name]) not in step.trace.first_uses
-    return finding.code == "zero-grad" or unused
+    if finding.code == "no-grad" and finding.name in step.parameters:
+        return id(step.parameters[finding.name]) not in step.trace.first_uses
+    return finding.code == "zero-grad"
 
 
 def _check_arguments(model: nn.Module, closure: Any, optimizer: Any) -> list[Optimizer]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from maskgrad.diagnostics.auditing.report import Finding
 from maskgrad.diagnostics.auditing.step import Step
@@ -79,7 +80,7 @@ def _blamed_cuts(step: Step) -> dict[int, int]:
     # Whatever runs inside a Function looks cut, although the Function usually makes up for it.
     suspects.sort(key=lambda i: (trace.cuts[i].reason != "function", reaching >> i & 1, i))
     blamed: dict[int, int] = {}
-    seen: set = set()
+    seen: set[Node] = set()
     for index in reversed(suspects):
         for source in trace.cuts[index].sources:
             for leaf in [source] if isinstance(source, Tensor) else leaves([source], seen):

@@ -27,8 +27,7 @@ def check_finite(step: Step) -> Iterator[Finding]:
             site = step.trace.sites.of(step.flow.source(parameter, Level.NON_FINITE))
             # A reentrant checkpoint hides its nodes, but not what its forward pass computed.
             seen = site or step.trace.first_uses.get(id(parameter))
-            origin = origins.at.get(seen) if seen else None
-            victims.setdefault(origin or site, []).append(name)
+            victims.setdefault((seen and origins.at.get(seen)) or site, []).append(name)
     for cause, names in victims.items():
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         spoilt = f"the gradient of {names[0]}{others}"

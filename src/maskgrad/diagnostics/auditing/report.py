@@ -67,9 +67,10 @@ class Report:
     def __repr__(self) -> str:
         causes: dict[tuple[str, str, str], list[str]] = {}
         for finding in self.findings:
-            causes.setdefault((finding.code, finding.message, finding.fix), []).append(finding.name)
+            cause = (finding.code, finding.message, finding.fix)
+            causes.setdefault(cause, []).append(_printable(finding.name))
         rows = [
-            ([code], _listed(names), [message, f"Fix: {fix}"])
+            ([code], _listed(names), [_printable(message), f"Fix: {_printable(fix)}"])
             for (code, message, fix), names in causes.items()
         ]
         table = _table([(["code"], ["name"], ["finding"]), *rows]) if rows else "No findings."
@@ -89,7 +90,7 @@ def _table(rows: list[tuple[list[str], list[str], list[str]]]) -> str:
     lines = []
     for row in rows:
         cells = [
-            [line for text in cell for line in textwrap.wrap(_printable(text), width)]
+            [line for text in cell for line in textwrap.wrap(text, width)]
             for cell, width in zip(row, widths, strict=True)
         ]
         for parts in itertools.zip_longest(*cells, fillvalue=""):

@@ -38,9 +38,10 @@ class Step:
         self.stale: dict[Node, tuple[Tensor, Site | None]] = {}
         self.behind_stale: set[int] = set()
         self.before_edits: dict[str, Tensor] = {}
-        self._model, self._sandbox = model, sandbox
+        self._model, self._closure, self._sandbox = model, closure, sandbox
         self._levels: dict[str, Level] = {}
 
+        sandbox.callback(self._close)
         sandbox.zero_grad()
         random_state = sandbox.random_state()
         self.trace = Trace(model, sandbox.adopt, self._intercept_backward)
@@ -58,8 +59,14 @@ class Step:
         """What the backward pass left in a parameter's `.grad`."""
         return self._levels.get(name, Level.ABSENT)
 
-    def close(self) -> None:
-        """Free the graph now. The trace refers back to this step, so nothing else would soon."""
+    def again(self) -> "Step":
+        """The next run. This one is closed first, so that only one graph is alive at a time."""
+        arguments = self._model, self._closure, self._sandbox
+        self._close()
+        return Step(*arguments)
+
+    def _close(self) -> None:
+        # The trace refers back to this step, so the graph would wait for the garbage collector.
         vars(self).clear()
 
     def _intercept_backward(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> None:

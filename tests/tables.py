@@ -9,7 +9,7 @@ from torch import nn, optim
 
 
 def _optimizer_setups():
-    """Every optimizer in torch.optim, with all the decay and momentum it offers, in each backend."""
+    """Every optimizer in torch.optim, with all the decay and momentum it offers, in each form."""
     classes = [
         value
         for value in vars(optim).values()

@@ -63,6 +63,37 @@ def set_module_hooks(module: nn.Module, **hooks: Callable[..., Any] | None) -> N
             tables[kind][_HOOK_KEY] = hook
 
 
+def set_load_check(module: nn.Module, check: Callable[..., None] | None) -> None:
+    """Run `check(module, state_dict, prefix, ...)` before `module` or its children load."""
+    key: Any = f"{_HOOK_KEY}.check"
+    if check is None:
+        module._load_state_dict_pre_hooks.pop(key, None)
+    else:
+        module._load_state_dict_pre_hooks[key] = nn.modules.module._WrappedHook(check, module)
+
+
+def storage_overrides(
+    base: Any, *, convert: Callable[..., None], save: Callable[..., None], load: Callable[..., Any]
+) -> dict[str, Any]:
+    """Methods for a subclass of `base` with state that is neither parameter nor buffer."""
+
+    def _apply(module: nn.Module, function: Any, *arguments: Any, **keywords: Any) -> Any:
+        convert(module, function)
+        return base._apply(module, function, *arguments, **keywords)
+
+    def _save_to_state_dict(module: nn.Module, state_dict: Any, prefix: str, *rest: Any) -> None:
+        base._save_to_state_dict(module, state_dict, prefix, *rest)
+        save(module, state_dict, prefix)
+
+    def _load_from_state_dict(module: nn.Module, state_dict: Any, prefix: str, *rest: Any) -> None:
+        metadata, _, missing_keys, *_ = rest
+        assign = metadata.get("assign_to_params_buffers", False)
+        missing_keys.extend(load(module, state_dict, prefix, assign))
+        base._load_from_state_dict(module, state_dict, prefix, *rest)
+
+    return {f.__name__: f for f in (_apply, _save_to_state_dict, _load_from_state_dict)}
+
+
 def in_functional_call() -> bool:
     """Whether `torch.func.functional_call` has put the caller's tensors into some module."""
     return any(_frames("torch.nn.utils.stateless", "_functional_call"))
@@ -90,6 +121,11 @@ def refresh_cached_weights(module: nn.Module) -> None:
 
 
 # Tensors
+
+
+def pass_as_parameter(tensor: Any) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true for an instance of a tensor subclass."""
+    tensor._is_param = True
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskgrad.core.anchor import hold_of
 from maskgrad.core.changes import Change, apply_changes
-from maskgrad.core.computed import remove_stage
+from maskgrad.core.computed import remove_stage, stop_checking_loads
 from maskgrad.core.distributed import replica_groups
 from maskgrad.core.slots import Slot, slots_of
 from maskgrad.core.stages import compute, helper_modules, stages_of, stored_parameter
@@ -30,6 +30,7 @@ def bake(model: Target) -> Target:
     """
     if isinstance(model, nn.Module):
         _fold_stages(model)
+        stop_checking_loads(model)
     replicated = replica_groups(model)
     changes = []
     for slot in slots_of(model):

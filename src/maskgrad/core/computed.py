@@ -12,9 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
+from maskgrad.core.attach import install_global_hooks
+from maskgrad.core.distributed import is_sharded
 from maskgrad.core.protocol import Owner, Stage
 from maskgrad.core.read_only import ReadOnlyWeight, read_only, refused_write
 from maskgrad.core.stages import STAGES, compute, stages_of, stored_parameter
+from maskgrad.errors import MaskError
 
 _BASE = "_maskgrad_base"
 
@@ -38,6 +41,7 @@ _thread = _Thread()
 
 
 def add_stage(readers: Sequence[Owner], stage: Stage, *, first: bool = False) -> None:
+    install_global_hooks()
     for module, name in readers:
         earlier = stages_of(module).get(name, ())
         stages = (stage, *earlier) if first else (*earlier, stage)
@@ -50,6 +54,23 @@ def remove_stage(readers: Sequence[Owner], stage: Stage) -> None:
         table = dict(stages_of(module))
         table[name] = tuple(other for other in table.get(name, ()) if other is not stage)
         _set_stages(module, {key: stages for key, stages in table.items() if stages})
+
+
+def check_loads_early(model: nn.Module) -> None:
+    """Have a `load_state_dict` that a stage under `model` refuses fail before it loads anything."""
+    _torch.set_load_check(model, check_checkpoint)
+
+
+def stop_checking_loads(model: nn.Module) -> None:
+    for module in model.modules():
+        _torch.set_load_check(module, None)
+
+
+def check_checkpoint(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Refuse another pattern before anything is loaded. Pickles name this function."""
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, stages in stages_of(module).items():
+            stages[0].check_load(state_dict, f"{prefix}{path}.{name}" if path else prefix + name)
 
 
 def _set_stages(module: nn.Module, table: dict[str, tuple[Stage, ...]]) -> None:
@@ -87,6 +108,7 @@ def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
         return new_module, (base, tuple(sorted(lasting))), state
 
     def __setstate__(module: nn.Module, state: dict[str, Any]) -> None:
+        install_global_hooks()
         # As the base class, which may read its weights here before the gates are whole.
         computing, module.__class__ = type(module), base
         module.__setstate__(state)
@@ -95,11 +117,18 @@ def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
     def __setattr__(module: nn.Module, name: str, value: Any) -> None:
         if name in stages_of(module):
             if isinstance(value, ReadOnlyWeight) and value.is_whole:
-                if stored_parameter(*value.owner) is stored_parameter(module, name):
-                    return  # Tying weights that are tied already.
-                raise refused_write((module, name))
+                # Tying again, as transformers does after a load.
+                source, source_name = value.owner
+                if stages_of(source).get(source_name) != stages_of(module)[name]:
+                    raise refused_write((module, name))
+                name, value = (
+                    stages_of(module)[name][0].stored_name(name),
+                    stored_parameter(source, source_name),
+                )
             if not (isinstance(value, nn.Parameter) and name in _torch.own_parameters(module)):
                 raise refused_write((module, name))
+        elif isinstance(value, Tensor) and is_sharded(value):
+            _refuse_sharding_packed(module, name)
         base.__setattr__(module, name, value)
 
     namespace = {
@@ -110,6 +139,7 @@ def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
         "__reduce_ex__": __reduce_ex__,
         "__setstate__": __setstate__,
         "__setattr__": __setattr__,
+        **_torch.storage_overrides(base, convert=_convert, save=_save, load=_load),
         **{name: _weight_property(name) for name in names},
     }
     if base.forward is not nn.Module.forward:
@@ -117,6 +147,33 @@ def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
     if issubclass(base, nn.RNNBase):
         namespace.update(_torch.recurrent_overrides())
     return type(base.__name__, (base,), namespace)
+
+
+def _refuse_sharding_packed(module: nn.Module, parameter: str) -> None:
+    for name, stages in stages_of(module).items():
+        if stages[0].stored_name(name) == parameter:
+            raise MaskError(
+                f"{type(module).__name__}.{name}: is packed, and FSDP2 cannot shard a packed "
+                "weight. Build the model again and leave out mg.pack, or use DDP."
+            )
+
+
+def _convert(module: nn.Module, function: Callable[[Tensor], Tensor]) -> None:
+    for stages in stages_of(module).values():
+        stages[0].convert(function)
+
+
+def _save(module: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
+    for name, stages in stages_of(module).items():
+        stages[0].save((module, name), state_dict, prefix + name)
+
+
+def _load(module: nn.Module, state_dict: dict[str, Any], prefix: str, assign: bool) -> list[str]:
+    return [
+        missing
+        for name, stages in stages_of(module).items()
+        for missing in stages[0].load(state_dict, prefix + name, assign=assign)
+    ]
 
 
 def _computing_forward(plain_forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -119,6 +119,13 @@ class Hold:
                 )
 
 
+def warn_of_discarded(key: str, count: int) -> None:
+    warn(
+        f"{key}: load_state_dict discarded {count} non-zero values at pruned elements. Call "
+        "mg.unprune first to keep them, or load with mg.rewind."
+    )
+
+
 def count_stopped(values: Tensor, sieve: Tensor) -> int:
     """How many of the elements that the sieve stops are not zero."""
     return int((bits.sifted(values, ~sieve) != 0).sum())

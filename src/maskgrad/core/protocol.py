@@ -4,7 +4,6 @@ A `Layout` says where the values of a 1-D parameter lie in the dense weight that
 A `Stage` is one step in computing the weight that a module reads.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -49,7 +48,7 @@ class SparseModule(nn.Module):
         return None
 
 
-class Stage(ABC):
+class Stage:
     """One step from a stored parameter to the weight that its module reads.
 
     The aliases of a tied weight share their stages. Stages are copied and pickled with the model.
@@ -58,24 +57,47 @@ class Stage(ABC):
     temporary = False
     """Belongs to a `with` block, so it cannot be baked and is left out of copies."""
 
-    @abstractmethod
     def __call__(self, module: nn.Module, weight: Tensor) -> Tensor:
         """The weight after this step."""
-
-    def shortcut(self, forward: Callable[..., Any], name: str) -> Callable[..., Any] | None:
-        """A stand-in for the function `forward` that never forms the weight `name`, if any.
-
-        It is used only while this is that weight's one stage.
-        """
-        return None
-
-    def layout(self, name: str) -> Layout | None:
-        """For a first stage that replaces the parameter `name` by a 1-D one: where that lies."""
-        return None
+        raise NotImplementedError
 
     def helpers(self) -> Sequence[nn.Module]:
         """Modules that this stage has added to the model."""
         return ()
 
-    def release(self, owners: Sequence[Owner]) -> None:  # noqa: B027
+    def release(self, owners: Sequence[Owner]) -> None:
         """Undo what this stage has changed in its owners, which it is about to leave."""
+
+    # The rest is asked only of a weight's first stage, which may change how it is stored.
+
+    def stored_name(self, name: str) -> str:
+        """The name of the parameter that the weight `name` is computed from."""
+        return name
+
+    def layout(self, name: str) -> Layout | None:
+        """Where that parameter lies in the weight, if it is 1-D."""
+        return None
+
+    def shortcut(self, forward: Callable[..., Any], name: str) -> Callable[..., Any] | None:
+        """A stand-in for the function `forward` that never forms the weight, for a lone stage."""
+        return None
+
+    def convert(self, function: Callable[[Tensor], Tensor]) -> None:
+        """Follow `.to()` and its like."""
+
+    def save(self, owner: Owner, state_dict: dict[str, Any], key: str) -> None:
+        """Add to a `state_dict`, in which the weight's own key is `key`."""
+
+    def check_load(self, state_dict: dict[str, Any], key: str) -> None:
+        """Raise if `load` would."""
+
+    def load(self, state_dict: dict[str, Any], key: str, *, assign: bool) -> list[str]:
+        """Take this stage's entries out of `state_dict`, and return the keys that it misses."""
+        return []
+
+    def fingerprint(self) -> Sequence[Tensor]:
+        """Tensors that must be equal on all ranks."""
+        return ()
+
+    def synchronize(self, group: Any) -> None:
+        """Take rank 0's state, as DDP does for parameters and buffers when it wraps a model."""

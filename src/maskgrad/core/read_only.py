@@ -54,6 +54,9 @@ class ReadOnlyWeight(Tensor):
 def read_only(weight: Tensor, owner: Owner, *, is_whole: bool = True) -> Tensor:
     guarded = weight.as_subclass(ReadOnlyWeight)
     guarded.owner, guarded.is_whole = owner, is_whole
+    if is_whole:
+        # For `get_parameter` and `assert_close`. Registering it in a module is refused.
+        _torch.pass_as_parameter(guarded)
     return guarded
 
 

@@ -12,8 +12,8 @@ from maskgrad import _torch
 from maskgrad.core import bits
 from maskgrad.core.anchor import anchor, hold_of
 from maskgrad.core.distributed import is_sharded, local
-from maskgrad.core.hold import Hold, count_stopped
-from maskgrad.errors import MaskError, warn
+from maskgrad.core.hold import Hold, count_stopped, warn_of_discarded
+from maskgrad.errors import MaskError
 
 _RECORD = "_maskgrad_record"
 _live_records: "weakref.WeakSet[Record]" = weakref.WeakSet()
@@ -80,10 +80,7 @@ class Record:
             else:
                 sieve = hold.sieves["pruned"].to(source.device)
             if count := count_stopped(local(source), sieve):
-                warn(
-                    f"{prefix}{name}: load_state_dict discarded {count} non-zero values at pruned "
-                    "elements. Call mg.unprune first to keep them, or load with mg.rewind."
-                )
+                warn_of_discarded(prefix + name, count)
                 source = state_dict[prefix + name] = source.detach().clone()
                 bits.sift_(local(source), sieve)
 

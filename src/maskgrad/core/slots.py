@@ -93,6 +93,9 @@ def slots_of(target: Any) -> list[Slot]:
                 slot.owners.append((module, name))
             if layout := layouts.get(name):
                 slot.aliases.append(prefix + layout.weight)
+                if layout.weight in layouts:
+                    # The packed values of a sparse layer.
+                    slot.aliases.append(prefix + layouts[layout.weight].weight)
                 if slot.layout is None:
                     slot.layout = layout
                     if slot.is_packed:

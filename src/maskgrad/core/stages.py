@@ -1,5 +1,9 @@
 """Reading which stages compute a module's weights."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
@@ -16,8 +20,24 @@ def stages_of(module: nn.Module) -> dict[str, tuple[Stage, ...]]:
 def stored_parameter(module: nn.Module, name: str) -> Tensor:
     """The parameter that the first stage of the weight `name` starts from."""
     stages = stages_of(module).get(name)
-    layout = stages[0].layout(name) if stages else None
-    return _torch.own_parameters(module)[layout.parameter if layout else name]
+    return _torch.own_parameters(module)[stages[0].stored_name(name) if stages else name]
+
+
+class _DenseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.to_dense()
+
+
+def with_dense_gradient(module: nn.Module, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Keep an embedding's sparse gradient, which most operations refuse, from reaching `tensor`."""
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+        return _DenseGradient.apply(tensor.expand(shape))
+    return tensor
 
 
 def compute(module: nn.Module, name: str, until: Stage | None = None) -> Tensor:

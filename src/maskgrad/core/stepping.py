@@ -49,12 +49,9 @@ class _Snapshot:
 _snapshots: "weakref.WeakKeyDictionary[Optimizer, list[_Snapshot]]" = weakref.WeakKeyDictionary()
 
 
-def retire(parameter: Tensor, message: str | None) -> None:
-    """Have any optimizer that still holds `parameter` refuse to step, or lift that with None."""
-    if message is None:
-        parameter.__dict__.pop(_RETIRED, None)
-    else:
-        parameter.__dict__[_RETIRED] = message
+def retire(parameter: Tensor, message: str) -> None:
+    """Have any optimizer that still holds `parameter` refuse to step."""
+    parameter.__dict__[_RETIRED] = message
 
 
 @_torch.never_compiled

@@ -16,6 +16,7 @@ from maskgrad.core.protocol import Stage
 from maskgrad.core.resolve import addresses_stored_values, disagreement
 from maskgrad.core.selection import broadcast, gather
 from maskgrad.core.slots import Slot, check_module
+from maskgrad.core.stages import with_dense_gradient
 from maskgrad.errors import MaskError
 from maskgrad.gating.blocks import Block
 
@@ -41,12 +42,7 @@ class _MaskStage(Stage):
 
 def multiply(module: nn.Module, weight: Tensor, mask: Tensor) -> Tensor:
     """`weight * mask`, in the weight's dtype and on its device."""
-    mask = mask.to(weight.device, weight.dtype)
-    if mask.requires_grad and isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
-        # A sparse gradient cannot be summed over a mask's broadcast axes, or pass through a gate.
-        mask = mask.expand(weight.shape)
-        mask.register_hook(Tensor.to_dense)
-    return weight * mask
+    return weight * with_dense_gradient(module, mask.to(weight.device, weight.dtype), weight.shape)
 
 
 @contextmanager

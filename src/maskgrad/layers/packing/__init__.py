@@ -1,0 +1,5 @@
+"""Storing only the trainable elements of a parameter as a parameter."""
+
+from maskgrad.layers.packing.verbs import pack, unpack
+
+__all__ = ["pack", "unpack"]

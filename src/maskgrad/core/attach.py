@@ -91,6 +91,7 @@ def _on_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None
     holds = [hold for slot in slots if (hold := hold_of(slot.parameter))]
     masks = [hold.sieves[kind] for hold in holds for kind in sorted(hold.sieves)]
     masks += [tensor for stage in stages for tensor in stage.fingerprint()]
+    masks += [slot.layout.positions() for slot in slots if slot.layout and not slot.is_packed]
     if masks:
         group, device = wrapper.process_group, slots[0].parameter.device
         check_same_on_all_ranks(masks, group, device, type(model).__name__)

@@ -118,6 +118,12 @@ class Hold:
                     "adapter, call mg.unprune before the write."
                 )
 
+    def sweep_gathered(self, gathered: Tensor, shard: Tensor) -> None:
+        """Sweep FSDP2's copy and also its source, from which the backward pass gathers again."""
+        self.sweep(shard, thorough=True)
+        if "pruned" in self.sieves:
+            bits.sift_(local(gathered).data, self.sieve_for("pruned", gathered))
+
 
 def warn_of_discarded(key: str, count: int) -> None:
     warn(

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskgrad import _torch
+from maskgrad import _torch, _torch_storage
 from maskgrad.core import bits
 from maskgrad.core.anchor import anchor, hold_of
-from maskgrad.core.distributed import is_sharded, local
+from maskgrad.core.distributed import check_replicas, is_sharded, local
 from maskgrad.core.hold import Hold, count_stopped, warn_of_discarded
 from maskgrad.errors import MaskError
 
@@ -64,7 +64,12 @@ class Record:
     def sweep(self) -> None:
         with _torch.outside_transforms():
             for parameter, hold in self.reconnect():
-                hold.sweep(parameter, thorough=True)
+                check_replicas(parameter, hold.name, list(hold.sieves.values()))
+                shard = _torch_storage.shard_behind(parameter)
+                if shard is None:
+                    hold.sweep(parameter, thorough=True)
+                else:
+                    (hold_of(shard) or hold).sweep_gathered(parameter, shard)
 
     def before_load(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """Cut pruned elements from a copy, since `assign=True` keeps the caller's memory."""

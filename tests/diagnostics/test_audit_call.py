@@ -69,6 +69,14 @@ def test_nothing_stays_attached_to_the_model():
     copy.deepcopy(model)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_scripted_model_keeps_its_buffers():
+    model = torch.jit.script(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
+    before = copy.deepcopy(model.state_dict())
+    assert audit(model).ok
+    assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def test_a_healthy_closure_runs_once_even_where_gradients_are_off():
     model, calls = Net(nn.Dropout(0.1)), []
     for context in (torch.no_grad, torch.inference_mode):

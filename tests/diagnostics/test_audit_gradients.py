@@ -81,6 +81,14 @@ def test_harmless_cuts_are_not_blamed():
     assert "`data`" in only(audit(Net(between)), "no-grad", *BODY).message
 
 
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_a_whole_forward_pass_with_gradients_off(context):
+    model = Net()
+    report = mg.audit(model, lambda: mse(context()(model)(X)))
+    assert "under torch.no_grad()" in only(report, "no-grad", *BODY, *HEAD).message
+    assert len({finding.message for finding in report.findings}) == 1
+
+
 def test_two_cuts_are_both_found():
     model = Net(lambda h: h.detach())
     report = mg.audit(model, lambda: mse(model(X).data))
@@ -163,6 +171,15 @@ def test_zeros_that_will_move_are_no_fault_but_zeros_that_cannot_are():
     nn.init.zeros_(model.body.weight)
     nn.init.zeros_(model.body.bias)
     only(audit(model), "zero-grad", *BODY, "head.weight")
+
+
+@pytest.mark.parametrize("held", [mg.at[0, 0], mg.at[:, 1:]])
+def test_packed_zeros_move_for_the_audit_only(held):
+    model = Net()
+    nn.init.zeros_(model.head.weight)
+    before = mg.pack(mg.freeze(model, {"head.weight": held}))(X)
+    assert audit(model).ok
+    assert torch.equal(model(X), before) and not model.head.weight.any()
 
 
 def test_a_batch_that_touches_frozen_rows_only():

@@ -57,6 +57,7 @@ MASKINGS = {
     "frozen": lambda model: mg.freeze(model, half(model)),
     "pruned": lambda model: mg.prune(model, half(model)),
     "train_only": lambda model: mg.train_only(model, half(model)),
+    "packed": lambda model: mg.pack(mg.freeze(model, half(model))),
     "hard concrete": lambda model: mg.add_gates(model, mg.gates.HardConcrete),
     "supermask": lambda model: mg.add_gates(mg.freeze(model), mg.gates.TopK),
 }

@@ -103,6 +103,20 @@ def test_a_parameter_that_nothing_steps():
     assert audit(mg.unfreeze(model), optimizer).ok
 
 
+def test_a_parameter_that_each_forward_pass_replaces():
+    def between(h):
+        model.scale = nn.Parameter(model.scale * MASK)
+        return h * model.scale
+
+    model = Net(between)
+    model.scale = scale = nn.Parameter(torch.ones(5))
+    optimizer = torch.optim.SGD(model.parameters())
+    assert "local variable" in only(audit(model, optimizer), "not-in-optimizer", "scale").fix
+    assert model.scale is scale
+    model.between = lambda h: h * model.scale * MASK
+    assert audit(model, optimizer).ok
+
+
 def test_a_gate_that_nothing_steps():
     model = Net()
     optimizer = torch.optim.SGD(model.parameters())
@@ -124,6 +138,15 @@ def test_an_optimizer_that_holds_replaced_parameters(named):
     model.body.load_state_dict(copy.deepcopy(model.body.state_dict()), assign=True)
     codes = ("stale-optimizer", "not-in-optimizer")
     assert found(audit(model, optimizer)) == [(code, name) for code in codes for name in BODY]
+    assert audit(model, torch.optim.SGD(model.parameters())).ok
+
+
+def test_an_optimizer_made_before_packing():
+    model = mg.freeze(Net(), {"head.weight": mg.at[0]})
+    optimizer = torch.optim.SGD(model.parameters())
+    stale, missing = audit(mg.pack(model), optimizer).findings
+    assert stale.code == "stale-optimizer" and "mg.pack" in stale.fix
+    assert (missing.code, missing.name) == ("not-in-optimizer", "head.weight_values")
     assert audit(model, torch.optim.SGD(model.parameters())).ok
 
 

@@ -93,6 +93,9 @@ def _describe(step: Step, cut: Cut, reenters_model: bool) -> str:
     if cut.site.module is None and not reenters_model:
         return f"The graph is cut in the loss itself: {effect}."
     computed = [source for source in cut.sources if not isinstance(source, Tensor)]
+    if cut.reason == "no_grad" and not computed:
+        # The same for all the parameters of a block, so that they share a row of the table.
+        return f"The graph is cut at its use, which {_CUTS[cut.reason][0]} ({cut.site.line})."
     for site in filter(None, map(step.trace.sites.of, upstream(computed))):
         if site.module not in (None, cut.site.module):
             return f"The graph is cut after {site.module}: {effect}."

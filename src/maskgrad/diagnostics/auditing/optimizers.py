@@ -30,6 +30,11 @@ def check_membership(
     for name, parameter in missing.items():
         if id(parameter) in of_gates:
             fix = "Pass optimizer= to mg.add_gates, or make the optimizer after the gates."
+        elif name in step.made:
+            fix = (
+                "The forward pass makes it anew, after the optimizer was made. Make it once, in "
+                "__init__, and keep what is computed from it in a local variable."
+            )
         else:
             fix = (
                 "Add it with optimizer.add_param_group, or pass mg.audit a list of all the "

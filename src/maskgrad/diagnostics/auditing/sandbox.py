@@ -27,10 +27,10 @@ class Sandbox(ExitStack):
         super().__init__()
         self._model = model
         self._leaves: dict[int, Tensor] = {}
-        self._devices = {tensor.device for tensor in (*model.parameters(), *model.buffers())}
-        self._devices = {device for device in self._devices if device.type != "cpu"}
+        self._devices = {t.device for t in (*model.parameters(), *model.buffers()) if not t.is_cpu}
 
     def open(self, leaves: Iterable[Tensor]) -> None:
+        """Take note of everything. Called inside the block, so that a failure here is undone."""
         self.callback(self._set_random_state, self.random_state())
         copies: dict[int, Tensor] = {}
         for module in self._model.modules():
@@ -41,6 +41,7 @@ class Sandbox(ExitStack):
             buffers = _torch.own_buffers(module)
             for name, buffer in list(buffers.items()):
                 if buffer is not None and not buffer.requires_grad:
+                    self.callback(buffers.__setitem__, name, buffer)  # TorchScript's is no dict.
                     buffers[name] = copies.setdefault(id(buffer), buffer.clone())
             if isinstance(module, DistributedDataParallel):
                 self.enter_context(module.no_sync())

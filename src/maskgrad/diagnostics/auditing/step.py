@@ -25,7 +25,8 @@ class Step:
     Attributes:
         losses: What was back-propagated.
         output: The output and the mask that the closure returned after its loss, if it did.
-        parameters: By name, those that require grad; the closure may have made some.
+        parameters: By name, those that require grad.
+        made: The names of those that the closure itself has made or replaced.
         stale: The tensors with an older graph that the loss depends on, and where each was used.
         behind_stale: The `id` of each leaf behind those, whose gradient means nothing.
         before_edits: By name, where `.grad` was not zero after the closure's own `backward()`.
@@ -43,7 +44,7 @@ class Step:
 
         sandbox.callback(self._close)
         sandbox.zero_grad()
-        random_state = sandbox.random_state()
+        random_state, before = sandbox.random_state(), dict(model.named_parameters())
         self.trace = Trace(model, sandbox.adopt, self._intercept_backward)
         with register_optimizer_step_pre_hook(_refuse_step):
             with self.trace:
@@ -54,6 +55,7 @@ class Step:
                 self._backward([_as_loss(returned)], None)
         self.was_random = sandbox.random_state() != random_state
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.made = {name for name, p in self.parameters.items() if before.get(name) is not p}
 
     def level(self, name: str) -> Level:
         """What the backward pass left in a parameter's `.grad`."""

@@ -58,7 +58,7 @@ def main():
     for shape, class_dim, density in CASES:
         functions = contenders(shape, class_dim, density)
         torch.testing.assert_close(*[function() for function in functions.values()])
-        seconds = median_seconds(functions, warm_up=0)
+        seconds = median_seconds(functions, min_rounds=21, warm_up=0)
         peak = {name: peak_bytes(function) for name, function in functions.items()}
         time, memory = seconds["masked"] / seconds["stock"], peak["masked"] / peak["stock"]
         ratios.append(max(time, memory))

@@ -29,6 +29,7 @@ def may_skip_dispatcher(*tensors: Tensor | None) -> bool:
         if tensor is not None and (
             type(tensor) not in (Tensor, torch.nn.Parameter)
             or tensor.is_meta
+            or tensor._is_zerotensor()
             or not torch._C._has_storage(tensor)
         ):
             return False

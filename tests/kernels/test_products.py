@@ -134,6 +134,7 @@ def test_per_sample_gradients_through_torch_func():
 @pytest.mark.parametrize("wanted", ["x", "values", "bias"])
 @pytest.mark.parametrize("all_require_grad", [False, True])
 def test_skips_gradients_that_nothing_needs(wanted, all_require_grad, monkeypatch):
+    monkeypatch.setattr("maskgrad.kernels.products._WORK_WORTH_SKIPPING", 0)
     problem = make_problem(6, 8, 4, 0.2)
     leaves = {name: getattr(problem, name) for name in ("x", "values", "bias")}
     for name, leaf in leaves.items():
@@ -158,9 +159,26 @@ def test_nan_reaches_only_connected_units(density, batch):
     assert grad_values.isnan().equal((rows == 5) | (columns == 3))
 
 
-def test_dense_fall_back_over_several_blocks(monkeypatch):
+@pytest.mark.parametrize("density", [0.05, 0.6, 0.97])
+def test_dense_fall_back_over_several_blocks(density, monkeypatch):
     monkeypatch.setattr("maskgrad.kernels.dense._BLOCK_ELEMENTS", 1)
-    check(make_problem(600, 35, 130, 0.97))
+    for module in ("stock", "cpu.tuned"):
+        monkeypatch.setattr(f"maskgrad.kernels.{module}.prefers_dense", lambda *_: True)
+    problem = make_problem(600, 35, 30, density)
+    check(problem)
+    problem.x[0, 3] = torch.inf
+    assert sparse_results(problem)[0][0].isfinite().equal(~problem.mask[:, 3])
+
+
+@given(sizes, sizes, densities, st.tuples(*[st.booleans()] * 3))
+def test_a_single_sample(rows, columns, density, needs):
+    check(make_problem(rows, columns, 1, density), needs)
+
+
+def test_a_gradient_that_torch_represents_without_memory():
+    _, pattern, x, values, _, _ = make_problem(6, 8, 4, 0.2)
+    linear(x, values.requires_grad_(), pattern).sgn().sum().backward()
+    assert not values.grad.any()
 
 
 def test_sampling_for_devices_without_sampled_addmm(monkeypatch):

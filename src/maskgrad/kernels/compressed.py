@@ -32,7 +32,7 @@ class CompressedRows:
         # Whatever else a back end derives, so that it lives exactly as long as the pattern.
         self.memo: dict[Any, Any] = {}
 
-    @property
+    @cached_property
     def density(self) -> float:
         return self.entries / max(self.rows * self.columns, 1)
 

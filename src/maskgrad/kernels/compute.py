@@ -19,7 +19,7 @@ from maskgrad.kernels.pattern import check_shape
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Half precision is widened: sums lose less, and the float32 kernels serve it."""
-    return torch.promote_types(dtype, torch.float32)
+    return dtype if dtype.itemsize >= 4 else torch.float32
 
 
 def linear(
@@ -78,7 +78,7 @@ def linear_backward(
 
 
 def check_device(name: str, tensor: Tensor, leader: Tensor) -> None:
-    if tensor.device != leader.device:
+    if not (tensor.is_cpu and leader.is_cpu) and tensor.device != leader.device:
         raise MaskError(
             f"{name} is on {tensor.device}, but the batch is on {leader.device}. Move the layer or "
             "the batch with .to(), so that both are on one device."

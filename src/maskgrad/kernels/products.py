@@ -15,6 +15,8 @@ from maskgrad.kernels import compute
 from maskgrad.kernels.operators import define_operator
 from maskgrad.kernels.pattern import Pattern
 
+_WORK_WORTH_SKIPPING = 1 << 22
+
 
 def linear(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None = None) -> Tensor:
     """`x @ pattern.to_dense(values).T + bias`, for `x` with any leading dimensions.
@@ -64,7 +66,7 @@ def sampled_product(x: Tensor, grad: Tensor, pattern: Pattern) -> Tensor:
 
 def is_autocast(x: Tensor) -> bool:
     """Whether autocast would lower the precision of a dense product with `x`."""
-    device = x.device.type
+    device = "cpu" if x.is_cpu else x.device.type
     return (
         torch.amp.is_autocast_available(device)
         and torch.is_autocast_enabled(device)
@@ -110,9 +112,13 @@ def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, values, positions = ctx.saved_tensors
-    x, values = x if is_needed(ctx, 1) else None, values if is_needed(ctx, 0) else None
+    # Asking the engine takes as long as a small product. Traced sizes must not be compared.
+    if type(grad) is Tensor and grad.shape[0] * positions.shape[0] > _WORK_WORTH_SKIPPING:
+        x, values = x if is_needed(ctx, 1) else None, values if is_needed(ctx, 0) else None
     grad_x, grad_values = _pull_back(grad, x, values, (positions, *ctx.shape))
-    grad_bias = grad.sum(0, dtype=compute.working_dtype(grad.dtype)) if is_needed(ctx, 2) else None
+    grad_bias = None
+    if ctx.needs_input_grad[2]:
+        grad_bias = grad.sum(0, dtype=compute.working_dtype(grad.dtype))
     return grad_x, grad_values, grad_bias, None, None, None
 
 

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from maskgrad.kernels.compressed import CompressedRows
 
+_CROSSOVER_DENSITY = 0.25  # Measured on a CPU, where it varies little with the batch.
 _GATHERED_ELEMENTS = 1 << 22
 
 
 def prefers_dense(matrix: CompressedRows, samples: int) -> bool:
-    return matrix.density > (0.12 if samples > 16 else 0.3)
+    return matrix.density > _CROSSOVER_DENSITY
 
 
 def forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:

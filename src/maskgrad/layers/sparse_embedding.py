@@ -54,6 +54,7 @@ class SparseEmbedding(SparseLayer):
         nn.init.normal_(self.values)
 
     def forward(self, ids: Tensor) -> Tensor:
+        self._check_replicas()
         rows = kernels.lookup(ids, self.values, self.pattern)
         return rows.view((*ids.shape, *self.shape))
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from maskgrad import _torch
 from maskgrad.core.anchor import hold_of
 from maskgrad.core.changes import Change, State, apply_changes, state_of
-from maskgrad.core.distributed import local, placed_like, whole
+from maskgrad.core.distributed import check_replicas, local, placed_like, whole
 from maskgrad.core.indexing import Shape
 from maskgrad.core.optimizer_state import check_optimizer, reset_elements
 from maskgrad.core.protocol import Layout, SparseModule
@@ -91,6 +91,11 @@ class SparseLayer(SparseModule):
         if optimizer is not None:
             reset_elements(optimizer, parameter, sources < 0)
         return sources
+
+    def _check_replicas(self) -> None:
+        values = _torch.own_parameters(self).get("values")
+        if values is not None:
+            check_replicas(values, type(self).__name__, [self.pattern.positions])
 
     def _values_slot(self) -> Slot:
         return next(slot for slot in slots_of(self) if "values" in slot.aliases)

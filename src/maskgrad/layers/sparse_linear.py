@@ -69,6 +69,7 @@ class SparseLinear(NamedEdges):
                 local(parameter.uniform_(-1, 1)).mul_(local(placed_like(scale, parameter)))
 
     def forward(self, input: Tensor) -> Tensor:
+        self._check_replicas()
         values = self.values
         if input.dtype != values.dtype and not is_autocast(input):
             raise MaskError(

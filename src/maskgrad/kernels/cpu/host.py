@@ -12,6 +12,7 @@ class Host(NamedTuple):
     lanes: int  # Floats in a vector register.
     registers: int
     cache_bytes: int  # Of one core's level 2 cache.
+    blas_lanes: int  # Floats in the registers that torch's dense product uses.
 
 
 def target_features() -> str:
@@ -32,4 +33,6 @@ def host() -> Host:
         lanes, registers = 4, 16 if capabilities["architecture"] == "x86_64" else 32
     # Some systems report no size, and others that of a cache which several cores share.
     cache_bytes = min(capabilities.get("l2_cache_size") or 512 << 10, 2 << 20)
-    return Host(lanes, registers, cache_bytes)
+    # MKL's dense product leaves AVX-512 unused on AMD's processors.
+    is_held_back = torch.backends.mkl.is_available() and "+sse4a" in features
+    return Host(lanes, registers, cache_bytes, min(lanes, 8) if is_held_back else lanes)

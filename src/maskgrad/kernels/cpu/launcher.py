@@ -13,9 +13,10 @@ import sys
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Annotated, Any
+from typing import Annotated, Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
 
 from maskgrad import _torch_kernels
 from maskgrad.kernels.backend import IMPORTING_PROCESS
@@ -23,7 +24,9 @@ from maskgrad.kernels.backend import IMPORTING_PROCESS
 # The types of a job's fields, besides `int`. The kernel sees pointers; `None` is the null pointer.
 Floats = Annotated[Any, "contiguous float32"]
 Indices = Annotated[Any, "contiguous int32"]
+Bytes = Annotated[Any, "contiguous uint8"]
 
+Fields = TypeVar("Fields", bound=tuple[Any, ...])
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -36,11 +39,23 @@ class Kernel:
         self.call = _Kernel(self.address)
 
 
-def launch(kernel: Kernel, plan: tuple[Any, ...], data: tuple[Any, ...], tasks: int) -> None:
-    """Run all `tasks` of a job, given as two named tuples of ints and tensors, and wait."""
-    job: tuple[Any, ...] = (0, *plan, *data)  # The task counter comes first.
-    words = [x if type(x) is int else 0 if x is None else x.data_ptr() for x in job]
-    header = array("q", words)
+class Plan(Generic[Fields]):
+    """A kernel with the part of its job that is the same for every call, encoded once."""
+
+    def __init__(self, kernel: Kernel, fields: Fields, tasks: int) -> None:
+        self.kernel, self.fields, self.tasks = kernel, fields, tasks
+        words = (field if isinstance(field, int) else _address(field) for field in fields)
+        self.header = array("q", [0, *words])  # The task counter comes first.
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def launch(plan: Plan[Any], data: tuple[Tensor | None, ...]) -> None:
+    """Run all tasks of `plan` on `data`, a named tuple of tensors, and wait for them."""
+    kernel, tasks = plan.kernel, plan.tasks
+    header = plan.header + array("q", map(_address, data))
     address = header.buffer_info()[0]
     threads = torch.get_num_threads()
     if tasks == 1 or threads == 1:
@@ -50,7 +65,7 @@ def launch(kernel: Kernel, plan: tuple[Any, ...], data: tuple[Any, ...], tasks: 
         # Always the whole team, since a smaller one makes OpenMP end threads and start them again.
         parallel(kernel.address, address, threads, 0)
     else:
-        _launch_portably(kernel, header, job, min(tasks, threads))
+        _launch_portably(kernel, header, (plan, data), min(tasks, threads))
 
 
 @functools.cache

@@ -12,10 +12,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from maskgrad.kernels.cpu.launcher import Floats, Indices
+from maskgrad.kernels.cpu.launcher import Bytes, Floats, Indices
 
 _FIELD_TYPES: dict[Any, Any] = {
     int: types.int64,
+    Bytes: types.CPointer(types.uint8),
     Floats: types.CPointer(types.float32),
     Indices: types.CPointer(types.int32),
 }

@@ -1,95 +1,150 @@
 """The back end's interface: allocates results and scratch, and launches the right kernel."""
 
+import functools
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from maskgrad.kernels.compressed import CompressedRows
+from maskgrad.kernels.cpu import bitmap, rules
 from maskgrad.kernels.cpu.host import host
-from maskgrad.kernels.cpu.launcher import Kernel, launch
-from maskgrad.kernels.cpu.scalar import Block, Rows, copy_kernel
-from maskgrad.kernels.cpu.schedule import choose_split, make_schedule
-from maskgrad.kernels.cpu.walk import PRODUCT, SAMPLED, TRANSPOSED, Operands, Schedule, walk_kernel
+from maskgrad.kernels.cpu.launcher import Plan, launch
+from maskgrad.kernels.cpu.schedule import make_schedule
+from maskgrad.kernels.cpu.walk import (
+    PRODUCT,
+    SAMPLED,
+    SCATTERED,
+    TRANSPOSED,
+    UNROLLED,
+    Operands,
+    Schedule,
+    walk_kernel,
+)
 
 _KEPT_SCRATCH_FLOATS = 8 << 20
-_KEPT_SCHEDULES = 256
+_KEPT_PLANS = 1024
 _per_thread = threading.local()
 
 
 def prefers_dense(matrix: CompressedRows, samples: int) -> bool:
-    return matrix.density > 0.5
+    return rules.should_go_dense(matrix, samples, host())
 
 
 def forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    product, _ = _walk(matrix, x, None, values, bias)
-    assert product is not None
-    return product
+    samples = x.shape[0]
+    if not rules.should_sweep(matrix, samples):
+        return _walk(matrix, samples, PRODUCT, x, None, values, bias)[0]
+    y = _empty(1, matrix.rows)
+    plan = _plan(_plan_sweep, matrix, bitmap.FORWARD, 0, matrix.rows)
+    launch(plan, bitmap.Arrays(values, x, bias, y))
+    return y
 
 
 def backward(
     matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
+    samples, mode = grad.shape[0], 0 if x is None else SAMPLED
+    if rules.should_sweep(matrix, samples):
+        return _sweep_backward(matrix, grad, x, values)
     if values is None:
-        assert x is not None
-        return _walk(matrix, x, grad, None, None)
-    return _walk(matrix.transposed, grad, x, values, None)
+        return _walk(matrix, samples, mode, x, grad, None)
+    if rules.should_scatter(matrix, samples, host()):
+        return _walk(matrix, samples, mode | SCATTERED, x, grad, values)
+    return _walk(matrix.transposed, samples, mode | PRODUCT | TRANSPOSED, grad, x, values)
 
 
 def expand(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
-    _copy(copy_kernel(True), matrix, values, first_row, block)
+    plan = _plan(_plan_sweep, matrix, bitmap.EXPAND, first_row, len(block))
+    launch(plan, bitmap.Arrays(values, block))
 
 
 def collect(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
-    _copy(copy_kernel(False), matrix, values, first_row, block)
+    plan = _plan(_plan_sweep, matrix, bitmap.COLLECT, first_row, len(block))
+    launch(plan, bitmap.Arrays(dense=block, grad_values=values))
 
 
-def _copy(
-    kernel: Kernel, matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor
-) -> None:
-    tasks = torch.get_num_threads()
-    plan = Rows(tasks, first_row, len(block), matrix.columns, matrix.starts, matrix.entry_columns)
-    launch(kernel, plan, Block(values, block), tasks)
+def _sweep_backward(
+    matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    mode = bitmap.INPUT_GRADIENT * (values is not None) | bitmap.VALUE_GRADIENT * (x is not None)
+    plan = _plan(_plan_sweep, matrix, mode, 0, matrix.rows)
+    grad_x = None if values is None else _empty(plan.tasks, matrix.columns).zero_()
+    grad_values = None if x is None else _empty(matrix.entries)
+    launch(plan, bitmap.Arrays(values, x, None, grad, grad_x, grad_values))
+    return _merge(grad_x, plan.tasks), grad_values
 
 
 def _walk(
     matrix: CompressedRows,
-    gathered: Tensor,
+    samples: int,
+    mode: int,
+    gathered: Tensor | None,
     paired: Tensor | None,
     values: Tensor | None,
-    bias: Tensor | None,
-) -> tuple[Tensor | None, Tensor | None]:
-    """The product if `values` is given, and the sampled product if `paired` is."""
-    mode = PRODUCT * (values is not None) + SAMPLED * (paired is not None)
-    mode += TRANSPOSED * (matrix.order is not None)
-    kernel, plan = _plan(matrix, gathered.shape[0], mode)
-    tasks = plan.groups * plan.ranges
-    product = None if values is None else gathered.new_empty(plan.samples, plan.rows)
-    sampled = None if paired is None else gathered.new_zeros(plan.groups * plan.entries)
-    scratch = _scratch(tasks * plan.task_floats)
-    launch(kernel, plan, Operands(gathered, paired, values, bias, product, sampled, scratch), tasks)
-    if sampled is not None and plan.groups > 1:
-        sampled = sampled.view(plan.groups, plan.entries).sum(0)
-    return product, sampled
+    bias: Tensor | None = None,
+) -> tuple[Any, Any]:
+    """The product and the sampled product, or None for one that `mode` leaves out."""
+    plan = _plan(_plan_walk, matrix, samples, mode)
+    groups, ranges = plan.fields.groups, plan.fields.ranges
+    product = sampled = None
+    if mode & PRODUCT:
+        product = _empty(samples, matrix.rows)
+    elif mode & SCATTERED:
+        product = _empty(ranges * samples, matrix.columns)
+    if mode & SAMPLED:
+        sampled = _empty(groups * matrix.entries)
+        if not mode & SCATTERED:
+            sampled.zero_()
+    scratch = _scratch(plan.tasks * plan.fields.task_floats)
+    launch(plan, Operands(gathered, paired, values, bias, product, sampled, scratch))
+    return _merge(product, ranges if mode & SCATTERED else 1), _merge(sampled, groups)
 
 
-def _plan(matrix: CompressedRows, samples: int, mode: int) -> tuple[Kernel, Schedule]:
-    plans = matrix.memo.setdefault("plans", {})
-    key = (samples, mode, torch.get_num_threads(), host())
+def _merge(stacked: Tensor | None, parts: int) -> Tensor | None:
+    """The sum of the tasks' partial results, always in the same order."""
+    if stacked is None or parts == 1:
+        return stacked
+    first, second, *others = stacked.chunk(parts)
+    return functools.reduce(Tensor.add_, others, first + second)
+
+
+def _plan(make: Callable[..., Plan[Any]], matrix: CompressedRows, *arguments: int) -> Plan[Any]:
+    """`make(matrix, threads, *arguments)`, remembered with the pattern."""
+    plans, threads = matrix.memo.setdefault("plans", {}), torch.get_num_threads()
+    key = (make, threads, arguments)
     if (plan := plans.get(key)) is None:
-        if len(plans) >= _KEPT_SCHEDULES:
+        if len(plans) >= _KEPT_PLANS:
             plans.clear()
-        split = choose_split(matrix, *key)
-        kernel = walk_kernel(split.tile, min(split.tile, host().lanes), mode)
-        plan = plans[key] = kernel, make_schedule(matrix, samples, mode, split, host())
+        plan = plans[key] = make(matrix, threads, *arguments)
     return plan
+
+
+def _plan_walk(matrix: CompressedRows, threads: int, samples: int, mode: int) -> Plan[Schedule]:
+    split = rules.choose_split(matrix, samples, mode, threads, host())
+    unrolled = UNROLLED if rules.should_unroll(split.tile, mode, host()) else 0
+    kernel = walk_kernel(split.tile, min(split.tile, host().lanes), mode | unrolled)
+    schedule = make_schedule(matrix, samples, mode, split, host())
+    return Plan(kernel, schedule, split.groups * split.ranges)
+
+
+def _plan_sweep(
+    matrix: CompressedRows, threads: int, mode: int, first_row: int, rows: int
+) -> Plan[bitmap.Sweep]:
+    tasks = rules.count_sweep_tasks(rows, matrix.columns, threads)
+    return Plan(bitmap.sweep_kernel(mode), bitmap.make_sweep(matrix, first_row, rows, tasks), tasks)
 
 
 def _scratch(floats: int) -> Tensor:
     """Memory for the calling thread's next kernel, kept because fresh pages are slow to touch."""
     scratch = getattr(_per_thread, "scratch", None)
     if scratch is None or scratch.shape[0] < floats:
-        scratch = torch.empty(floats, dtype=torch.float32, device="cpu")
+        scratch = _empty(floats)
         if floats <= _KEPT_SCRATCH_FLOATS:
             _per_thread.scratch = scratch
     return scratch
+
+
+_empty = functools.partial(torch.empty, dtype=torch.float32, device=torch.device("cpu"))

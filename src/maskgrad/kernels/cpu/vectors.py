@@ -28,11 +28,9 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
 
 
-def _emit_load(builder: Any, pointer: Any, offset: Any, lanes: int) -> Any:
+def _emit_load(builder: Any, pointer: Any, offset: Any, lanes: int, kind: Any = _FLOAT) -> Any:
     address = builder.gep(pointer, [offset])
-    return builder.load(
-        builder.bitcast(address, ir.VectorType(_FLOAT, lanes).as_pointer()), align=4
-    )
+    return builder.load(builder.bitcast(address, ir.VectorType(kind, lanes).as_pointer()), align=4)
 
 
 def _emit_store(builder: Any, pointer: Any, offset: Any, vector: Any) -> None:
@@ -114,6 +112,16 @@ def add(_: Any, left: Any, right: Any) -> Any:
 
 
 @_vector_intrinsic
+def multiply(_: Any, left: Any, right: Any) -> Any:
+    """`left * right`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fmul(*arguments)
+
+    return left(left, left), emit
+
+
+@_vector_intrinsic
 def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
     """`left * right + addend`, fused where the processor can."""
 
@@ -150,16 +158,56 @@ def total(_: Any, vector: Any) -> Any:
 
 @_vector_intrinsic
 def four_totals(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any:
-    """The `total` of four vectors as a tuple, in half the shuffles that four calls take."""
+    """A vector of each argument's `total`, in half the shuffles that four calls take."""
 
     def emit(context: Any, builder: Any, signature: Any, vectors: Any) -> Any:
-        low = builder.fadd(*_emit_interleave(builder, vectors[0], vectors[1], 1))
-        high = builder.fadd(*_emit_interleave(builder, vectors[2], vectors[3], 1))
-        sums = _emit_fold(builder, builder.fadd(*_emit_interleave(builder, low, high, 2)), 4)
-        scalars = [builder.extract_element(sums, _INT32(lane)) for lane in range(4)]
-        return context.make_tuple(builder, signature.return_type, scalars)
+        pairs = (vectors[:2], vectors[2:])
+        if first.lanes == 1:
+            low, high = (_emit_shuffle(builder, one, other, [0, 1]) for one, other in pairs)
+            return _emit_shuffle(builder, low, high, range(4))
+        low, high = (builder.fadd(*_emit_interleave(builder, a, b, 1)) for a, b in pairs)
+        return _emit_fold(builder, builder.fadd(*_emit_interleave(builder, low, high, 2)), 4)
 
-    return types.UniTuple(types.float32, 4)(first, first, first, first), emit
+    return Vector(4)(first, first, first, first), emit
+
+
+@_vector_intrinsic
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    """`vector[index]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.extract_element(*arguments)
+
+    return types.float32(vector, types.int64), emit
+
+
+@_vector_intrinsic
+def shuffle(_: Any, vector: Any, indices: Any) -> Any:
+    """`vector[indices[:lanes] % lanes]`, which LLVM makes one instruction where there is one."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        source, pointer = arguments
+        order = _emit_load(builder, pointer, _INT32(0), vector.lanes, _INT32)
+        order = builder.and_(order, order.type([vector.lanes - 1] * vector.lanes))
+        result = source.type(None)
+        for target in map(_INT32, range(vector.lanes)):
+            element = builder.extract_element(source, builder.extract_element(order, target))
+            result = builder.insert_element(result, element, target)
+        return result
+
+    return vector(vector, indices), emit
+
+
+@_vector_intrinsic
+def keep(_: Any, vector: Any, indices: Any) -> Any:
+    """`vector`, with zeros in the lanes whose index is negative."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        order = _emit_load(builder, arguments[1], _INT32(0), vector.lanes, _INT32)
+        is_absent = builder.icmp_signed("<", order, order.type(None))
+        return builder.select(is_absent, arguments[0].type(None), arguments[0])
+
+    return vector(vector, indices), emit
 
 
 @_vector_intrinsic

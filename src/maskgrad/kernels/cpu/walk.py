@@ -1,22 +1,25 @@
-"""The tiled kernel: one walk over a pattern's rows computes a product, a sampled product or both.
+"""The tiled kernel: one walk over a pattern's rows computes up to two of these at once.
 
-    product[sample, row] = bias[row] + sum(value * gathered[sample, column] over the row's entries)
-    sampled[entry]      += sum(paired[sample, row] * gathered[sample, column] over the samples)
+    PRODUCT    product[sample, row]    = bias[row] + sum(value * gathered[sample, column])
+    SAMPLED    sampled[entry]          = sum(paired[sample, row] * gathered[sample, column])
+    SCATTERED  product[sample, column] = sum(value * paired[sample, row])
 
-The forward pass is the product. The backward pass is both, over the transposed pattern, where one
-load of the output gradient serves the input gradient and the value gradient.
+The forward pass is the product. The backward pass is the product and the sampled product over the
+transposed pattern, where one load of the output gradient serves both. With few samples, fetching
+the values in transposed order would cost more than the arithmetic, so it scatters instead.
 """
 
 from typing import Any, NamedTuple
 
 from maskgrad.kernels.cpu.compiler import helper, inlined, kernel_family
 from maskgrad.kernels.cpu.launcher import Floats, Indices
-from maskgrad.kernels.cpu.pointers import advance, claim_task, is_given, read_job
+from maskgrad.kernels.cpu.pointers import advance, claim_task, is_given, prefetch, read_job
 from maskgrad.kernels.cpu.tiles import pack, unpack
 from maskgrad.kernels.cpu.vectors import (
     add,
     broadcast,
     four_totals,
+    lane,
     load,
     multiply_add,
     partial_dot,
@@ -25,7 +28,9 @@ from maskgrad.kernels.cpu.vectors import (
 )
 
 # Bits of a kernel's mode. A transposed walk finds each entry's value through `order`.
-PRODUCT, SAMPLED, TRANSPOSED = 1, 2, 4
+PRODUCT, SAMPLED, TRANSPOSED, SCATTERED, UNROLLED = 1, 2, 4, 8, 16
+
+LINE_FLOATS = 16
 
 
 class Schedule(NamedTuple):
@@ -53,8 +58,10 @@ class Operands(NamedTuple):
     paired: Floats
     values: Floats
     bias: Floats
+    # No two tasks add to one element: each range scatters into a matrix of its own, and each
+    # group has its own row of sampled products, which starts as zeros unless it scatters.
     product: Floats
-    sampled: Floats  # A row of zeros for each group, so that no two tasks add to one element.
+    sampled: Floats
     scratch: Floats
 
 
@@ -74,47 +81,67 @@ def walk_kernel(tile: int, lanes: int, mode: int) -> Any:
     return walk
 
 
+class _Buffers(NamedTuple):
+    """Where one task works, for one block of columns and one chunk of rows."""
+
+    gathered: Any
+    scattered: Any
+    paired: Any
+    sums: Any
+    sampled: Any
+
+
 @inlined
 def _walk_tile(
     plan: Schedule, data: Operands, task: int, sample: int, tile: int, lanes: int, mode: int
 ) -> None:
+    group, part = task // plan.ranges, task % plan.ranges
     samples = min(plan.samples - sample, tile)
-    first_row = plan.range_starts[task % plan.ranges]
-    end_row = plan.range_starts[task % plan.ranges + 1]
-    sampled = advance(data.sampled, task // plan.ranges * plan.entries)
-    packed = advance(data.scratch, task * plan.task_floats)
+    first_row, end_row = plan.range_starts[part], plan.range_starts[part + 1]
+    gathered = advance(data.scratch, task * plan.task_floats)
+    scattered = advance(gathered, plan.block_columns * tile if mode & SCATTERED else 0)
     for block in range(plan.blocks):
         column = block * plan.block_columns
         width = min(plan.columns - column, plan.block_columns)
-        source = advance(data.gathered, sample * plan.columns + column)
-        pack(source, plan.columns, samples, width, packed, tile, lanes)
-        gathered = advance(packed, -column * tile)
+        corner = sample * plan.columns + column
+        if mode & (PRODUCT | SAMPLED):
+            pack(
+                advance(data.gathered, corner), plan.columns, samples, width, gathered, tile, lanes
+            )
+        if mode & SCATTERED:
+            for index in range(width * tile):
+                scattered[index] = 0.0
         for row in range(first_row, end_row, plan.chunk_rows):
             rows = min(end_row - row, plan.chunk_rows)
             held = plan.block_columns + (row - first_row if plan.blocks > 1 else 0)
-            sums = advance(packed, held * tile)
-            paired = advance(sums, plan.held_rows * tile) if mode & PRODUCT else sums
-            corner = sample * plan.rows + row
-            if mode & SAMPLED and block == 0:
-                pack(advance(data.paired, corner), plan.rows, samples, rows, paired, tile, lanes)
-            _walk_rows(
-                plan, data, row, rows, block, gathered, paired, sums, sampled, tile, lanes, mode
+            sums = advance(scattered, held * tile)
+            paired = advance(sums, plan.held_rows * tile if mode & PRODUCT else 0)
+            start = sample * plan.rows + row
+            if mode & (SAMPLED | SCATTERED) and block == 0:
+                pack(advance(data.paired, start), plan.rows, samples, rows, paired, tile, lanes)
+            buffers = _Buffers(
+                advance(gathered, -column * tile),
+                advance(scattered, -column * tile),
+                paired,
+                sums,
+                advance(data.sampled, group * plan.entries),
             )
+            _walk_rows(plan, data, buffers, row, rows, block, tile, lanes, mode)
             if mode & PRODUCT and block == plan.blocks - 1:
-                unpack(advance(data.product, corner), plan.rows, samples, rows, sums, tile, lanes)
+                unpack(advance(data.product, start), plan.rows, samples, rows, sums, tile, lanes)
+        if mode & SCATTERED:
+            target = advance(data.product, part * plan.samples * plan.columns + corner)
+            unpack(target, plan.columns, samples, width, scattered, tile, lanes)
 
 
 @helper
 def _walk_rows(
     plan: Schedule,
     data: Operands,
+    buffers: _Buffers,
     first_row: int,
     rows: int,
     block: int,
-    gathered: Any,
-    paired: Any,
-    sums: Any,
-    sampled: Any,
     tile: int,
     lanes: int,
     mode: int,
@@ -123,61 +150,91 @@ def _walk_rows(
     zeros = broadcast(0.0, tile)
     # Narrow tiles need a second sum, or each multiply-add would wait for the one before.
     is_narrow = tile <= 2 * lanes
+    # Beside the columns, one more array is read or written in the order of the entries.
+    stream = data.values if mode & (PRODUCT | SCATTERED) else buffers.sampled
     for row in range(rows):
         segment = (first_row + row) * plan.blocks + block
-        entry, end = plan.segment_starts[segment] + 0, plan.segment_starts[segment + 1] + 0
-        own = load(paired, row * tile, tile) if mode & SAMPLED else zeros
+        entry, end = plan.segment_starts[segment] + 0, plan.segment_starts[segment + 1]
+        # The processor cannot foresee the jump from one row's segment to the next.
+        ahead = plan.segment_starts[min(segment + 2 * plan.blocks, plan.rows * plan.blocks)] - entry
+        own = load(buffers.paired, row * tile, tile) if mode & (SAMPLED | SCATTERED) else zeros
         result = other = zeros
         if mode & PRODUCT and block > 0:
-            result = load(sums, row * tile, tile)
+            result = load(buffers.sums, row * tile, tile)
         elif is_given(data.bias):
             result = broadcast(data.bias[first_row + row], tile)
-        while entry + 4 <= end:
-            at0, result, dot0 = _visit(plan, data, entry, gathered, own, result, tile, lanes, mode)
-            at1, result, dot1 = _visit(
-                plan, data, entry + 1, gathered, own, result, tile, lanes, mode
-            )
+        while mode & UNROLLED and entry + 4 <= end:
+            _prefetch_entry(plan, stream, entry + ahead, mode)
+            result, dot0 = _visit(plan, data, buffers, entry, own, result, tile, lanes, mode)
+            result, dot1 = _visit(plan, data, buffers, entry + 1, own, result, tile, lanes, mode)
             if is_narrow:
                 result, other = other, result
-            at2, result, dot2 = _visit(
-                plan, data, entry + 2, gathered, own, result, tile, lanes, mode
-            )
-            at3, result, dot3 = _visit(
-                plan, data, entry + 3, gathered, own, result, tile, lanes, mode
-            )
+            result, dot2 = _visit(plan, data, buffers, entry + 2, own, result, tile, lanes, mode)
+            result, dot3 = _visit(plan, data, buffers, entry + 3, own, result, tile, lanes, mode)
             if is_narrow:
                 result, other = other, result
-            if mode & SAMPLED:
-                dots = four_totals(dot0, dot1, dot2, dot3)
-                sampled[at0] += dots[0]
-                sampled[at1] += dots[1]
-                sampled[at2] += dots[2]
-                sampled[at3] += dots[3]
+            dots = four_totals(dot0, dot1, dot2, dot3)
+            if mode & TRANSPOSED:
+                for index in range(4):
+                    _add_sample(plan, buffers, entry + index, lane(dots, index), mode)
+            elif mode & SCATTERED and mode & SAMPLED:
+                store(buffers.sampled, entry, dots)
+            elif mode & SAMPLED:
+                store(buffers.sampled, entry, add(load(buffers.sampled, entry, 4), dots))
             entry += 4
         while entry < end:
-            at0, result, dot0 = _visit(plan, data, entry, gathered, own, result, tile, lanes, mode)
-            if mode & SAMPLED:
-                sampled[at0] += total(dot0)
+            _prefetch_entry(plan, stream, entry + ahead, mode)
+            result, dot = _visit(plan, data, buffers, entry, own, result, tile, lanes, mode)
+            _add_sample(plan, buffers, entry, total(dot), mode)
             entry += 1
         if mode & PRODUCT:
-            store(sums, row * tile, add(result, other) if is_narrow else result)
+            store(buffers.sums, row * tile, add(result, other) if is_narrow else result)
 
 
 @inlined
 def _visit(
     plan: Schedule,
     data: Operands,
+    buffers: _Buffers,
     entry: int,
-    gathered: Any,
     own: Any,
     result: Any,
     tile: int,
     lanes: int,
     mode: int,
 ) -> Any:
-    """One entry's place among the values, the row's sum with it, and its unsummed dot product."""
-    at = plan.order[entry] if mode & TRANSPOSED else entry
-    column = load(gathered, plan.entry_columns[entry] * tile, tile)
+    """The row's sum with this entry added, and the entry's dot product, not yet summed."""
+    place = plan.order[entry] if mode & TRANSPOSED else entry
+    offset = plan.entry_columns[entry] * tile
+    column = load(buffers.gathered, offset, tile)
+    if mode & TRANSPOSED:
+        # Later rows of the transposed pattern will ask for the values that follow this one.
+        prefetch(data.values, place + LINE_FLOATS)
+        if mode & SAMPLED:
+            prefetch(buffers.sampled, place + LINE_FLOATS)
     if mode & PRODUCT:
-        result = multiply_add(broadcast(data.values[at], tile), column, result)
-    return at, result, partial_dot(own, column, lanes)
+        result = multiply_add(broadcast(data.values[place], tile), column, result)
+    if mode & SCATTERED:
+        so_far = load(buffers.scattered, offset, tile)
+        store(
+            buffers.scattered,
+            offset,
+            multiply_add(broadcast(data.values[place], tile), own, so_far),
+        )
+    return result, partial_dot(own, column, lanes)
+
+
+@inlined
+def _add_sample(plan: Schedule, buffers: _Buffers, entry: int, dot: float, mode: int) -> None:
+    if mode & SAMPLED:
+        place = plan.order[entry] if mode & TRANSPOSED else entry
+        buffers.sampled[place] = dot if mode & SCATTERED else buffers.sampled[place] + dot
+
+
+@inlined
+def _prefetch_entry(plan: Schedule, stream: Any, entry: int, mode: int) -> None:
+    prefetch(plan.entry_columns, entry)
+    if mode & TRANSPOSED:
+        prefetch(plan.order, entry)
+    else:
+        prefetch(stream, entry)

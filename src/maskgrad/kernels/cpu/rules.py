@@ -1,0 +1,99 @@
+"""Chooses the kernel, the tile and the split between threads.
+
+Each choice follows from the pattern, the batch, the thread count and the processor, never from a
+timing, so that a run can be repeated to the bit.
+"""
+
+from maskgrad.kernels.compressed import CompressedRows
+from maskgrad.kernels.cpu.host import Host
+from maskgrad.kernels.cpu.schedule import PACK_COST, Split, divide_up, row_tiles
+from maskgrad.kernels.cpu.walk import LINE_FLOATS, SAMPLED, SCATTERED, TRANSPOSED
+
+_SWEEP_DENSITY = 0.4
+_CROSSOVER_DENSITY = 0.42  # With many samples, against a BLAS that uses the same registers.
+# What does not grow with the batch, as a number of samples.
+_SPARSE_OVERHEAD, _DENSE_OVERHEAD = 8, 40
+
+_TILES = (1, 4, 8, 16, 32, 64, 128)
+_MAX_PACKED_BYTES = 8 << 20
+
+# Costs, in units of one vector load.
+_ENTRY_COST = 1.5  # Of reading an entry's index and value, once for each tile.
+_SUM_COST = 2.5  # Of summing an entry's dot product across lanes, once for each tile.
+_ROW_COST = 20  # Of the mispredicted branches at the end of a row.
+_MERGE_COST = 1.0  # For each entry of each further group's sampled product.
+_SHARING_COST = 30  # Of a cache line that two threads write to.
+_LAUNCH_COST = 10_000  # Of waking the other threads.
+
+
+def should_go_dense(matrix: CompressedRows, samples: int, host: Host) -> bool:
+    """Whether expanding the values and calling BLAS would beat the sparse kernels."""
+    if matrix.density == 1:
+        return True
+    # Both costs are for one element, relative to dense arithmetic with many samples.
+    sparse = matrix.density * (samples + _SPARSE_OVERHEAD) * host.blas_lanes / host.lanes
+    return samples > 1 and sparse > _CROSSOVER_DENSITY * (samples + _DENSE_OVERHEAD)
+
+
+def should_sweep(matrix: CompressedRows, samples: int) -> bool:
+    """Whether the bitmap kernel would beat the tiled one."""
+    return samples == 1 and matrix.density > _SWEEP_DENSITY
+
+
+def should_scatter(matrix: CompressedRows, samples: int, host: Host) -> bool:
+    """Whether the input gradient should scatter, which only a batch of one tile can."""
+    return samples <= min(2 * host.lanes, _widest_tile(matrix, SCATTERED, host))
+
+
+def should_unroll(tile: int, mode: int, host: Host) -> bool:
+    """LLVM spills registers when it interleaves four entries of the widest fused tile."""
+    return row_tiles(mode) == 1 or 4 * tile < host.lanes * host.registers
+
+
+def count_sweep_tasks(rows: int, columns: int, threads: int) -> int:
+    return min(threads, rows) if rows * columns // 8 > 2 * _LAUNCH_COST else 1
+
+
+def choose_split(
+    matrix: CompressedRows, samples: int, mode: int, threads: int, host: Host
+) -> Split:
+    """The tile, and the grid of tasks, that would keep the busiest thread busy for least long."""
+
+    def cost(split: Split) -> float:
+        vectors = max(split.tile // host.lanes, 1)
+        per_entry = vectors + _ENTRY_COST + (_SUM_COST if mode & SAMPLED else 0)
+        per_row = vectors * PACK_COST * row_tiles(mode) + _ROW_COST
+        # Each range of rows packs all the columns for itself.
+        per_tile: float = matrix.columns * vectors * PACK_COST * (3 if mode & SCATTERED else 1)
+        per_tile += (matrix.entries * per_entry + matrix.rows * per_row) / split.ranges
+        if mode & TRANSPOSED and mode & SAMPLED and split.ranges > 1:
+            # Neighbouring ranges meet in every row of the value gradient.
+            per_tile += min(matrix.columns, matrix.entries / LINE_FLOATS) * _SHARING_COST
+        merge = matrix.entries * (split.groups - 1) * _MERGE_COST if mode & SAMPLED else 0
+        launch = _LAUNCH_COST if split.groups * split.ranges > 1 else 0
+        return divide_up(divide_up(samples, split.tile), split.groups) * per_tile + merge + launch
+
+    # More ranges than this would mostly repeat the packing, each in scratch of its own.
+    most_ranges = min(max(matrix.entries // matrix.columns, 2), matrix.rows)
+    splits = [
+        Split(tile, groups, ranges)
+        for tile in _tiles(matrix, samples, mode, host)
+        for groups in range(1, min(threads, divide_up(samples, tile)) + 1)
+        for ranges in (1, min(threads // groups, most_ranges))
+    ]
+    return min(splits, key=cost)
+
+
+def _tiles(matrix: CompressedRows, samples: int, mode: int, host: Host) -> list[int]:
+    """Few widths, since each costs a compilation, which a varying batch size must not repeat."""
+    narrowest = samples if mode & SCATTERED else min(samples, host.lanes)
+    widest = _widest_tile(matrix, mode, host)
+    return [tile for tile in _TILES if narrowest <= tile <= widest]
+
+
+def _widest_tile(matrix: CompressedRows, mode: int, host: Host) -> int:
+    # A row's sums and its paired samples stay in registers, and leave half of them free.
+    vectors = min(host.registers // 2 // row_tiles(mode), 8)
+    fitting = _MAX_PACKED_BYTES // (4 * matrix.columns)
+    limit = min(vectors * host.lanes, max(fitting, LINE_FLOATS))
+    return max(tile for tile in _TILES if tile <= limit)

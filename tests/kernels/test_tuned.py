@@ -1,0 +1,222 @@
+"""The Numba back end's schedules, launchers and start-up."""
+
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import maskgrad
+from maskgrad.kernels import linear
+from maskgrad.kernels.compressed import compress
+from maskgrad.kernels.cpu import launcher, rules, schedule, tuned
+from maskgrad.kernels.cpu.host import Host, host
+from maskgrad.kernels.cpu.walk import PRODUCT, SAMPLED, SCATTERED, TRANSPOSED
+from tests.kernels.oracle import check, make_problem, sparse_results
+
+HOSTS = [Host(16, 32, 1 << 20, 16), Host(8, 16, 512 << 10, 8), Host(4, 32, 2 << 20, 4)]
+needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+
+
+@pytest.fixture(params=["openmp", "portable"])
+def any_launcher(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setattr(launcher, "find_openmp", lambda: None)
+    elif launcher.find_openmp() is None:
+        pytest.skip("torch has no GNU OpenMP here")
+    torch.set_num_threads(2)
+
+
+def large_problem(seed=0):
+    return make_problem(700, 500, 128, 0.1, seed=seed)
+
+
+def same_bits(first, second):
+    return all(a.equal(b) for a, b in zip(first, second, strict=True))
+
+
+def matrix_of(pattern):
+    return compress(pattern.positions, *pattern.shape, torch.device("cpu"))
+
+
+@given(
+    st.integers(1, 400),
+    st.integers(1, 400),
+    st.sampled_from([1, 3, 16, 17, 61, 129, 300]),
+    st.integers(1, 7),
+    st.booleans(),
+    st.tuples(st.booleans(), st.booleans(), st.just(True)),
+)
+def test_every_split_and_block_size_matches_float64(rows, columns, batch, threads, skewed, needs):
+    """Small caches and free threads make small problems take the paths of large ones."""
+    density = 0.9 ** torch.arange(rows)[:, None] if skewed else 0.2
+    scratch = []
+
+    def guarded_scratch(floats):
+        scratch.append(torch.full((floats + 512,), torch.nan))
+        return scratch[-1][256:-256]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuned, "host", lambda: host()._replace(cache_bytes=8 << 10))
+        patch.setattr(tuned, "_scratch", guarded_scratch)
+        patch.setattr(rules, "_LAUNCH_COST", 0)
+        patch.setattr(schedule, "_MIN_SEGMENT", 2)
+        patch.setattr(schedule, "_CHUNK_BYTES", 8 << 10)
+        torch.set_num_threads(threads)
+        check(make_problem(rows, columns, batch, density), needs)
+    assert all(memory[:256].isnan().all() and memory[-256:].isnan().all() for memory in scratch)
+
+
+@pytest.mark.usefixtures("any_launcher")
+@pytest.mark.parametrize(("batch", "density"), [(1, 0.1), (1, 0.7), (16, 0.1), (256, 0.1)])
+def test_the_same_thread_count_gives_the_same_bits(batch, density):
+    torch.set_num_threads(3)
+    problem = make_problem(700, 500, batch, density)
+    check(problem)
+    first = sparse_results(problem)
+    assert all(same_bits(first, sparse_results(problem)) for _ in range(5))
+    assert same_bits(first, sparse_results(make_problem(700, 500, batch, density)))
+
+
+@pytest.mark.usefixtures("any_launcher")
+def test_several_python_threads_at_once():
+    problem = large_problem()
+    problems = [problem._replace(x=torch.randn_like(problem.x)) for _ in range(4)] * 5
+    with ThreadPoolExecutor(4, initializer=torch.set_num_threads, initargs=(2,)) as pool:
+        results = list(pool.map(sparse_results, problems))
+    assert all(map(same_bits, results, map(sparse_results, problems)))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_obeys_the_thread_count_and_leaves_it_alone(threads, monkeypatch):
+    teams = []
+
+    def parallel(kernel, header, team, flags):
+        teams.append(team)
+        launcher._Kernel(kernel)(header)
+
+    monkeypatch.setattr(launcher, "find_openmp", lambda: parallel)
+    torch.set_num_threads(threads)
+    check(large_problem())
+    assert teams == ([] if threads == 1 else [3, 3]) and torch.get_num_threads() == threads
+
+
+def test_the_portable_launcher_runs_its_helpers_side_by_side():
+    meeting = threading.Barrier(2, timeout=30)
+
+    class Meeting:
+        address = launcher.ctypes.cast(
+            callback := launcher._Kernel(lambda _: arrived.append(meeting.wait())),
+            launcher.ctypes.c_void_p,
+        ).value
+
+    arrived = []
+    launcher._launch_portably(launcher.Kernel(Meeting), launcher.array("q", [0]), None, 2)
+    assert sorted(arrived) == [0, 1]
+
+
+@needs_fork
+@pytest.mark.usefixtures("any_launcher")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_forked_workers_after_the_parent_has_used_its_threads():
+    problem = large_problem()
+
+    def product(_=None):
+        return linear(problem.x, problem.values, problem.pattern)
+
+    expected = product()
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    for y in DataLoader(range(2), collate_fn=product, **options):
+        torch.testing.assert_close(y, expected)
+
+    # Unlike a DataLoader's worker, a plain child keeps its parent's thread count.
+    def compare():
+        os._exit(0 if (product().numpy() == expected.numpy()).all() else 1)
+
+    child = multiprocessing.get_context("fork").Process(target=compare, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_threads_get_equal_work_on_a_skewed_pattern():
+    density = 1 / torch.arange(1, 2001)[:, None].sqrt()
+    matrix = matrix_of(make_problem(2000, 3000, 1, density).pattern)
+    plan = schedule.make_schedule(matrix, 16, PRODUCT, schedule.Split(16, 1, 4), HOSTS[0])
+    shares = matrix.starts[plan.range_starts].diff() / matrix.entries
+    assert plan.range_starts[1] < 250 and (shares - 0.25).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("machine", HOSTS)
+def test_rules_follow_the_registers_the_batch_and_the_density(machine):
+    sparse, filled = (matrix_of(make_problem(512, 512, 1, d).pattern) for d in (0.05, 0.8))
+    for mode, tiles in ((PRODUCT, 1), (PRODUCT | SAMPLED | TRANSPOSED, 2)):
+        split = rules.choose_split(sparse, 4096, mode, 8, machine)
+        assert tiles * split.tile <= machine.lanes * machine.registers // 2
+        assert split.groups * split.ranges == 8
+    for samples in range(1, 70):
+        if rules.should_scatter(sparse, samples, machine):
+            assert rules.choose_split(sparse, samples, SCATTERED, 8, machine).tile >= samples
+    assert rules.should_go_dense(filled, 512, machine)
+    assert not rules.should_go_dense(sparse, 512, machine)
+    assert not rules.should_go_dense(filled, 2, machine)
+
+
+def run_python(code, **environment):
+    root = Path(__file__).parents[2]
+    paths = [environment.pop("PYTHONPATH", str(Path(maskgrad.__file__).parents[1])), str(root)]
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("NUMBA")}
+    environment = inherited | environment | {"PYTHONPATH": os.pathsep.join(paths)}
+    prelude = "from tests.kernels.oracle import check, make_problem\n"
+    command = [sys.executable, "-W", "error", "-c", prelude + code]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+FORWARD_ONCE = """
+import sys
+assert "numba" not in sys.modules
+check(make_problem(9, 9, 4, 0.3), (False, False, False))
+assert "torch._dynamo" not in sys.modules
+from maskgrad.kernels.cpu.walk import PRODUCT, UNROLLED, walk_kernel
+print(walk_kernel(4, 4, PRODUCT | UNROLLED).compiled.cache_hits)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the user's cache through XDG")
+def test_an_install_that_cannot_be_written_to_caches_elsewhere_or_not_at_all(tmp_path):
+    # A file in the place of each folder stops root too, which permissions would not.
+    package = Path(maskgrad.__file__).parent
+    shutil.copytree(package, tmp_path / "maskgrad", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "maskgrad/kernels/cpu/__pycache__").touch()
+    (tmp_path / "blocked").touch()
+
+    def cache_hits(folder):
+        cache = str(tmp_path / folder)
+        return run_python(FORWARD_ONCE, PYTHONPATH=str(tmp_path), XDG_CACHE_HOME=cache)
+
+    assert [cache_hits(folder) for folder in ("blocked", "user", "user")] == [["0"], ["0"], ["1"]]
+
+
+@pytest.mark.skipif(host().lanes < 16, reason="the other tests run on these registers")
+@pytest.mark.parametrize(
+    ("name", "features", "lanes"), [("haswell", "+avx,+avx2,+fma", "8"), ("generic", "", "4")]
+)
+def test_narrower_registers(name, features, lanes):
+    code = """
+from maskgrad.kernels.cpu.host import host
+check(make_problem(300, 203, 125, 0.1))
+check(make_problem(300, 203, 1, 0.7))
+print(host().lanes)
+"""
+    assert run_python(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features) == [lanes]

@@ -8,3 +8,4 @@ from maskgrad.diagnostics import *
 from maskgrad.gating import *
 from maskgrad.layers import *
 from maskgrad.losses import *
+from maskgrad.pruning import *

@@ -1,0 +1,25 @@
+"""Checks of the numbers that selection and schedules take."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from maskgrad.errors import MaskError
+
+
+def checked_fraction(given: Any, name: str) -> float:
+    if isinstance(given, bool) or not (isinstance(given, Real) and 0 <= float(given) <= 1):
+        raise MaskError(f"{name}: got {given!r}, expected a fraction from 0 to 1, such as 0.9.")
+    return float(given)
+
+
+def checked_int(given: Any, name: str, least: int) -> int:
+    if isinstance(given, bool) or not (isinstance(given, Integral) and int(given) >= least):
+        raise MaskError(f"{name}: got {given!r}, expected an int of at least {least}.")
+    return int(given)
+
+
+def checked_scale(given: Any, name: str) -> float:
+    if not (isinstance(given, Real) and 0 <= float(given) < math.inf):
+        raise MaskError(f"{name}: got {given!r}, expected a finite number that is not negative.")
+    return float(given)

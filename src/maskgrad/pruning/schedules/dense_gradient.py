@@ -1,0 +1,170 @@
+"""The gradient that absent and pruned weights would get, collected during one training step."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad import _torch, _torch_pruning
+from maskgrad.core.slots import Slot
+from maskgrad.pruning import ranks
+from maskgrad.pruning.scores.scoring import precise
+
+# A tile has about as many elements as the layer has connections, within these bounds.
+_SMALLEST_TILE, _LARGEST_TILE = 2**14, 2**22
+
+
+class Collector:
+    """Holds what the backward passes between `start` and `stop` tell about one weight."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+
+    def start(self, slot: Slot) -> None:
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        """Stop collecting, and forget."""
+        self.tensors = []
+
+    def close(self) -> None:
+        """Leave no hook behind. `start` may still follow."""
+        self.stop()
+
+    def tiles(self, slot: Slot, group: Any) -> Iterator[Tensor]:
+        """Consecutive flat pieces of the gradient, summed over the passes and the ranks."""
+        raise NotImplementedError
+
+    def is_finite(self) -> bool:
+        return all(bool(tensor.isfinite().all()) for tensor in self.tensors)
+
+
+class MaskedCollector(Collector):
+    """For a dense parameter: sums its gradients before they are masked."""
+
+    # Spares the warning that hooks are not saved.
+    __torch_unserializable__ = True
+    _handle: Any = None
+
+    def start(self, slot: Slot) -> None:
+        if slot.parameter.requires_grad:
+            self._handle = _torch_pruning.register_first_gradient_hook(slot.parameter, self)
+
+    def stop(self) -> None:
+        super().stop()
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None
+
+    @_torch.never_compiled
+    def __call__(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            if not self.tensors:
+                self.tensors = [_zeros(gradient.shape, gradient)]
+            self.tensors[0] += gradient.detach()
+
+    def tiles(self, slot: Slot, group: Any) -> Iterator[Tensor]:
+        total = self.tensors[0] if self.tensors else _zeros(slot.shape, slot.parameter)
+        yield ranks.summed(total, group).flatten()
+
+
+class SparseCollector(Collector):
+    """For a `SparseLinear`: keeps its inputs and output gradients, whose product is the gradient.
+
+    It is a forward hook that stays between updates, because compiled code does not notice a new
+    one. Pickles name this class, and a copy of the model gets an idle one.
+    """
+
+    def __init__(self, layer: nn.Module | None = None) -> None:
+        super().__init__()
+        self.is_on = False
+        self.key = next(_keys)
+        _collectors[self.key] = self
+        self._handle: Any = None
+        if layer is not None:
+            self._attach(layer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseCollector, ()
+
+    def start(self, slot: Slot) -> None:
+        if self._handle is None:
+            self._attach(slot.owners[0][0])
+        self.is_on = True
+
+    def stop(self) -> None:
+        super().stop()
+        self.is_on = False
+
+    def close(self) -> None:
+        super().close()
+        if self._handle is not None:
+            self._handle.remove()
+            self._handle = None
+
+    def __call__(self, _: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Any:
+        if self.is_on and output.requires_grad:
+            inputs = arguments[0] if arguments else keywords["input"]
+            return _Tap.apply(output, inputs.detach(), self.key)
+        return None
+
+    def tiles(self, slot: Slot, group: Any) -> Iterator[Tensor]:
+        rows, columns = slot.shape
+        dtype = precise(slot.parameter.dtype)
+        inputs = [x.reshape(-1, columns).to(dtype).conj() for x in self.tensors[::2]]
+        gradients = [g.reshape(-1, rows).to(dtype) for g in self.tensors[1::2]]
+        area = min(max(slot.parameter.numel(), _SMALLEST_TILE), _LARGEST_TILE)
+        height = max(area // columns, 1)
+        for top in range(0, rows, height):
+            tile = _zeros((min(height, rows - top), columns), slot.parameter)
+            for x, gradient in zip(inputs, gradients, strict=True):
+                tile.addmm_(gradient[:, top : top + height].T, x)
+            yield ranks.summed(tile, group).flatten()
+
+    def _attach(self, layer: nn.Module) -> None:
+        _torch.make_compiled_code_notice_hooks(layer)
+        self._handle = layer.register_forward_hook(self, prepend=True, with_kwargs=True)
+
+
+def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    return torch.zeros(shape, dtype=precise(like.dtype), device=like.device)
+
+
+_keys = itertools.count()
+_collectors: "weakref.WeakValueDictionary[int, SparseCollector]" = weakref.WeakValueDictionary()
+
+
+def _collect(gradient: Tensor, inputs: Tensor, key: int) -> Tensor:
+    collector = _collectors.get(key)
+    if collector is not None and collector.is_on:
+        # Copies, since a compiled graph reuses its buffers and a loader may reuse the batch's.
+        collector.tensors += [inputs.detach().clone(), gradient.detach().clone()]
+    return gradient.clone()
+
+
+# An operator, because that is the one way to have a side effect in a compiled backward pass.
+_library = torch.library.Library("maskgrad", "FRAGMENT")
+_library.define("collect_gradient(Tensor gradient, Tensor inputs, SymInt key) -> Tensor")
+_library.impl("collect_gradient", _collect, "CompositeExplicitAutograd")
+_library.impl("collect_gradient", lambda gradient, *_: torch.empty_like(gradient), "Meta")
+
+
+class _Tap(torch.autograd.Function):
+    """Passes a layer's output on, and its gradient back through `_collect`."""
+
+    @staticmethod
+    def forward(context: Any, output: Tensor, inputs: Tensor, key: int) -> Tensor:
+        context.save_for_backward(inputs)
+        context.key = key
+        return output.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (inputs,) = context.saved_tensors
+        # A backward pass that builds a graph is a penalty's, and a part of the forward pass.
+        if not torch.is_grad_enabled():
+            gradient = torch.ops.maskgrad.collect_gradient(gradient, inputs, context.key)
+        return gradient, None, None

@@ -1,0 +1,299 @@
+"""Sparse training: every so often, the smallest weights give way to as many new ones."""
+
+import math
+import weakref
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from maskgrad.core.changes import Change, apply_changes, state_of
+from maskgrad.core.distributed import is_sharded
+from maskgrad.core.optimizer_state import parameters_of
+from maskgrad.core.slots import Slot
+from maskgrad.core.stages import stages_of
+from maskgrad.errors import MaskError, warn
+from maskgrad.kernels import Pattern
+from maskgrad.layers import SparseLinear
+from maskgrad.pruning import ranks, scores
+from maskgrad.pruning.arguments import checked_fraction, checked_int, checked_scale
+from maskgrad.pruning.schedules.base import Schedule, select_sparing_frozen, sparse_layer
+from maskgrad.pruning.schedules.dense_gradient import Collector, MaskedCollector, SparseCollector
+from maskgrad.pruning.schedules.wiring import Wiring, largest_free, random_free
+from maskgrad.pruning.scores.scoring import Params
+
+# How far `sparsity=` may be from that of sparse layers, whose patterns are often drawn at random.
+_SPARSITY_TOLERANCE = 0.01
+
+
+class _Dynamic(Schedule):
+    """What SET and RigL share: all but how many connections move, and where they go."""
+
+    _SAVED: tuple[str, ...] = ("steps", "seed")
+    optimizer: Optimizer
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        sparsity: float | None,
+        every: int,
+        fraction: float,
+        scope: str,
+        seed: int | None,
+        params: Params,
+        process_group: Any,
+    ) -> None:
+        self.every = checked_int(every, "every", 1)
+        self.fraction = checked_fraction(fraction, "fraction")
+        if optimizer is None:
+            raise MaskError("optimizer: got None, expected the one whose state follows the masks.")
+        super().__init__(model, optimizer, params, process_group)
+        seed = int(torch.randint(2**31, ())) if seed is None else checked_int(seed, "seed", 0)
+        drawn = torch.tensor(seed % 2**63, device=self._device)
+        self.seed = int(ranks.from_first_rank(drawn, self._group))
+        self._begin(self._first_masks(sparsity, scope))
+
+    @abstractmethod
+    def _grow(self, wiring: Wiring, taken: Tensor, count: int, generator: Any) -> Tensor:
+        """`count` positions that are not `taken`."""
+
+    def _check(self, slot: Slot) -> None:
+        super()._check(slot)
+        layer, parameter = sparse_layer(slot), slot.parameter
+        if layer and "values" in stages_of(layer):
+            problem = "is gated, and a gate cannot follow the rewiring. Call mg.remove_gates first"
+        elif layer and len(slot.owners) > 1:
+            problem = "is shared by several sparse layers, which have a pattern each. Untie it"
+        elif parameter.requires_grad and all(
+            parameter is not held for held in parameters_of(self.optimizer)
+        ):
+            problem = "is not in the optimizer, whose state has to follow the masks. Add it"
+        else:
+            return
+        raise MaskError(f"{slot.name}: {problem}, or leave it out with params=.")
+
+    def _generator(self, step: int) -> torch.Generator:
+        """One for each step, so that every rank and every resumed run draws the same."""
+        return torch.Generator().manual_seed(hash((self.seed, step)) % 2**63)
+
+    def _first_masks(self, sparsity: float | None, scope: str) -> dict[str, Tensor]:
+        dense = [slot for slot in self._slots() if not sparse_layer(slot)]
+        if sparsity is None:
+            if self.density == 1:
+                raise MaskError(
+                    "sparsity: got None, which starts from the current masks, but no weight is "
+                    "pruned or absent. Pass the fraction to remove, such as sparsity=0.9."
+                )
+            return {}
+        sparsity = checked_fraction(sparsity, "sparsity")
+        if not dense:
+            if abs(1 - self.density - sparsity) > _SPARSITY_TOLERANCE:
+                raise MaskError(
+                    f"sparsity: got {sparsity}, but the sparse layers have {1 - self.density:.4f} "
+                    "and keep their numbers of connections. Leave sparsity out."
+                )
+            return {}
+        names, generator = [slot.name for slot in dense], self._generator(0)
+        drawn = scores.random(self.model, names, generator=generator, process_group=self._group)
+        return select_sparing_frozen(dense, drawn, sparsity, scope=scope)
+
+    def _rewire(self, step: int, fraction: float, slots: list[Slot], init_std: float = 0) -> None:
+        generator = self._generator(step)
+        changes, patterns, newcomers = [], {}, {}
+        for slot in slots:
+            wiring = Wiring(slot)
+            # Rounded first, since 0.29 * 100 is just under 29 in binary.
+            count = math.floor(round(fraction * wiring.active, 6))
+            if count == 0 or len(wiring.taken) == wiring.size:
+                continue
+            survivors = wiring.survivors(count)
+            grown = self._grow(wiring, survivors, count, generator)
+            positions = torch.cat([survivors, grown])
+            if wiring.layer:
+                positions = positions.sort().values
+                patterns[wiring.layer] = Pattern(positions, wiring.layer.pattern.shape)
+            else:
+                changes.append(wiring.mask_change(positions))
+            if init_std:
+                new = grown[~torch.isin(grown, wiring.taken)].sort().values
+                newcomers[slot] = torch.searchsorted(positions, new) if wiring.layer else new
+        # ZeroRedundancyOptimizer keeps this rank's state in an optimizer inside it.
+        optimizer = getattr(self.optimizer, "optim", self.optimizer)
+        apply_changes(self.model, changes, optimizer)
+        for layer, pattern in patterns.items():
+            layer.rewire(pattern, optimizer)
+        if newcomers:
+            drawn = [_drawn(*pair, init_std, generator) for pair in newcomers.items()]
+            apply_changes(self.model, drawn)
+
+
+def _drawn(slot: Slot, places: Tensor, std: float, generator: torch.Generator) -> Change:
+    """The change that gives normal values to the flat `places` of the stored parameter."""
+    shape, dtype = slot.parameter.shape, slot.parameter.dtype
+    values = torch.zeros(shape, dtype=dtype, device=places.device)
+    noise = torch.randn(len(places), generator=generator, dtype=torch.float32, device="cpu")
+    values.view(-1)[places] = (std * noise).to(values)
+    return Change(slot, state_of(slot), (values != 0, values))
+
+
+class SET(_Dynamic):
+    """Sparse evolutionary training (Mocanu et al., 2018): drop the smallest, grow at random.
+
+    Dense weights are masked, and `SparseLinear` layers are rewired in place. Each layer keeps its
+    number of connections. A new one starts with fresh optimizer state.
+
+    Args:
+        model: The module to train.
+        optimizer: The optimizer of its weights.
+        sparsity: Start from a random mask that removes this fraction of the dense weights. None
+            starts from the current masks and patterns.
+        end: The step from which nothing moves any more; by default, none.
+        every: The steps between two updates. The authors take one epoch.
+        fraction: The share of each layer's connections that an update drops.
+        init_std: New weights are normal with this standard deviation; by default, zero.
+        scope: How the first mask shares the weights among layers, as in `mg.select`.
+        seed: For the first mask and all growth; by default, drawn from torch's global generator.
+        params: Names or patterns; by default, the weights of linear, convolution, recurrent and
+            attention layers.
+        process_group: The ranks that train together; by default, those of DDP or FSDP2.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = mg.SparseLinear(10, 10, torch.eye(10))
+    >>> schedule = mg.schedules.SET(layer, torch.optim.SGD(layer.parameters()), every=1)
+    >>> schedule.step()
+    >>> schedule.density, bool(layer.dense_weight().diagonal().all())
+    (0.1, False)
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        sparsity: float | None = None,
+        end: int | None = None,
+        every: int = 100,
+        *,
+        fraction: float = 0.3,
+        init_std: float = 0.0,
+        scope: str = "erk",
+        seed: int | None = None,
+        params: Params = None,
+        process_group: Any = None,
+    ) -> None:
+        self.end = None if end is None else checked_int(end, "end", 1)
+        self.init_std = checked_scale(init_std, "init_std")
+        super().__init__(
+            model, optimizer, sparsity, every, fraction, scope, seed, params, process_group
+        )
+
+    def _advance(self, step: int) -> None:
+        if step % self.every == 0 and (self.end is None or step < self.end):
+            self._rewire(step, self.fraction, self._slots(), self.init_std)
+
+    def _grow(self, wiring: Wiring, taken: Tensor, count: int, generator: Any) -> Tensor:
+        return random_free(wiring.size, taken, count, generator)
+
+
+class RigL(_Dynamic):
+    """RigL (Evci et al., 2020): drop the smallest weights, grow where the gradient is largest.
+
+    It works like `SET` and takes its arguments, but `end` is required, `fraction` decays to zero
+    along a cosine until then, and new weights start at zero.
+
+    The gradient is the sum over all backward passes since the last `step()` and over all ranks. If
+    it is not finite, as when a `GradScaler` overflows, the update waits for the next step.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = torch.nn.Linear(10, 10)
+    >>> optimizer = torch.optim.Adam(layer.parameters())
+    >>> schedule = mg.schedules.RigL(layer, optimizer, sparsity=0.9, end=20, every=5)
+    >>> for x in torch.randn(20, 10):
+    ...     optimizer.zero_grad()
+    ...     layer(x).square().sum().backward()
+    ...     optimizer.step()
+    ...     schedule.step()
+    >>> int(layer.weight.count_nonzero())
+    10
+    """
+
+    _SAVED = ("steps", "seed", "postponed")
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        sparsity: float | None = None,
+        end: int | None = None,
+        every: int = 100,
+        *,
+        fraction: float = 0.3,
+        scope: str = "erk",
+        seed: int | None = None,
+        params: Params = None,
+        process_group: Any = None,
+    ) -> None:
+        self.end = checked_int(end, "end (the step at which the masks stop moving)", 1)
+        self.postponed = 0
+        """For how many steps an update has been waiting for a usable gradient."""
+        self._collectors: dict[str, Collector] = {}
+        super().__init__(
+            model, optimizer, sparsity, every, fraction, scope, seed, params, process_group
+        )
+
+    def fraction_at(self, step: int) -> float:
+        """The share of each layer's connections that an update at `step` drops."""
+        return self.fraction / 2 * (1 + math.cos(math.pi * min(step / self.end, 1)))
+
+    def _is_due(self, step: int) -> bool:
+        return step < self.end and (step % self.every == 0 or self.postponed > 0)
+
+    def _check(self, slot: Slot) -> None:
+        super()._check(slot)
+        layer = sparse_layer(slot)
+        if is_sharded(slot.parameter) or (layer and not isinstance(layer, SparseLinear)):
+            what = "sharded" if is_sharded(slot.parameter) else f"in a {type(layer).__name__}"
+            raise MaskError(
+                f"{slot.name}: is {what}, where RigL cannot see the gradient of absent weights. "
+                "Use SET, or leave it out with params=."
+            )
+
+    def _prepare(self) -> None:
+        for slot in () if self._collectors else self._slots():
+            layer = sparse_layer(slot)
+            collector: Collector = SparseCollector(layer) if layer else MaskedCollector()
+            self._collectors[slot.name] = collector
+            weakref.finalize(self, collector.close)
+        for collector in self._collectors.values():
+            collector.stop()
+            if self.steps >= self.end:
+                collector.close()
+        if self._is_due(self.steps + 1):
+            for slot in self._slots():
+                self._collectors[slot.name].start(slot)
+
+    def _advance(self, step: int) -> None:
+        if not self._is_due(step):
+            return
+        slots = self._slots()
+        collectors = [self._collectors[slot.name] for slot in slots]
+        counts = [sum(not collector.is_finite() for collector in collectors)]
+        counts += [len(collector.tensors) for collector in collectors]
+        overflows, *reached = ranks.summed_counts(counts, self._device, self._group)
+        if any(reached) and not overflows:
+            slots = [slot for slot, count in zip(slots, reached, strict=True) if count]
+            self._rewire(step, self.fraction_at(step), slots)
+            self.postponed = 0
+            return
+        if not overflows and not self.postponed:
+            warn(
+                f"RigL: no backward pass came before step {step}, so its update waits for one. "
+                "Call schedule.step() once after each optimizer step."
+            )
+        self.postponed += 1
+
+    def _grow(self, wiring: Wiring, taken: Tensor, count: int, generator: Any) -> Tensor:
+        tiles = self._collectors[wiring.slot.name].tiles(wiring.slot, self._group)
+        return largest_free(tiles, taken, count)

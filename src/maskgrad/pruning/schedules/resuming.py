@@ -1,0 +1,108 @@
+"""Keeping the weights that a resumed run needs, while the model still has the wrong masks.
+
+A new schedule prunes by masks of its own, and gets the saved ones only from `load_state_dict`.
+Weights that were loaded before then would be cut by the wrong masks, so a copy waits here.
+"""
+
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskgrad import _torch, _torch_pruning
+from maskgrad.core.anchor import hold_of
+from maskgrad.core.distributed import placed_like, whole
+from maskgrad.core.protocol import Owner
+from maskgrad.errors import MaskWarning, warn
+
+
+class Spare:
+    """A parameter's values before they were cut. Pickles name this class.
+
+    It is a `load_state_dict` hook of one module. A copy of the model gets an idle one.
+    """
+
+    def __init__(self, owner: Owner | None = None, label: str = "") -> None:
+        self.values: Tensor | None = None
+        self._label = label
+        self._alarm: Any = None
+        self._module: Any = lambda: None
+        if owner is not None:
+            self._module, self._name = weakref.ref(owner[0]), owner[1]
+            self._key = f"maskgrad schedule {self._name}"
+            _torch_pruning.set_first_load_hook(owner[0], self._key, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spare, ()
+
+    def __call__(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        module = self._module()
+        source = None if module is None else state_dict.get(prefix + self._name)
+        if not isinstance(source, Tensor) or source.is_meta:
+            return
+        self.take()
+        hold = hold_of(_torch.own_parameters(module).get(self._name))
+        pruned = hold.mask("pruned") if hold and hold.shape == source.shape else None
+        if pruned is None:
+            return
+        values = whole(source.detach())
+        kept = values.masked_fill(pruned.to(values.device), 0)
+        if kept.count_nonzero() != values.count_nonzero():
+            self.values = values.clone()
+            # Cut here, so that the warning can wait until it is clear that no schedule is loaded.
+            state_dict[prefix + self._name] = placed_like(kept, source)
+            if not _is_quiet():
+                self._alarm = module.register_forward_pre_hook(Alarm(self))
+
+    def take(self) -> Tensor | None:
+        """Hand the values over, since the right masks have come."""
+        self._silence()
+        values, self.values = self.values, None
+        return values
+
+    def drop(self) -> None:
+        """Give the values up, since training goes on under the current masks."""
+        self.values = None
+        self.report()
+
+    def report(self) -> None:
+        if self._alarm is not None:
+            self._silence()
+            warn(
+                f"{self._label}: load_state_dict discarded non-zero values at pruned elements. To "
+                "resume, load the schedule's state_dict too. To use these weights without it, "
+                "load them into a model that has neither a schedule nor its masks."
+            )
+
+    def detach(self) -> None:
+        self.values = None
+        module = self._module()
+        # A later schedule may have taken the place.
+        if module is not None and _torch_pruning.load_hook(module, self._key) is self:
+            _torch_pruning.set_first_load_hook(module, self._key, None)
+
+    def _silence(self) -> None:
+        if self._alarm is not None:
+            self._alarm.remove()
+            self._alarm = None
+
+
+class Alarm:
+    """Warns when the model runs on weights that were cut. Pickles name this class."""
+
+    def __init__(self, spare: Spare) -> None:
+        self.spare = spare
+
+    def __call__(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.spare.report()
+
+
+def _is_quiet() -> bool:
+    """Whether the caller, such as `rewind`, has asked for no warning about this load."""
+    for action, message, category, module, _ in warnings.filters:
+        if message is None and module is None and issubclass(MaskWarning, category):
+            return action == "ignore"
+    return False

@@ -1,0 +1,122 @@
+"""Scores that need no data."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad import _torch
+from maskgrad.core.baking import evaluating
+from maskgrad.core.slots import slots_of
+from maskgrad.core.stages import helper_modules
+from maskgrad.errors import MaskError
+from maskgrad.pruning.scores.gradients import gradients_of
+from maskgrad.pruning.scores.scoring import Params, Scoring, probing, reading_as
+
+
+def magnitude(
+    model: nn.Module, params: Params = None, *, process_group: Any = None
+) -> dict[str, Tensor]:
+    """`|w|`.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = torch.nn.Linear(3, 1)
+    >>> _ = torch.nn.init.constant_(layer.weight, -2.0)
+    >>> mg.scores.magnitude(mg.prune(layer, where=mg.at[0, 1]))
+    {'weight': tensor([[2., -inf, 2.]])}
+    """
+    scoring = Scoring(model, params, process_group)
+    return scoring.shared_result(weight.abs() for weight in scoring.weights())
+
+
+def random(
+    model: nn.Module,
+    params: Params = None,
+    *,
+    generator: torch.Generator | None = None,
+    process_group: Any = None,
+) -> dict[str, Tensor]:
+    """Uniform numbers from 0 to 1, drawn from `generator` or else from torch's global one."""
+    scoring = Scoring(model, params, process_group)
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise MaskError(f"generator: got {generator!r}, expected a torch.Generator.")
+
+    def draw(weight: Tensor) -> Tensor:
+        device = weight.device if generator is None else generator.device
+        scores = torch.rand(weight.shape, generator=generator, dtype=torch.float32, device=device)
+        return scores.to(weight.device)
+
+    return scoring.shared_result(map(draw, scoring.weights()))
+
+
+def synflow(
+    model: nn.Module, example_input: Any, params: Params = None, *, process_group: Any = None
+) -> dict[str, Tensor]:
+    """SynFlow (Tanaka et al., 2020): each weight's share of all paths from input to output.
+
+    The model runs once, in `eval()` and float64, on the absolute values of its parameters and
+    buffers. The method prunes a little and scores again, a hundred times.
+
+    Args:
+        model: The module to score.
+        example_input: A tensor, a tuple of arguments or a dict of keyword arguments. Its floating
+            tensors are replaced by ones; token ids and all else are passed as they are.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = torch.nn.Linear(2, 3)
+    >>> scores = mg.scores.synflow(layer, torch.empty(1, 2))
+    >>> torch.equal(scores["weight"], layer.weight.abs().double())
+    True
+    """
+    scoring = Scoring(model, params, process_group)
+    helpers = helper_modules(model)
+    with ExitStack() as stack:
+        stack.enter_context(evaluating(model.modules()))
+        for slot in slots_of(model):
+            if slot.is_maskable and slot.owners[0][0] not in helpers:
+                stack.enter_context(reading_as(slot.readers, _positive))
+        probes = stack.enter_context(probing(scoring.slots))
+        stack.enter_context(scoring.leaving_no_trace())
+        for module in set(model.modules()) - helpers:
+            buffers = _torch.own_buffers(module)
+            buffers.update(_replaced(buffers, _positive))
+        ones = _replaced(example_input, lambda tensor: torch.ones_like(tensor, dtype=torch.float64))
+        if isinstance(ones, Mapping):
+            output = model(**ones)
+        else:
+            output = model(*ones) if isinstance(ones, tuple) else model(ones)
+        sums = [tensor.sum().to(scoring.device) for tensor in _attached_tensors(output)]
+        if not sums:
+            raise MaskError(
+                f"model: returned a {type(output).__name__} with no tensor that depends on its "
+                "weights. Wrap it in a module that returns its logits."
+            )
+        gradients = gradients_of(torch.stack(sums).sum(), probes)
+        pairs = zip(scoring.weights(), gradients, strict=True)
+        scores = [(weight * gradient).abs_() for weight, gradient in pairs]
+    return scoring.shared_result(scores)
+
+
+def _positive(tensor: Tensor) -> Tensor:
+    return tensor.detach().abs().double()
+
+
+def _replaced(tree: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of nested tuples, lists and dicts, with each floating tensor replaced."""
+    if isinstance(tree, Tensor):
+        return replace(tree) if tree.is_floating_point() else tree
+    if isinstance(tree, Mapping):
+        return {key: _replaced(item, replace) for key, item in tree.items()}
+    if type(tree) in (tuple, list):
+        return type(tree)(_replaced(item, replace) for item in tree)
+    return tree
+
+
+def _attached_tensors(tree: Any) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor) and tree.requires_grad:
+        yield tree
+    elif isinstance(tree, Mapping | tuple | list):
+        for item in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _attached_tensors(item)

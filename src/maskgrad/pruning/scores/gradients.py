@@ -1,0 +1,145 @@
+"""Scores from the gradient of a loss. The model runs in the mode it is in."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad.core.changes import state_of
+from maskgrad.errors import MaskError
+from maskgrad.pruning import ranks
+from maskgrad.pruning.scores.scoring import BatchLoss, Params, Scoring, check_data, precise, probing
+
+
+def snip(
+    model: nn.Module,
+    batch_loss: BatchLoss,
+    batches: Iterable[Any],
+    params: Params = None,
+    *,
+    process_group: Any = None,
+    progress: bool = True,
+) -> dict[str, Tensor]:
+    """SNIP (Lee et al., 2019): `|w * g|`, with the gradient `g` summed over the batches.
+
+    Args:
+        model: The module to score.
+        batch_loss: Runs the model on one batch and returns a scalar loss.
+        batches: Any iterable, such as a `DataLoader`.
+        progress: Whether a pass that takes over a second shows a bar on a terminal.
+
+    >>> import torch, maskgrad as mg
+    >>> layer, x = torch.nn.Linear(2, 1), torch.tensor([3.0, -2.0])
+    >>> scores = mg.scores.snip(layer, lambda batch: layer(batch).sum(), [x])
+    >>> torch.allclose(scores["weight"], (layer.weight * x).abs())
+    True
+    """
+    scoring = Scoring(model, params, process_group)
+    gradients = _sum(scoring, batch_loss, batches, gradients_of, "SNIP" if progress else None)
+    return scoring.result(product.abs() for product in _times_weights(scoring, gradients))
+
+
+def grasp(
+    model: nn.Module,
+    batch_loss: BatchLoss,
+    batches: Iterable[Any],
+    params: Params = None,
+    *,
+    process_group: Any = None,
+    progress: bool = True,
+) -> dict[str, Tensor]:
+    """GraSP (Wang et al., 2020): `w * (H @ g)`, signed, with Hessian `H` and gradient `g`.
+
+    It is called like `snip`, and goes over the batches twice. The authors divide the logits by
+    200, which is for `batch_loss` to do.
+    """
+    scoring = Scoring(model, params, process_group)
+    check_data(batch_loss, batches)
+    batches = list(batches) if isinstance(batches, Iterator) else batches
+    labels = ("GraSP, gradient", "GraSP, Hessian") if progress else (None, None)
+    direction = _sum(scoring, batch_loss, batches, gradients_of, labels[0])
+    for slot, gradient in zip(scoring.slots, direction, strict=True):
+        gradient.masked_fill_(state_of(slot).pruned, 0)
+
+    def hessian_products(loss: Tensor, probes: list[Tensor]) -> Sequence[Tensor]:
+        pairs = zip(gradients_of(loss, probes, create_graph=True), direction, strict=True)
+        flow = sum((new * fixed.conj()).real.sum().to(loss.device) for new, fixed in pairs)
+        if isinstance(flow, Tensor) and flow.requires_grad:
+            return gradients_of(flow, probes)
+        return [torch.zeros_like(probe) for probe in probes]
+
+    # The fused attention kernels have no second derivative.
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        products = _sum(scoring, batch_loss, batches, hessian_products, labels[1])
+    return scoring.result(product.real for product in _times_weights(scoring, products))
+
+
+def fisher(
+    model: nn.Module,
+    batch_loss: BatchLoss,
+    batches: Iterable[Any],
+    params: Params = None,
+    *,
+    process_group: Any = None,
+    progress: bool = True,
+) -> dict[str, Tensor]:
+    """The empirical Fisher information (Sung et al., 2021): the mean squared gradient.
+
+    It is called like `snip`, but **pass single examples**: it squares the gradient of each item of
+    `batches`, and the square of a batch's gradient is another quantity.
+    """
+    scoring = Scoring(model, params, process_group)
+
+    def squares(loss: Tensor, probes: list[Tensor]) -> Iterator[Tensor]:
+        for gradient in gradients_of(loss, probes):
+            gradient = gradient.to(precise(gradient.dtype))
+            yield gradient * gradient.conj()
+
+    totals = _sum(scoring, batch_loss, batches, squares, "Fisher" if progress else None)
+    return scoring.result(total.real.div_(scoring.batch_count) for total in totals)
+
+
+def gradients_of(loss: Tensor, probes: list[Tensor], create_graph: bool = False) -> list[Tensor]:
+    gradients = torch.autograd.grad(loss, probes, create_graph=create_graph, allow_unused=True)
+    if all(gradient is None for gradient in gradients):
+        raise MaskError(
+            "The result does not depend on any of the scored weights. Run the model that is being "
+            "scored, and not a copy of it."
+        )
+    return [
+        torch.zeros_like(probe) if gradient is None else gradient.to_dense()
+        for probe, gradient in zip(probes, gradients, strict=True)
+    ]
+
+
+def _sum(
+    scoring: Scoring,
+    batch_loss: BatchLoss,
+    batches: Iterable[Any],
+    terms: Callable[[Tensor, list[Tensor]], Iterable[Tensor]],
+    label: str | None,
+) -> list[Tensor]:
+    """For each weight, the sum of `terms(loss, probes)` over all batches and ranks."""
+    check_data(batch_loss, batches)
+    with probing(scoring.slots) as probes, scoring.leaving_no_trace():
+        totals = [probe.new_zeros(probe.shape, dtype=precise(probe.dtype)) for probe in probes]
+
+        def add(batch: Any) -> None:
+            loss = batch_loss(batch)
+            if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+                raise MaskError(
+                    f"batch_loss: returned {reprlib.repr(loss)}, expected a scalar loss that is "
+                    "attached to the graph. Do not call .item(), .detach() or .backward() in it."
+                )
+            for total, term in zip(totals, terms(loss, probes), strict=True):
+                total += term.detach()
+
+        scoring.run(add, batches, label)
+    return [ranks.summed(total, scoring.group) for total in totals]
+
+
+def _times_weights(scoring: Scoring, tensors: list[Tensor]) -> Iterator[Tensor]:
+    for tensor, weight in zip(tensors, scoring.weights(), strict=True):
+        yield tensor.mul_(weight.conj())

@@ -1,0 +1,201 @@
+"""From scores to masks."""
+
+import math
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad import _torch
+from maskgrad.core.distributed import whole
+from maskgrad.core.resolve import resolve
+from maskgrad.core.selection import Selections
+from maskgrad.errors import MaskError
+from maskgrad.pruning.arguments import checked_fraction, checked_int
+from maskgrad.pruning.budgets import erk_counts
+from maskgrad.pruning.pools import Pools
+from maskgrad.pruning.thresholds import highest_in_rows, highest_overall
+
+OneOrMany = TypeVar("OneOrMany", Tensor, dict[str, Tensor])
+
+SCOPES = ("global", "layer", "erk", "row")
+OUTPUT_AXIS = "output_axis"
+"""The attribute by which scores tell that their weight is stored as (inputs, outputs)."""
+
+
+def select(
+    scores: OneOrMany,
+    sparsity: float | None = None,
+    *,
+    density: float | None = None,
+    scope: str = "global",
+    among: Selections | None = None,
+    pattern: tuple[int, int] | None = None,
+    block: Sequence[int] | None = None,
+    per: int | None = None,
+    output_axis: int | None = None,
+) -> OneOrMany:
+    """Masks that are True at the highest scores, for `mg.prune(keep=...)` or `mg.train_only`.
+
+    Of `n` candidates exactly `round(density * n)` are kept, and the earlier one wins a tie.
+
+    Args:
+        scores: Tensors by name, or one tensor. The result has the same form.
+        sparsity: The fraction to remove.
+        density: Instead of `sparsity`, the fraction to keep.
+        scope: Where the fraction holds: `"global"` over all tensors, `"layer"` in each, `"row"`
+            among the inputs of each output unit, or `"erk"` over all, with small layers denser.
+        among: The candidates, as a selection over the scores. The fraction is of these, and all
+            other elements come out False. A tensor that it does not name takes part whole.
+        pattern: Instead of a fraction, `(n, m)` keeps `n` of each `m` consecutive inputs.
+        block: Rank blocks of this shape by their mean score. Further axes go into a block whole.
+        per: Rank the slices along this axis by their mean score: 0 for a Linear's output units.
+        output_axis: For `"row"` and `pattern`: 0 if weights are (outputs, inputs), 1 if they are
+            transposed. What `mg.scores` returns knows its own, and other tensors have 0.
+
+    >>> import torch, maskgrad as mg
+    >>> scores = torch.tensor([[1.0, 2.0, 3.0, 4.0], [8.0, 7.0, 6.0, 5.0]])
+    >>> mg.select(scores, sparsity=0.75).int().tolist()
+    [[0, 0, 0, 0], [1, 1, 0, 0]]
+    >>> mg.select({"weight": scores}, pattern=(2, 4))["weight"].int().tolist()
+    [[0, 0, 1, 1], [1, 1, 0, 0]]
+    """
+    _check_options(sparsity, density, scope, pattern, block, per, output_axis)
+    given = {"scores": scores} if isinstance(scores, Tensor) else scores
+    if not isinstance(given, Mapping):
+        raise MaskError(f"scores: got {reprlib.repr(scores)}, expected a dict of tensors, or one.")
+    tensors = {name: _checked_scores(name, tensor) for name, tensor in given.items()}
+    eligible = _eligible(tensors, among, is_bare=isinstance(scores, Tensor))
+    layers = [
+        Pools(name, tensor, eligible.get(name), block, per) for name, tensor in tensors.items()
+    ]
+    axes = [getattr(tensor, OUTPUT_AXIS, 0) for tensor in given.values()]
+    axes = axes if output_axis is None else [output_axis] * len(axes)
+    if pattern is not None:
+        kept = [_in_groups(layer, *pattern, axis) for layer, axis in zip(layers, axes, strict=True)]
+    else:
+        fraction = _density(sparsity, density)
+        if scope == "row":
+            kept = [
+                _in_rows(pools, fraction, axis) for pools, axis in zip(layers, axes, strict=True)
+            ]
+        else:
+            kept = _in_layers(layers, fraction, scope)
+    masks = {layer.name: layer.spread(mask) for layer, mask in zip(layers, kept, strict=True)}
+    return masks["scores"] if isinstance(scores, Tensor) else masks
+
+
+def _check_options(
+    sparsity: Any, density: Any, scope: Any, pattern: Any, block: Any, per: Any, output_axis: Any
+) -> None:
+    amounts = {"sparsity=": sparsity, "density=": density, "pattern=": pattern}
+    named = [name for name, amount in amounts.items() if amount is not None]
+    if len(named) != 1:
+        raise MaskError(
+            f"select: got {' and '.join(named) or 'no amount'}, expected exactly one of sparsity= "
+            "(the fraction removed), density= (the fraction kept) and pattern=."
+        )
+    if scope not in SCOPES:
+        raise MaskError(f"scope: got {scope!r}, expected one of {', '.join(map(repr, SCOPES))}.")
+    if block is not None and per is not None:
+        raise MaskError("select: got both block= and per=, expected at most one.")
+    if per is not None and (scope == "row" or pattern is not None):
+        raise MaskError(
+            "select: per= ranks whole slices, which cannot be done within a row or a pattern. "
+            "Use scope='layer' with a fraction."
+        )
+    if output_axis not in (None, 0, 1):
+        raise MaskError(f"output_axis: got {output_axis!r}, expected 0 or 1.")
+    if pattern is not None:
+        if scope != "global":
+            raise MaskError(f"scope: got {scope!r} with pattern=, which has its own. Leave it out.")
+        if not (isinstance(pattern, tuple | list) and len(pattern) == 2):
+            raise MaskError(f"pattern: got {pattern!r}, expected (n, m), such as (2, 4).")
+        checked_int(
+            pattern[1], "m of pattern=(n, m)", max(checked_int(pattern[0], "pattern", 0), 1)
+        )
+
+
+def _density(sparsity: Any, density: Any) -> float:
+    if sparsity is None:
+        return checked_fraction(density, "density")
+    # Rounded, so that sparsity=0.9 and density=0.1 keep the same count.
+    return round(1 - checked_fraction(sparsity, "sparsity"), 15)
+
+
+def _checked_scores(name: str, given: Any) -> Tensor:
+    is_dense = isinstance(given, Tensor) and given.layout == torch.strided and not given.is_meta
+    if not is_dense or given.is_complex():
+        raise MaskError(
+            f"{name}: got {reprlib.repr(given)}, expected a dense tensor of real scores."
+        )
+    scores = whole(given.detach())
+    scores = scores if scores.is_floating_point() else scores.double()
+    # The maximum is NaN if any score is, and needs no temporary.
+    if scores.numel() and scores.max().isnan():
+        raise MaskError(
+            f"{name}: {int(scores.isnan().sum())} of its scores are NaN, which has no rank. Check "
+            "that the weights and the loss are finite."
+        )
+    return scores
+
+
+class Scores(nn.Module):
+    """Presents scores as parameters, so that `among=` is read like any other selection."""
+
+
+def _eligible(scores: dict[str, Tensor], among: Any, is_bare: bool) -> dict[str, Tensor]:
+    if among is None:
+        return {}
+    if is_bare:
+        (found,) = resolve(scores["scores"].contiguous(), among).values()
+        return {"scores": found.mask}
+    holder = Scores()
+    _torch.own_parameters(holder).update({name: s.contiguous() for name, s in scores.items()})
+    return {slot.name: found.mask for slot, found in resolve(holder, among).items()}
+
+
+def _in_layers(layers: list[Pools], density: float, scope: str) -> list[Tensor]:
+    candidates = [layer.candidates() for layer in layers]
+    sizes = [len(scores) for scores in candidates]
+    if scope == "global":
+        chosen = highest_overall(candidates, round(density * sum(sizes)))
+    else:
+        counts = [round(density * size) for size in sizes]
+        if scope == "erk":
+            counts = erk_counts([layer.shape for layer in layers], sizes, density)
+        chosen = [highest_overall([s], n)[0] for s, n in zip(candidates, counts, strict=True)]
+    return [layer.place(mask) for layer, mask in zip(layers, chosen, strict=True)]
+
+
+def _in_rows(layer: Pools, density: float, output_axis: int) -> Tensor:
+    layer.check_has_rows("scope='row'")
+    scores, eligible = _moved(layer, output_axis, 0)
+    rows = (len(scores), math.prod(scores.shape[1:]))
+    counts = (eligible.reshape(rows).sum(1).cpu().double() * density).round().long()
+    kept = highest_in_rows(scores.reshape(rows), counts.to(scores.device), eligible.reshape(rows))
+    return kept.view(scores.shape).movedim(0, output_axis)
+
+
+def _in_groups(layer: Pools, count: int, size: int, output_axis: int) -> Tensor:
+    layer.check_has_rows("pattern=")
+    scores, eligible = _moved(layer, 1 - output_axis, -1)
+    if scores.shape[-1] % size:
+        raise MaskError(
+            f"{layer.name}: has {scores.shape[-1]} inputs, expected a multiple of {size} for "
+            f"pattern={count, size}. Leave this parameter out of the scores."
+        )
+    groups = scores.reshape(-1, size)
+    counts = torch.tensor(count, device=scores.device).expand(len(groups))
+    kept = highest_in_rows(groups, counts, eligible.reshape(-1, size))
+    return kept.view(scores.shape).movedim(-1, 1 - output_axis)
+
+
+def _moved(layer: Pools, axis: int, destination: int) -> tuple[Tensor, Tensor]:
+    """The scores and which of them are eligible, with one axis moved."""
+    eligible = layer.eligible
+    if eligible is None:
+        eligible = layer.scores.new_ones((), dtype=torch.bool).expand(layer.scores.shape)
+    return layer.scores.movedim(axis, destination), eligible.movedim(axis, destination)

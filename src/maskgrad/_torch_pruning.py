@@ -17,15 +17,6 @@ def register_first_gradient_hook(tensor: Tensor, hook: Callable[..., Any]) -> Re
     return handle
 
 
-def set_first_load_hook(module: nn.Module, key: Any, hook: Callable[..., Any] | None) -> None:
-    """Run `hook` ahead of the module's other `load_state_dict` hooks, or remove it with None."""
-    hooks: Any = module._load_state_dict_pre_hooks
-    if hook is None:
-        hooks.pop(key, None)
-    else:
-        hooks[key] = hook
-        hooks.move_to_end(key, last=False)
-
-
-def load_hook(module: nn.Module, key: Any) -> Any:
-    return module._load_state_dict_pre_hooks.get(key)
+def load_hooks(module: nn.Module) -> Any:
+    """The live, ordered table of the hooks that run before the module loads a `state_dict`."""
+    return module._load_state_dict_pre_hooks

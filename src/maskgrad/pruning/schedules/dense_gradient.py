@@ -108,7 +108,7 @@ class SparseCollector(Collector):
     def __call__(self, _: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Any:
         if self.is_on and output.requires_grad:
             inputs = arguments[0] if arguments else keywords["input"]
-            return _Tap.apply(output, inputs.detach(), self.key)
+            return torch.ops.maskgrad.tap(output, inputs.detach(), self.key)
         return None
 
     def tiles(self, slot: Slot, group: Any) -> Iterator[Tensor]:
@@ -145,26 +145,28 @@ def _collect(gradient: Tensor, inputs: Tensor, key: int) -> Tensor:
     return gradient.clone()
 
 
-# An operator, because that is the one way to have a side effect in a compiled backward pass.
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.key = inputs[2]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    (inputs,) = ctx.saved_tensors
+    # A backward pass that builds a graph is a penalty's, and so a part of the forward pass.
+    if not torch.is_grad_enabled():
+        gradient = torch.ops.maskgrad.collect_gradient(gradient, inputs, ctx.key)
+    return gradient, None, None
+
+
+def _copy(tensor: Tensor, inputs: Tensor, key: int) -> Tensor:
+    return tensor.clone()
+
+
+# `tap` passes a layer's output on, and its gradient back through `collect_gradient`. They are
+# operators because that is the one way to have a side effect in a compiled backward pass.
 _library = torch.library.Library("maskgrad", "FRAGMENT")
-_library.define("collect_gradient(Tensor gradient, Tensor inputs, SymInt key) -> Tensor")
-_library.impl("collect_gradient", _collect, "CompositeExplicitAutograd")
-_library.impl("collect_gradient", lambda gradient, *_: torch.empty_like(gradient), "Meta")
-
-
-class _Tap(torch.autograd.Function):
-    """Passes a layer's output on, and its gradient back through `_collect`."""
-
-    @staticmethod
-    def forward(context: Any, output: Tensor, inputs: Tensor, key: int) -> Tensor:
-        context.save_for_backward(inputs)
-        context.key = key
-        return output.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (inputs,) = context.saved_tensors
-        # A backward pass that builds a graph is a penalty's, and a part of the forward pass.
-        if not torch.is_grad_enabled():
-            gradient = torch.ops.maskgrad.collect_gradient(gradient, inputs, context.key)
-        return gradient, None, None
+for _name, _function in (("tap", _copy), ("collect_gradient", _collect)):
+    _library.define(f"{_name}(Tensor tensor, Tensor inputs, SymInt key) -> Tensor")
+    _library.impl(_name, _function, "CompositeExplicitAutograd")
+    _library.impl(_name, _copy, "Meta")
+torch.library.register_autograd("maskgrad::tap", _backward, setup_context=_save, lib=_library)

@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskgrad import _torch, _torch_pruning
 from maskgrad.core.anchor import hold_of
@@ -32,7 +32,10 @@ class Spare:
         if owner is not None:
             self._module, self._name = weakref.ref(owner[0]), owner[1]
             self._key = f"maskgrad schedule {self._name}"
-            _torch_pruning.set_first_load_hook(owner[0], self._key, self)
+            hooks = _torch_pruning.load_hooks(owner[0])
+            hooks[self._key] = self
+            # Ahead of the hook that would cut the values and warn.
+            hooks.move_to_end(self._key, last=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spare, ()
@@ -54,7 +57,7 @@ class Spare:
             # Cut here, so that the warning can wait until it is clear that no schedule is loaded.
             state_dict[prefix + self._name] = placed_like(kept, source)
             if not _is_quiet():
-                self._alarm = module.register_forward_pre_hook(Alarm(self))
+                self._alarm = module.register_forward_pre_hook(alarm)
 
     def take(self) -> Tensor | None:
         """Hand the values over, since the right masks have come."""
@@ -80,8 +83,8 @@ class Spare:
         self.values = None
         module = self._module()
         # A later schedule may have taken the place.
-        if module is not None and _torch_pruning.load_hook(module, self._key) is self:
-            _torch_pruning.set_first_load_hook(module, self._key, None)
+        if module is not None and _torch_pruning.load_hooks(module).get(self._key) is self:
+            del _torch_pruning.load_hooks(module)[self._key]
 
     def _silence(self) -> None:
         if self._alarm is not None:
@@ -89,15 +92,18 @@ class Spare:
             self._alarm = None
 
 
-class Alarm:
-    """Warns when the model runs on weights that were cut. Pickles name this class."""
+def alarm(module: nn.Module, _: Any) -> None:
+    """Warn when the model runs on weights that were cut. Pickles name this function."""
+    if torch.compiler.is_dynamo_compiling():
+        _torch.run_before_compiled_calls(_report, module)
+    else:
+        _report(module)
 
-    def __init__(self, spare: Spare) -> None:
-        self.spare = spare
 
-    def __call__(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self.spare.report()
+def _report(module: nn.Module) -> None:
+    for hook in _torch_pruning.load_hooks(module).values():
+        if isinstance(hook, Spare):
+            hook.report()
 
 
 def _is_quiet() -> bool:

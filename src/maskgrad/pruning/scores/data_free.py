@@ -71,6 +71,7 @@ def synflow(
     True
     """
     scoring = Scoring(model, params, process_group)
+    scoring.check_not_sharded()
     helpers = helper_modules(model)
     with ExitStack() as stack:
         stack.enter_context(evaluating(model.modules()))

@@ -123,6 +123,7 @@ def _sum(
 ) -> list[Tensor]:
     """For each weight, the sum of `terms(loss, probes)` over all batches and ranks."""
     check_data(batch_loss, batches)
+    scoring.check_not_sharded()
     with probing(scoring.slots) as probes, scoring.leaving_no_trace():
         totals = [probe.new_zeros(probe.shape, dtype=precise(probe.dtype)) for probe in probes]
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from maskgrad.core.baking import evaluating
 from maskgrad.core.changes import state_of
 from maskgrad.core.computed import add_stage, remove_stage
-from maskgrad.core.distributed import whole
+from maskgrad.core.distributed import is_sharded, whole
 from maskgrad.core.names import choose, is_transposed_linear
 from maskgrad.core.protocol import Owner, Stage
 from maskgrad.core.slots import Slot, check_module
@@ -70,6 +70,14 @@ class Scoring:
     def shared_result(self, scores: Iterable[Tensor]) -> dict[str, Tensor]:
         """For scores without data, which each rank could compute: the first rank's."""
         return self.result(ranks.from_first_rank(score, self.group) for score in scores)
+
+    def check_not_sharded(self) -> None:
+        for name, parameter in self.model.named_parameters():
+            if is_sharded(parameter):
+                raise MaskError(
+                    f"{name}: is sharded, but this score needs the gradient of whole weights. "
+                    "Score before fully_shard, with process_group= to share the batches."
+                )
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:

@@ -1,0 +1,116 @@
+import copy
+import io
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import maskgrad as mg
+from tests.pruning.test_schedules import both_forms, every_kind
+from tests.pruning.training import EVERY, batch, loss_of, make_model, make_schedule, start, train
+
+ORDERS = list(itertools.permutations(range(3)))
+
+
+def saved_at(step, run):
+    """The states of model, optimizer and schedule, after a trip through a file."""
+    train(*run, until=step)
+    file = io.BytesIO()
+    torch.save([part.state_dict() for part in run], file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+@every_kind
+@both_forms
+@pytest.mark.parametrize("stop", [EVERY, 2 * EVERY - 1], ids=["after an update", "before one"])
+@pytest.mark.parametrize("into", ["new objects", "the finished run"])
+def test_resuming_in_any_order_equals_the_uninterrupted_run(kind, is_sparse, stop, into):
+    run = start(kind, is_sparse)
+    states = saved_at(stop, run)
+    expected = train(*run)
+    for order in ORDERS:
+        run = start(kind, is_sparse, draw=1) if into == "new objects" else run
+        for index in order:
+            run[index].load_state_dict(copy.deepcopy(states[index]))
+        assert_close(train(*run), expected, atol=0, rtol=0)
+
+
+@every_kind
+@both_forms
+def test_the_schedule_may_be_made_after_the_model_is_loaded(kind, is_sparse):
+    options = {"initial_sparsity": 0.2} if kind == "Gradual" else {}
+    run = start(kind, is_sparse, **options)
+    states = saved_at(EVERY + 1, run)
+    model = make_model(is_sparse, draw=1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model.load_state_dict(states[0])
+    optimizer.load_state_dict(states[1])
+    schedule = make_schedule(kind, model, optimizer, **options)
+    schedule.load_state_dict(states[2])
+    assert_close(train(model, optimizer, schedule), train(*run), atol=0, rtol=0)
+
+
+def test_a_tied_weight_resumes():
+    def tie(model):
+        model.insert(1, torch.nn.Linear(10, 10).double())
+        model.insert(3, torch.nn.Linear(10, 10).double())
+        model[3].weight = model[1].weight
+        return model
+
+    run, resumed = start("RigL", wrap=tie), start("RigL", draw=1, wrap=tie)
+    for part, state in zip(resumed, saved_at(EVERY, run), strict=True):
+        part.load_state_dict(state)
+    assert_close(train(*resumed), train(*run), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("then", ["forward", "compiled forward", "step"])
+def test_loading_only_the_model_warns_before_the_cut_weights_are_used(then):
+    model, _, schedule = start("SET", params="0.weight")
+    run = torch.compile(model, backend="eager", fullgraph=True) if "compiled" in then else model
+    loss_of(run, batch(0))
+    model.load_state_dict(make_model(draw=1).state_dict())
+    with pytest.warns(mg.MaskWarning, match="load the schedule's state_dict too") as caught:
+        for _ in range(2):
+            schedule.step() if then == "step" else loss_of(run, batch(0))
+    assert len(caught) == 1 and model[0].weight.count_nonzero() == 48
+
+
+def test_rewinding_stays_quiet():
+    run = start("SET")
+    dense = make_model(draw=1)
+    mg.rewind(run[0], dense.state_dict())
+    live = mg.trainable(run[0][0].weight)
+    assert run[0][0].weight.equal(dense[0].weight * live)
+    train(*run)
+
+
+def test_a_state_does_not_change_with_its_schedule():
+    run = start("RigL")
+    state = run[2].state_dict()
+    pruned = copy.deepcopy(state["pruned"])
+    train(*run)
+    assert_close(state["pruned"], pruned)
+    assert not run[2].state_dict()["pruned"]["0.weight"].equal(pruned["0.weight"])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: state.update(schedule="SET"), "got 'SET', expected what RigL"),
+        (lambda state: state.clear(), "expected what RigL"),
+        (lambda state: state.update(steps=-1), "steps: got -1"),
+        (lambda state: state["pruned"].pop("2.values"), r"covers \['2.values'\]"),
+        (lambda state: state["pruned"].update({"2.values": torch.ones(30)}), "a bool mask"),
+        (lambda state: state["positions"].update({"2.values": torch.arange(3)}), "3 connections"),
+        (lambda state: state["positions"]["2.values"].add_(60), "runs from"),
+    ],
+)
+def test_a_wrong_state_is_refused_whole(damage, message):
+    state = saved_at(EVERY, start("RigL", is_sparse=True, draw=1))[2]
+    damage(state)
+    run = start("RigL", is_sparse=True)
+    with pytest.raises(mg.MaskError, match=message):
+        run[2].load_state_dict(state)
+    assert_close(train(*run), train(*start("RigL", is_sparse=True)))

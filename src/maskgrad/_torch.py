@@ -159,28 +159,33 @@ def is_batched(tensor: Tensor) -> bool:
     )
 
 
-def set_gradient_hook(tensor: Tensor, hook: Callable[..., Any] | None) -> None:
-    """Install or remove the library's gradient hook, whatever `requires_grad` is now."""
-    hooks = tensor._backward_hooks or OrderedDict()
-    if hook is None:
-        hooks.pop(_HOOK_KEY, None)
-    else:
-        hooks[_HOOK_KEY] = hook
-    # Assigning also reconnects a table that `swap_tensors` has cut off from autograd.
-    tensor._backward_hooks = hooks
+def set_gradient_hooks(
+    tensor: Tensor, incoming: Callable[..., Any] | None, accumulated: Callable[..., Any] | None
+) -> None:
+    """Install or remove the library's two hooks, first in line, whatever `requires_grad` is."""
+    for attribute, hook in (
+        ("_backward_hooks", incoming),
+        ("_post_accumulate_grad_hooks", accumulated),
+    ):
+        hooks = getattr(tensor, attribute) or OrderedDict()
+        others = {key: other for key, other in hooks.items() if key != _HOOK_KEY}
+        # Autograd goes by the order of insertion, and ignores `move_to_end`.
+        hooks.clear()
+        hooks.update({_HOOK_KEY: hook} if hook else {})
+        hooks.update(others)
+        # Assigning also reconnects a table that `swap_tensors` has cut off from autograd.
+        setattr(tensor, attribute, hooks)
 
 
-def set_accumulation_hook(tensor: Tensor, hook: Callable[..., Any] | None) -> None:
-    """Install or remove the library's hook on `.grad`, ahead of any optimizer-in-backward hook."""
-    hooks: Any = tensor._post_accumulate_grad_hooks or OrderedDict()
-    if hook is None:
-        hooks.pop(_HOOK_KEY, None)
-    else:
-        hooks[_HOOK_KEY] = hook
-        hooks.move_to_end(_HOOK_KEY, last=False)
-    was_on = tensor.requires_grad
-    tensor.requires_grad_(True)._post_accumulate_grad_hooks = hooks
-    tensor.requires_grad_(was_on)
+def only_accumulation_follows(hook: Callable[..., Any]) -> bool:
+    """Inside a leaf's gradient hook: whether the gradient goes to `.grad` and nowhere else."""
+    node: Any = torch._C._current_autograd_node()
+    if not hasattr(node, "variable") or list(node.variable._backward_hooks.values()) != [hook]:
+        return False
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # Raised for a leaf whose gradient `autograd.grad` returns.
+        return False
 
 
 # Optimizers

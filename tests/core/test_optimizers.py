@@ -254,3 +254,19 @@ def test_requires_grad_can_be_toggled_around_a_mask():
     weight = mg.freeze(new_weight().requires_grad_(False), where=MASK)
     assert not mg.trainable(weight).any()
     assert_holds(weight.requires_grad_(), MASK, lambda: loss(weight))
+
+
+def test_the_floor_under_adams_variance_changes_no_update():
+    weight, twin = (nn.Parameter(torch.ones(1 << 16)) for _ in range(2))
+    held = torch.rand(1 << 16) < 0.5
+    optimizer = optim.Adam([mg.freeze(weight, held), twin])
+    for count in range(6):
+        if count == 3:
+            assert optimizer.state[weight]["exp_avg_sq"].all()
+            mg.unfreeze(weight)
+        gradient = torch.rand(1 << 16) * 1e-3 + 1e-7
+        optimizer.zero_grad()
+        weight.backward(gradient)
+        twin.backward(gradient * ~held if count < 3 else gradient)
+        optimizer.step()
+    assert same_bits(weight, twin)

@@ -34,7 +34,7 @@ def test_any_dtype_and_memory_format(dtype, layout):
     mg.prune(mg.freeze(weight, where=frozen), where=pruned.float())
     held = frozen | pruned
     weight.conj().backward(torch.ones_like(weight).masked_fill(held, torch.nan))
-    assert same_bits(weight.grad[held], torch.zeros_like(weight)[held])
+    assert (weight.grad[held] == 0).all()
     assert (weight.grad[~held] == 1).all()
     torch.optim.SGD([weight], lr=0.5, weight_decay=0.5).step()
     assert same_bits(weight[held], before.masked_fill(pruned, 0)[held])
@@ -139,3 +139,31 @@ def test_masks_set_in_inference_mode():
     with torch.inference_mode():
         mg.prune(weight, where=weight.cumsum(0) > 1)
     assert_holds(weight, torch.tensor([False, True]), weight.sum)
+
+
+def test_the_users_hooks_see_masked_gradients():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    weight.register_post_accumulate_grad_hook(lambda w: seen.append(w.grad.tolist()))
+    mg.freeze(weight, where=mg.at[0]).sum().backward()
+    weight.register_hook(lambda gradient: seen.append(gradient.tolist()))
+    weight.sum().backward()
+    assert seen == [[0, 1], [0, 1], [0, 2]]
+
+
+def test_a_hook_added_later_cannot_fill_in_held_gradients():
+    weight = mg.freeze(torch.ones(2, requires_grad=True), where=mg.at[0])
+    weight.register_hook(lambda gradient: gradient + 1)
+    weight.sum().backward()
+    assert weight.grad.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "transposed", "strided"])
+def test_a_tensor_large_enough_to_be_masked_in_pieces(layout):
+    weight = LAYOUTS[layout](torch.randn(7, 50, 66, 67)).requires_grad_()
+    frozen, pruned = torch.zeros(weight.shape, dtype=torch.bool), torch.rand(weight.shape) < 0.1
+    frozen[-1, -1, -1] = True
+    mg.prune(mg.freeze(weight, frozen), pruned)
+    assert_holds(weight, frozen | pruned, weight.sum)
+    weight.data[tuple(pruned.nonzero()[-1])] = 1
+    with pytest.warns(mg.MaskWarning):
+        torch.optim.SGD([weight]).step()

@@ -26,6 +26,11 @@ class _Anchor:
     def __init__(self, hold: Hold) -> None:
         self.hold = hold
 
+    def after_accumulation(self, tensor: Tensor) -> None:
+        """Mask `.grad` in place, which spares a copy. FSDP2 runs only this kind of hook."""
+        if not torch.compiler.is_compiling():
+            self.hold.mask_existing_gradient(tensor)
+
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
@@ -33,6 +38,8 @@ class _Anchor:
             for sieve in self.hold.sieves.values():
                 gradient = torch.where(sieve != 0, gradient, 0)
             return gradient
+        if not torch.is_grad_enabled() and _torch.only_accumulation_follows(self):
+            return None
         return self.hold.masked_gradient(gradient)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,19 +54,14 @@ def hold_of(tensor: Tensor | None) -> Hold | None:
 
 def anchor(tensor: Tensor, hold: Hold) -> None:
     hook = tensor.__dict__[_ANCHOR] = _Anchor(hold)
-    _torch.set_gradient_hook(tensor, hook)
-    if is_sharded(tensor):
-        hold.sharded = True
-        # FSDP2 writes `.grad` itself, and then runs this kind of hook only.
-        _torch.set_accumulation_hook(tensor, hold.mask_existing_gradient)
+    _torch.set_gradient_hooks(tensor, hook, hook.after_accumulation)
+    hold.sharded |= is_sharded(tensor)
 
 
 def remove_anchor(tensor: Tensor) -> None:
     for attribute in _OUR_ATTRIBUTES:
         tensor.__dict__.pop(attribute, None)
-    _torch.set_gradient_hook(tensor, None)
-    if is_sharded(tensor):
-        _torch.set_accumulation_hook(tensor, None)
+    _torch.set_gradient_hooks(tensor, None, None)
 
 
 def follow_copies(tensor: Tensor, rebuild: Callable[[Tensor, Hold], Tensor]) -> None:

@@ -4,10 +4,15 @@ A *sieve* is an int8 tensor that is -1 (all bits set) where values pass and 0 wh
 On the CPU, `&` with one is several times faster than `torch.where`, and as safe with NaN.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# On the CPU, `&` first widens the sieve into a temporary. A small one stays in the cache and in
+# the allocator's pool; one the size of a large weight costs more in page faults than all the rest.
+_PIECE_ELEMENTS = 1 << 19
 
 
 def sieve_without(mask: Tensor, like: Tensor) -> Tensor:
@@ -18,39 +23,53 @@ def sieve_without(mask: Tensor, like: Tensor) -> Tensor:
 
 def sifted(tensor: Tensor, sieve: Tensor) -> Tensor:
     """A copy of `tensor` that is zero where the sieve is."""
-    if tensor.is_conj():
-        return sifted(tensor.conj(), sieve).conj()
-    bits, sieve = _aligned(tensor.resolve_neg(), sieve)
-    # Widening the sieve into the result saves the temporary that a mixed-type `&` makes.
-    result = sieve.to(bits.dtype, copy=True).bitwise_and_(bits)
-    if tensor.dtype == torch.complex128:
-        return torch.view_as_complex(result.contiguous().view(torch.float64))
-    return result.view(tensor.dtype)
+    result = torch.empty_like(sieve, dtype=tensor.dtype).copy_(tensor)
+    sift_(result, sieve)
+    return result
 
 
 def sift_(tensor: Tensor, sieve: Tensor) -> None:
-    bits, sieve = _aligned(tensor, sieve)
-    bits.bitwise_and_(sieve)
+    for bits, passing in _pieces(tensor, sieve):
+        bits.bitwise_and_(passing)
 
 
 def any_stopped(tensor: Tensor, sieve: Tensor) -> bool:
     """Whether any bit is set where the sieve stops. A negative zero counts."""
-    bits, _ = _aligned(sifted(tensor, ~sieve), sieve)
-    # Several times faster than `any`.
-    return bits.numel() > 0 and any(torch.aminmax(bits))
+    for bits, passing in _pieces(tensor, sieve):
+        # Several times faster than `any`.
+        if any((~passing).to(bits.dtype).bitwise_and_(bits).aminmax()):
+            return True
+    return False
 
 
-def put_back_(tensor: Tensor, stopped: Tensor, sieve: Tensor) -> None:
-    """Where the sieve stops, give `tensor` the bits of `stopped`, which is zero elsewhere."""
-    bits, aligned = _aligned(tensor, sieve)
-    bits.bitwise_and_(aligned).bitwise_or_(_aligned(stopped, sieve)[0])
+def save_stopped(tensor: Tensor, sieve: Tensor) -> list[Tensor | None]:
+    """Copies of those pieces of `tensor` in which the sieve stops anything."""
+    return [
+        None if bits.is_cpu and passing.max() < 0 else bits.clone()
+        for bits, passing in _pieces(tensor, sieve)
+    ]
 
 
-def _aligned(tensor: Tensor, sieve: Tensor) -> tuple[Tensor, Tensor]:
+def put_back_(tensor: Tensor, sieve: Tensor, saved: list[Tensor | None]) -> None:
+    """Where the sieve stops, give `tensor` the bits that `save_stopped` took from it."""
+    for (bits, passing), earlier in zip(_pieces(tensor, sieve), saved, strict=True):
+        if earlier is not None:
+            bits.bitwise_xor_(earlier).bitwise_and_(passing).bitwise_xor_(earlier)
+
+
+def _pieces(tensor: Tensor, sieve: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching slices of the tensor's integer view and of the sieve."""
     if tensor.is_conj():
-        # The stored bits serve as well: zero stays zero, and `stopped` is made from them too.
+        # The stored bits serve as well, since the conjugate of zero is zero.
         tensor = tensor.conj()
     if tensor.dtype == torch.complex128:
-        tensor = torch.view_as_real(tensor)
-        sieve = sieve.unsqueeze(-1).expand(tensor.shape)
-    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()]), sieve
+        for part in torch.view_as_real(tensor).unbind(-1):
+            yield from _pieces(part, sieve)
+        return
+    bits = tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
+    if bits.is_cpu and bits.numel() > _PIECE_ELEMENTS and sieve.shape == bits.shape:
+        axis = max(range(sieve.ndim), key=lambda axis: (sieve.size(axis) > 1, sieve.stride(axis)))
+        count = -(-bits.numel() // _PIECE_ELEMENTS)
+        yield from zip(bits.chunk(count, axis), sieve.chunk(count, axis), strict=True)
+    elif bits.numel():
+        yield bits, sieve

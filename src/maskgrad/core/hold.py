@@ -77,6 +77,7 @@ class Hold:
         gradient = parameter.grad
         if gradient is None or not _torch.has_values(gradient):
             return
+        self.check_shape(gradient)
         if gradient.is_sparse or gradient.requires_grad:
             parameter.grad = self.masked_gradient(gradient)
         else:
@@ -148,4 +149,4 @@ def sifted_gradient(gradient: Tensor, sieve: Tensor) -> Tensor:
         )
     if torch.is_grad_enabled() or type(gradient) is not Tensor or _torch.is_batched(gradient):
         return torch.where(sieve != 0, gradient, 0)
-    return bits.sifted(gradient.resolve_conj(), sieve)
+    return bits.sifted(gradient, sieve)

@@ -5,16 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import ASGD, LBFGS, Adagrad, Optimizer, Rprop
+from torch.optim import ASGD, LBFGS, Adagrad, Adam, NAdam, Optimizer, RAdam, Rprop
 
 from maskgrad.core import bits
 from maskgrad.core.anchor import hold_of
 from maskgrad.core.distributed import local, placed_like
-from maskgrad.core.hold import sifted_gradient
+from maskgrad.core.hold import Hold, sifted_gradient
 from maskgrad.errors import MaskError
 
 # These are scalars, and only look element-wise beside a parameter that is one too.
 _COUNTERS = ("step", "eta", "mu", "mu_product")
+_VARIANCE_FLOOR = 1e-30
+# Often enough that the floor never decays into the subnormal numbers, which are slow too.
+_LIFTED_EVERY = 64
+_LIFTED_FROM_SIZE = 1 << 16
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -60,6 +64,25 @@ def reset_parameters(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None
             optimizer.state[parameter]["step"].zero_()
         else:
             optimizer.state.pop(parameter, None)
+
+
+def lift_zero_variances(optimizer: Optimizer, parameter: Tensor, hold: Hold) -> None:
+    """Keep Adam's second moment at held elements just above zero.
+
+    On the CPU, MKL's square root takes several times longer on zeros, which costs more than all
+    the masking. The floor is far too small to change the first update of a released element.
+    """
+    if parameter.numel() < _LIFTED_FROM_SIZE or not isinstance(optimizer, Adam | NAdam | RAdam):
+        return
+    state = optimizer.state.get(parameter, {})
+    variance = state.get("exp_avg_sq")
+    if variance is None or not variance.is_cpu or variance.dtype != torch.float32:
+        return
+    # By the optimizer's own count, so that a resumed run does it at the same steps.
+    if int(state["step"]) % _LIFTED_EVERY == 1:
+        for kind in hold.sieves:
+            floor = (hold.sieve_for(kind, variance) == 0) * _VARIANCE_FLOOR
+            local(variance).clamp_(min=floor)
 
 
 def drop_history_that_moves_held(optimizer: LBFGS) -> None:

@@ -13,7 +13,11 @@ from maskgrad.core import bits
 from maskgrad.core.anchor import hold_of, is_bare
 from maskgrad.core.distributed import local
 from maskgrad.core.hold import Hold
-from maskgrad.core.optimizer_state import drop_history_that_moves_held, parameters_of
+from maskgrad.core.optimizer_state import (
+    drop_history_that_moves_held,
+    lift_zero_variances,
+    parameters_of,
+)
 from maskgrad.core.record import reconnect_all
 from maskgrad.errors import MaskError
 
@@ -26,22 +30,18 @@ class _Snapshot:
     def __init__(self, parameter: Tensor, hold: Hold) -> None:
         self.parameter = parameter
         self.hold = hold
-        self.sieve: Tensor | None = None
-        self.values: Tensor | None = None
+        values = local(parameter)
+        self.sieve = None
         if not parameter.requires_grad:
-            self.values = local(parameter).clone()
+            self.sieve = values.new_zeros((), dtype=torch.int8).expand(values.shape)
         elif "frozen" in hold.sieves:
             self.sieve = hold.sieve_for("frozen", parameter)
-            self.values = bits.sifted(local(parameter), ~self.sieve)
+        self.saved = [] if self.sieve is None else bits.save_stopped(values, self.sieve)
 
     def restore(self) -> None:
-        if self.values is not None:
+        if self.sieve is not None:
             # Through `.data`: a pending backward pass needs no warning about values put back.
-            current = local(self.parameter).data
-            if self.sieve is None:
-                current.copy_(self.values)
-            else:
-                bits.put_back_(current, self.values, self.sieve)
+            bits.put_back_(local(self.parameter).data, self.sieve, self.saved)
         self.hold.zero_pruned(self.parameter)
 
 
@@ -128,6 +128,7 @@ def _held_by(optimizer: Optimizer) -> Iterator[tuple[Tensor, Hold]]:
         hold.sweep(parameter, thorough=is_bare(parameter))
         # Only a left-over gradient or the history of LBFGS moves a wholly frozen parameter.
         if parameter.requires_grad or parameter.grad is not None or isinstance(optimizer, LBFGS):
+            lift_zero_variances(optimizer, parameter, hold)
             yield parameter, hold
 
 

@@ -27,6 +27,12 @@ from maskgrad.errors import MaskError, warn
 @functools.cache
 def install_global_hooks() -> None:
     register_optimizer_step_pre_hook(before_step)
+    install_module_hooks()
+
+
+@functools.cache
+def install_module_hooks() -> None:
+    """All that gates need, which spares their optimizers the step hook."""
     register_module_parameter_registration_hook(_on_registration)
     register_module_module_registration_hook(_on_wrapping)
 

@@ -68,7 +68,7 @@ def _pieces(tensor: Tensor, sieve: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         return
     bits = tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
     if bits.is_cpu and bits.numel() > _PIECE_ELEMENTS and sieve.shape == bits.shape:
-        axis = max(range(sieve.ndim), key=lambda axis: (sieve.size(axis) > 1, sieve.stride(axis)))
+        axis = max(range(sieve.ndim), key=lambda axis: (sieve.shape[axis] > 1, sieve.stride(axis)))
         count = -(-bits.numel() // _PIECE_ELEMENTS)
         yield from zip(bits.chunk(count, axis), sieve.chunk(count, axis), strict=True)
     elif bits.numel():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
-from maskgrad.core.attach import install_global_hooks
+from maskgrad.core.attach import install_module_hooks
 from maskgrad.core.distributed import is_sharded
 from maskgrad.core.protocol import Owner, Stage
 from maskgrad.core.read_only import ReadOnlyWeight, read_only, refused_write
@@ -41,7 +41,7 @@ _thread = _Thread()
 
 
 def add_stage(readers: Sequence[Owner], stage: Stage, *, first: bool = False) -> None:
-    install_global_hooks()
+    install_module_hooks()
     for module, name in readers:
         earlier = stages_of(module).get(name, ())
         stages = (stage, *earlier) if first else (*earlier, stage)
@@ -108,7 +108,7 @@ def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
         return new_module, (base, tuple(sorted(lasting))), state
 
     def __setstate__(module: nn.Module, state: dict[str, Any]) -> None:
-        install_global_hooks()
+        install_module_hooks()
         # As the base class, which may read its weights here before the gates are whole.
         computing, module.__class__ = type(module), base
         module.__setstate__(state)

@@ -9,3 +9,4 @@ from maskgrad.gating import *
 from maskgrad.layers import *
 from maskgrad.losses import *
 from maskgrad.pruning import *
+from maskgrad.storage import *

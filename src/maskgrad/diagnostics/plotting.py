@@ -1,0 +1,140 @@
+"""A figure of each layer's density, above a picture of each mask."""
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from maskgrad.core.names import choose
+from maskgrad.core.slots import Slot, check_module, slots_of
+from maskgrad.core.stages import helper_modules
+from maskgrad.diagnostics.census import Row, count, density_of, percent, printable
+from maskgrad.diagnostics.pictures import COLOURS, as_matrix, picture
+from maskgrad.errors import MaskError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_PARAMETERS = 1000
+_MOST_COLUMNS = 10
+_MOST_TICKS = 40
+_PIXELS_PER_INCH = 64
+# In inches.
+_LEAST_WIDTH, _COLUMN, _MARGIN, _GAP, _CAPTION, _CHART = 8.0, 1.7, 0.8, 0.2, 0.45, 3.0
+
+
+def plot(model: nn.Module, params: str | Iterable[str] | None = None) -> "Figure":
+    """Draw each parameter's density and mask in a new pyplot figure. Needs `maskgrad[plot]`.
+
+    Args:
+        model: The module to draw.
+        params: Names or patterns; by default, the parameters with two or more axes, and the others
+            if they are partly masked.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = mg.prune(torch.nn.Linear(8, 8), keep=torch.ones(8, 8).tril())
+    >>> mg.plot(layer).axes[1].get_title()
+    '1. weight\\n8x8, 56.2% dense'
+    """
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("mg.plot needs matplotlib: pip install 'maskgrad[plot]'") from error
+    rows = _rows_to_draw(model, params)
+    columns = min(len(rows), max(3, math.ceil(math.sqrt(len(rows)))), _MOST_COLUMNS)
+    width = max(_LEAST_WIDTH, columns * _COLUMN + _MARGIN)
+    cell_width = (width - _MARGIN) / columns
+    panel_width, panel_height = cell_width - _GAP, min(cell_width - _GAP, 3.0) * 0.8
+    height = _CHART + math.ceil(len(rows) / columns) * (panel_height + _CAPTION) + _GAP
+    side = round(panel_height * _PIXELS_PER_INCH)
+    pictures = [picture(slot, side).numpy() for slot in rows]
+    # Placed by hand, since a layout engine takes many seconds over a hundred panels.
+    figure = pyplot.figure(figsize=(width, height), layout="none")
+
+    def place(top: float, left: float, across: float, down: float) -> Any:
+        return figure.add_axes(
+            (left / width, 1 - (top + down) / height, across / width, down / height)
+        )
+
+    _draw_chart(place(0.45, _MARGIN, width - _MARGIN - _GAP, _CHART - 1), list(rows.values()))
+    for index, (row, image) in enumerate(zip(rows.values(), pictures, strict=True)):
+        line, column = divmod(index, columns)
+        top = _CHART + _CAPTION + line * (panel_height + _CAPTION)
+        axes = place(top, _MARGIN + column * cell_width, panel_width, panel_height)
+        _draw_picture(axes, index + 1, row, image, panel_width)
+    return figure
+
+
+def _rows_to_draw(model: nn.Module, params: str | Iterable[str] | None) -> dict[Slot, Row]:
+    check_module(model)
+    helpers = helper_modules(model)
+    slots = slots_of(model) if params is None else choose(model, params)
+    rows = {slot: row for slot in slots if (row := count(slot, helpers)).total}
+    if params is None:
+        usual = {
+            slot: row
+            for slot, row in rows.items()
+            if slot.owners[0][0] not in helpers
+            and (len(row.shape) > 1 or row.closed or row.total not in (row.trainable, row.frozen))
+        }
+        rows = usual or rows
+    if not 0 < len(rows) <= _MOST_PARAMETERS:
+        raise MaskError(
+            f"{type(model).__name__}: has {len(rows):,} parameters to draw, expected 1 to "
+            f"{_MOST_PARAMETERS:,}. Choose some with params=, or pass a submodule."
+        )
+    return rows
+
+
+def _draw_chart(axes: Any, rows: list[Row]) -> None:
+    from matplotlib.ticker import FuncFormatter
+
+    numbers = range(1, len(rows) + 1)
+    densities = [row.density for row in rows]
+    # A bar is as high as the density, and divided as the unpruned elements are.
+    trainable = [row.density * row.trainable / max(row.total - row.pruned, 1) for row in rows]
+    axes.bar(numbers, densities, color=COLOURS["frozen"])
+    axes.bar(numbers, trainable, color=COLOURS["trainable"])
+    positive = [share for share in densities if share > 0]
+    if positive and min(positive) < max(positive) / 100:
+        axes.set_yscale("log")
+        axes.set_ylim(min(positive) / 3, max(positive) * 1.2)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: percent(share)))
+    axes.set_xticks(numbers[:: math.ceil(len(rows) / _MOST_TICKS)])
+    axes.set(xlim=(0.3, len(rows) + 0.7), ylabel="density", xlabel="parameter")
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title(f"{percent(density_of(rows))} dense", loc="left", fontsize=11)
+    _draw_legend(axes, has_gates=any(row.closed for row in rows))
+
+
+def _draw_legend(axes: Any, *, has_gates: bool) -> None:
+    from matplotlib.patches import Patch
+
+    shown = {**dict(list(COLOURS.items())[: 2 + has_gates]), "pruned": (1.0, 1.0, 1.0)}
+    handles = [Patch(facecolor=shown[name], edgecolor="0.6", label=name) for name in shown]
+    place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
+    axes.legend(handles=handles, ncols=len(handles), frameon=False, fontsize=9, **place)
+
+
+def _draw_picture(axes: Any, number: int, row: Row, image: Any, inches: float) -> None:
+    rows, columns = as_matrix(row.shape)
+    axes.imshow(image, aspect="auto", interpolation="nearest", extent=(0, columns, rows, 0))
+    axes.set(xticks=[], yticks=[])
+    # Clear of the picture, whose outermost pixels may be the ones that matter.
+    axes.spines[:].set(color="0.6", position=("outward", 1))
+    size = 7 if inches < 2 else 9
+    letters = int(inches * 125 / size) - len(f"{number}. ")
+    name = _shortened(printable(row.name), letters)
+    shape = "x".join(map(str, row.shape)) or "scalar"
+    caption = f"{number}. {name}\n{shape}, {percent(row.density)} dense"
+    # Dollar signs in a name are not mathematics. A fixed `y` spares measuring every caption.
+    axes.set_title(caption, fontsize=size, pad=3, y=1, parse_math=False, usetex=False)
+
+
+def _shortened(name: str, letters: int) -> str:
+    """The end of a name tells more than its start, and more than a final `.weight`."""
+    if len(name) > letters:
+        name = name.removesuffix(".weight")
+    return name if len(name) <= letters else "…" + name[1 - letters :]

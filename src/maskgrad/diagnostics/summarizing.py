@@ -1,0 +1,124 @@
+"""A table of what trains, for a terminal and for a notebook."""
+
+import html
+import io
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from maskgrad.core.slots import check_module, slots_of
+from maskgrad.core.stages import helper_modules
+from maskgrad.diagnostics.census import Row, count, density_of, percent, printable
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+_TEXT_COLUMNS = ("parameter", "shape", "kind")
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A row for each parameter, tied ones once, and their sums. Prints as a table."""
+
+    rows: tuple[Row, ...]
+
+    @property
+    def total(self) -> int:
+        return sum(row.total for row in self.rows)
+
+    @property
+    def trainable(self) -> int:
+        return sum(row.trainable for row in self.rows)
+
+    @property
+    def frozen(self) -> int:
+        return sum(row.frozen for row in self.rows)
+
+    @property
+    def pruned(self) -> int:
+        return sum(row.pruned for row in self.rows)
+
+    @property
+    def closed(self) -> int:
+        return sum(row.closed for row in self.rows)
+
+    @property
+    def density(self) -> float:
+        """The fraction that is neither pruned nor closed, without the gates' own parameters."""
+        return density_of([row for row in self.rows if "gate" not in row.kind.split(", ")])
+
+    def __rich__(self) -> "Table":
+        from rich import box
+        from rich.table import Table
+        from rich.text import Text
+
+        table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, show_footer=True)
+        columns = self._columns()
+        for title, cells in columns.items():
+            side: Any = "left" if title in _TEXT_COLUMNS else "right"
+            table.add_column(title, cells[-1], justify=side, overflow="fold")
+        for row in list(zip(*columns.values(), strict=True))[:-1]:
+            # As Text, so that brackets in a name are not read as markup.
+            table.add_row(*map(Text, row))
+        return table
+
+    def __repr__(self) -> str:
+        from rich.console import Console
+
+        page = io.StringIO()
+        # Wide enough for any row: a log file has no edge, and `rich.print` fits the terminal.
+        Console(file=page, width=10_000, color_system=None, force_jupyter=False).print(self)
+        # In ASCII, which every stream can encode.
+        return "\n".join(line.rstrip() for line in page.getvalue().replace("─", "-").splitlines())
+
+    def _repr_html_(self) -> str:
+        columns = self._columns()
+        sides = ["left" if title in _TEXT_COLUMNS else "right" for title in columns]
+
+        def line(cells: tuple[str, ...], tag: str) -> str:
+            parts = (
+                f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
+                for side, cell in zip(sides, cells, strict=True)
+            )
+            return f"<tr>{''.join(parts)}</tr>"
+
+        *body, sums = zip(*columns.values(), strict=True)
+        return (
+            f"<table><thead>{line(tuple(columns), 'th')}</thead>"
+            f"<tbody>{''.join(line(row, 'td') for row in body)}</tbody>"
+            f"<tfoot>{line(sums, 'th')}</tfoot></table>"
+        )
+
+    def _columns(self) -> dict[str, list[str]]:
+        """The cells by title, with the sums last. Columns with nothing to say are left out."""
+        lines: list[Row | Summary] = [*self.rows, self]
+        counts = ["total", "trainable", "frozen", "pruned"]
+        if any("gated" in row.kind for row in self.rows):
+            counts.append("closed")
+        columns = {
+            "parameter": [*(printable(row.name) for row in self.rows), "all"],
+            "shape": [*("x".join(map(str, row.shape)) for row in self.rows), ""],
+            "kind": [*(row.kind for row in self.rows), ""],
+            **{title: [f"{getattr(line, title):,}" for line in lines] for title in counts},
+            "density": [percent(line.density) for line in lines],
+        }
+        return {title: cells for title, cells in columns.items() if any(cells)}
+
+
+def summary(model: nn.Module) -> Summary:
+    """Count the trainable, frozen and pruned elements of `model`. It needs no other rank.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = mg.prune(torch.nn.Linear(4, 2), where=mg.at[0])
+    >>> mg.summary(mg.freeze(layer, {"bias": True}))
+    parameter   shape   total   trainable   frozen   pruned   density
+    -----------------------------------------------------------------
+    weight      2x4         8           4        0        4       50%
+    bias        2           2           0        2        0      100%
+    -----------------------------------------------------------------
+    all                    10           4        2        4       60%
+    """
+    check_module(model)
+    helpers = helper_modules(model)
+    return Summary(tuple(count(slot, helpers) for slot in slots_of(model)))

@@ -1,0 +1,103 @@
+"""Writing a set of elements in few bytes: a bit for every element, or the gaps between members.
+
+In a list of gaps, a number skips that many elements and marks the next one. The largest number of
+its type only skips, so a rare long gap does not force a wide type on the whole list.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maskgrad.core.indexing import Shape
+from maskgrad.errors import MaskError
+
+CODINGS = ("bits", "gaps", "complement")
+_GAP_TYPES: dict[torch.dtype, Any] = {
+    torch.uint8: np.uint8,
+    torch.uint16: np.uint16,
+    torch.uint32: np.uint32,
+    torch.int64: np.int64,
+}
+
+
+def encode_mask(mask: Tensor) -> tuple[str, Tensor]:
+    """The shortest coding of a bool tensor, and its code."""
+    flat = mask.cpu().flatten().numpy()
+    count = np.count_nonzero(flat)
+    bit_bytes = _bytes_for_bits(flat.size)
+    if min(count, flat.size - count) < bit_bytes:
+        is_dense = 2 * count > flat.size
+        gaps = _gaps(np.flatnonzero(~flat if is_dense else flat))
+        if gaps.nbytes < bit_bytes:
+            return "complement" if is_dense else "gaps", gaps
+    return "bits", torch.from_numpy(np.packbits(flat, bitorder="little"))
+
+
+def encode_positions(positions: Tensor, size: int) -> tuple[str, Tensor]:
+    """The same for sorted flat positions. It needs memory for them, and not for `size`."""
+    gaps = _gaps(positions.numpy())
+    if gaps.nbytes < _bytes_for_bits(size):
+        return "gaps", gaps
+    flat = np.zeros(size, dtype=bool)
+    flat[positions.numpy()] = True
+    return "bits", torch.from_numpy(np.packbits(flat, bitorder="little"))
+
+
+def decode_mask(coding: str, code: Tensor, shape: Shape, name: str) -> Tensor:
+    size = math.prod(shape)
+    if coding == "bits":
+        flat = _unpacked(code, size, name)
+    else:
+        flat = np.full(size, coding == "complement")
+        flat[_marked(code, size, name)] = coding != "complement"
+    return torch.from_numpy(flat).view(shape)
+
+
+def decode_positions(coding: str, code: Tensor, size: int, name: str) -> Tensor:
+    if coding == "bits":
+        return torch.from_numpy(np.flatnonzero(_unpacked(code, size, name)))
+    return torch.from_numpy(_marked(code, size, name))
+
+
+def _bytes_for_bits(size: int) -> int:
+    return (size + 7) // 8
+
+
+def _gaps(positions: Any) -> Tensor:
+    gaps = np.diff(positions, prepend=-1) - 1
+
+    def length(kind: Any) -> int:
+        return len(gaps) + int((gaps // np.iinfo(kind).max).sum())
+
+    kind = min(_GAP_TYPES.values(), key=lambda kind: length(kind) * np.dtype(kind).itemsize)
+    skip = np.iinfo(kind).max
+    code = np.full(length(kind), skip, dtype=kind)
+    code[np.cumsum(gaps // skip + 1) - 1] = gaps % skip
+    return torch.from_numpy(code)
+
+
+def _unpacked(code: Tensor, size: int, name: str) -> Any:
+    if code.dtype != torch.uint8 or code.shape != (_bytes_for_bits(size),):
+        raise MaskError(
+            f"{name}: got {code.dtype} of shape {tuple(code.shape)}, expected the "
+            f"{_bytes_for_bits(size):,} bytes that hold {size:,} bits. Use an undamaged file."
+        )
+    return np.unpackbits(code.numpy(), count=size, bitorder="little").view(bool)
+
+
+def _marked(code: Tensor, size: int, name: str) -> Any:
+    if code.dtype in _GAP_TYPES and code.ndim == 1:
+        numbers = code.numpy()
+        marks = numbers != np.iinfo(numbers.dtype).max
+        ends = np.cumsum(numbers.astype(np.int64) + marks)
+        # Every step moves forward, unless a gap is negative or the sum has overflowed.
+        starts = np.concatenate([[0], ends])[:-1]
+        if ((starts < ends) & (ends <= size)).all():
+            return ends[marks] - 1
+    raise MaskError(
+        f"{name}: got {code.dtype} of shape {tuple(code.shape)}, expected a list of gaps that "
+        f"stays within {size:,} elements. Use an undamaged file."
+    )

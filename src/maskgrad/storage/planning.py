@@ -1,0 +1,249 @@
+"""Checking a file against a model, and working out every write before the first is made."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskgrad.core.changes import State, state_of
+from maskgrad.core.distributed import is_sharded, local, placed_like, whole
+from maskgrad.core.resolve import mask_device
+from maskgrad.core.slots import Slot
+from maskgrad.errors import MaskError, warn
+from maskgrad.kernels import Pattern
+from maskgrad.storage import coding
+from maskgrad.storage.container import Contents
+from maskgrad.storage.inventory import (
+    Inventory,
+    check_has_values,
+    gate_of,
+    sparse_layer,
+    stored_shape,
+)
+from maskgrad.storage.manifest import Entry
+from maskgrad.storage.plans import Patch, Plan, Wiring, Write, form_of
+
+_NAMES_SHOWN = 5
+
+
+class Planner:
+    """Shapes come from the model and lengths from the file, never from what a manifest claims."""
+
+    def __init__(self, inventory: Inventory, contents: Contents) -> None:
+        self.inventory = inventory
+        self.manifest = contents.manifest
+        self.tensors = contents.tensors
+        self.used: set[str] = set()
+        self.others: dict[str, Any] = {}
+
+    def plan(self) -> Plan:
+        entries = self._matched_entries()
+        if self.manifest.scope != "masks":
+            self._plan_others()
+        writes = {
+            self.inventory.names[slot][0]: self._plan_write(slot, entry)
+            for slot, entry in entries.items()
+        }
+        if unused := self.tensors.keys() - self.used:
+            raise MaskError(
+                f"has the tensors {_listed(unused)}, which its manifest does not account for. Use "
+                "an undamaged file."
+            )
+        return Plan(writes, self.others)
+
+    def _take(self, key: str) -> Tensor:
+        if key not in self.tensors:
+            raise MaskError(f"lacks the tensor {key!r} of its manifest. Use an undamaged file.")
+        self.used.add(key)
+        return self.tensors[key]
+
+    def _matched_entries(self) -> dict[Slot, Entry]:
+        by_name = {name: entry for entry in self.manifest.parameters for name in entry.names}
+        if len(by_name) != sum(len(entry.names) for entry in self.manifest.parameters):
+            raise MaskError("its manifest lists a parameter twice. Use an undamaged file.")
+        own = [name for names in self.inventory.names.values() for name in names]
+        _check_same_names(by_name, own, "parameters")
+        matched = {}
+        for slot, names in self.inventory.names.items():
+            entry = matched[slot] = by_name[names[0]]
+            if any(by_name[name] is not entry for name in names):
+                raise MaskError(
+                    f"{_listed(names)}: are tied in the model, but separate in the file. Untie "
+                    "them, or save from a tied model."
+                )
+            layer = sparse_layer(slot)
+            shape = slot.shape if layer is None else layer.dense_shape
+            if tuple(entry.shape) != shape or (layer is None) != (entry.pattern is None):
+                raise MaskError(
+                    f"{names[0]}: is {_described(entry.shape, entry.pattern)} in the file, "
+                    f"expected {_described(shape, layer)}. Build the model as it was saved."
+                )
+            if entry.gate != gate_of(slot):
+                warn(
+                    f"{names[0]}: was saved with the gate {entry.gate!r}, but has "
+                    f"{gate_of(slot)!r} now. Add the same gates to get the same outputs."
+                )
+        return matched
+
+    def _plan_others(self) -> None:
+        saved = {name: self._take(name) for name in self.manifest.buffers}
+        saved.update(self.manifest.extra_state)
+        _check_same_names(saved, self.inventory.others, "buffers")
+        for name, value in saved.items():
+            current = self.inventory.state[self.inventory.others[name]]
+            if isinstance(current, Tensor) and isinstance(value, Tensor):
+                check_has_values(current, name)
+                _check_dtype(value, current, name)
+                value = placed_like(value, current) if is_sharded(current) else value
+            self.others[name] = value
+
+    def _plan_write(self, slot: Slot, entry: Entry) -> Write:
+        parameter, shape = slot.parameter, stored_shape(slot)
+        if not slot.is_maskable and (entry.frozen or entry.pruned or entry.requires_grad):
+            slot.check_maskable()
+        frozen, pruned = (self._mask(entry, kind, shape) for kind in ("frozen", "pruned"))
+        patches = self._patches(slot, entry, frozen, pruned)
+        wiring = self._wiring(slot, entry) if entry.pattern else None
+        if slot.is_packed:
+            patches = self._for_packed(slot, ~(frozen | pruned), pruned, patches)
+        elif wiring and self.manifest.scope != "all":
+            needed = ~pruned & (frozen | (not entry.requires_grad))
+            patches = self._moved_values(slot, wiring.pattern, needed) + patches
+        if is_sharded(parameter):
+            patches = [_local_part(patch, parameter) for patch in patches]
+        device = mask_device(slot)
+        state = State(frozen.to(device), pruned.to(device), entry.requires_grad)
+        return Write(form_of(slot), state, entry.cleared_flag, patches, wiring)
+
+    def _mask(self, entry: Entry, kind: str, shape: tuple[int, ...]) -> Tensor:
+        if (used := getattr(entry, kind)) is None:
+            return torch.zeros((), dtype=torch.bool, device="cpu").expand(shape)
+        return coding.decode_mask(used, self._take(entry.key(kind)), shape, entry.key(kind))
+
+    def _patches(self, slot: Slot, entry: Entry, frozen: Tensor, pruned: Tensor) -> list[Patch]:
+        places: dict[str, Tensor | None] = {}
+        scope, trainable = self.manifest.scope, entry.key("trainable")
+        if scope == "all" and entry.pruned:
+            places[entry.key("unpruned")] = ~pruned
+        elif scope == "all":
+            places[entry.names[0]] = None
+        if (scope == "all" and trainable in self.tensors) or (
+            scope == "trainable" and entry.requires_grad
+        ):
+            places[trainable] = ~(frozen | pruned) if entry.frozen or entry.pruned else None
+        patches = []
+        for key, where in places.items():
+            values = self._take(key)
+            count = frozen.numel() if where is None else int(where.count_nonzero())
+            expected = frozen.shape if key == entry.names[0] else (count,)
+            if values.shape != expected:
+                raise MaskError(
+                    f"{key}: has shape {tuple(values.shape)}, expected {tuple(expected)} by its "
+                    "masks. Use an undamaged file."
+                )
+            check_has_values(slot.parameter, slot.name)
+            _check_dtype(values, slot.parameter, key)
+            patches.append(Patch(where, values.view(frozen.shape) if where is None else values))
+        return patches
+
+    def _wiring(self, slot: Slot, entry: Entry) -> Wiring:
+        layer, key = sparse_layer(slot), entry.key("pattern")
+        positions = coding.decode_positions(
+            str(entry.pattern), self._take(key), math.prod(layer.dense_shape), key
+        )
+        if len(positions) != len(layer.pattern):
+            raise MaskError(
+                f"{slot.name}: has {len(positions):,} connections in the file, expected the "
+                f"layer's {len(layer.pattern):,}. Build the layer with as many as were saved."
+            )
+        names = layer.axis_names()
+        if names is not None and entry.key("names") in self.tensors:
+            names = layer.check_saved_names(self._take(entry.key("names")), entry.key("names"))
+        if positions.equal(layer.pattern.positions):
+            return Wiring(layer.pattern, names)
+        if slot.is_packed:
+            raise _packed_error(slot)
+        return Wiring(Pattern(positions, layer.pattern.shape), names)
+
+    def _moved_values(self, slot: Slot, pattern: Pattern, needed: Tensor) -> list[Patch]:
+        """Keep each of the model's values on its connection, as the layer takes `pattern`."""
+        current = sparse_layer(slot).pattern
+        if pattern is current or slot.parameter.is_meta:
+            return []
+        old, new = current.positions, pattern.positions
+        places = torch.searchsorted(old, new).clamp_(max=len(old) - 1)
+        is_new = old[places] != new
+        if self.manifest.scope == "trainable" and (is_new & needed).any():
+            raise MaskError(
+                f"{slot.name}: lacks connections that are frozen in the file, which does not hold "
+                "their values. Load it into the model that it was trained from."
+            )
+        return [Patch(None, whole(slot.parameter.detach()).cpu()[places].masked_fill_(is_new, 0))]
+
+    def _for_packed(
+        self, slot: Slot, free: Tensor, pruned: Tensor, patches: list[Patch]
+    ) -> list[Patch]:
+        now = state_of(slot)
+        if not (now.pruned.cpu().equal(pruned) and (now.frozen | now.pruned).cpu().equal(~free)):
+            raise _packed_error(slot)
+        if not patches:
+            return []
+        if self.manifest.scope == "all":
+            where, weight = patches[0]
+            if where is not None:
+                weight = weight.new_zeros(where.shape).masked_scatter_(where, weight)
+            # The frozen elements are no parameter, and have this key if there are any.
+            for name in filter(self.inventory.keys.get, self.inventory.names[slot]):
+                self.others[name] = weight
+            if len(patches) == 1:
+                return [Patch(None, weight[free])]
+        return [Patch(None, patches[-1].values.flatten())]
+
+
+def _local_part(patch: Patch, parameter: Tensor) -> Patch:
+    where, values = patch
+    if where is None:
+        return Patch(None, local(placed_like(values, parameter)).cpu())
+    here = local(placed_like(where, parameter)).cpu()
+    spread = values.new_zeros(where.shape).masked_scatter_(where, values)
+    return Patch(here, local(placed_like(spread, parameter)).cpu()[here])
+
+
+def _check_dtype(saved: Tensor, own: Tensor, name: str) -> None:
+    floats = saved.is_floating_point() and own.is_floating_point()
+    if not (saved.dtype == own.dtype or floats or (saved.is_complex() and own.is_complex())):
+        raise MaskError(
+            f"{name}: is {saved.dtype} in the file, expected a dtype like the model's {own.dtype}. "
+            "Build the model as it was saved."
+        )
+
+
+def _check_same_names(saved: Collection[str], own: Collection[str], what: str) -> None:
+    differences = {
+        "only in the file": set(saved).difference(own),
+        "only in the model": set(own).difference(saved),
+    }
+    found = [f"{_listed(names)} {side}" for side, names in differences.items() if names]
+    if found:
+        raise MaskError(
+            f"has other {what} than the model: {'; '.join(found)}. Build the model as it was "
+            "saved, and add any gates before loading."
+        )
+
+
+def _packed_error(slot: Slot) -> MaskError:
+    return MaskError(
+        f"{slot.name}: is packed with other masks than the file's. Call mg.unpack(model), load, "
+        "and pack again."
+    )
+
+
+def _described(shape: Any, sparse: Any) -> str:
+    return f"{'a' if sparse is None else 'a sparse'} weight of shape {tuple(shape[:16])}"
+
+
+def _listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(repr(name[:200]) for name in sorted(names)[:_NAMES_SHOWN]) + more

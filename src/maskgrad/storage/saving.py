@@ -1,0 +1,131 @@
+"""Turning a model into the contents of a file."""
+
+import json
+import math
+import os
+import reprlib
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from maskgrad.core.changes import state_of
+from maskgrad.core.distributed import failing_together, whole
+from maskgrad.core.slots import Slot
+from maskgrad.errors import MaskError
+from maskgrad.storage import coding, container
+from maskgrad.storage.container import Contents
+from maskgrad.storage.inventory import (
+    Inventory,
+    check_has_values,
+    gate_of,
+    has_cleared_flag,
+    sparse_layer,
+    stored_weight,
+)
+from maskgrad.storage.manifest import Entry, Manifest
+
+Named = Iterator[tuple[str, Tensor]]
+
+
+def save(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    only: Literal["trainable", "masks"] | None = None,
+) -> None:
+    """Write weights and masks to a safetensors file, which `mg.load` reads.
+
+    An earlier file at `path` stays whole until the new one is. For a sharded model, every rank
+    calls this and the first one writes.
+
+    Args:
+        model: The module to save.
+        path: The file to write.
+        only: "trainable" leaves frozen values out; masks and buffers stay in. "masks" leaves out
+            all values, to go beside a checkpoint of another kind.
+
+    >>> import os, tempfile, torch, maskgrad as mg
+    >>> layer = mg.prune(torch.nn.Linear(1000, 100), keep=torch.rand(100, 1000) < 0.1)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     mg.save(layer, f"{folder}/layer.safetensors")
+    ...     round(os.path.getsize(f"{folder}/layer.safetensors") / layer.weight.nbytes, 2)
+    0.13
+    """
+    if not (only is None or (isinstance(only, str) and only in ("trainable", "masks"))):
+        raise MaskError(f'only: got {reprlib.repr(only)}, expected "trainable", "masks" or None.')
+    inventory = Inventory(model)
+    target = container.checked_path(path)
+    groups = inventory.groups(replicas=False)
+    is_writer = all(dist.get_rank(group) == 0 for group in groups)
+    contents = capture(inventory, only or "all", keep_tensors=is_writer)
+    with failing_together(groups):
+        if is_writer:
+            container.write(contents, target)
+
+
+def capture(inventory: Inventory, scope: str, *, keep_tensors: bool = True) -> Contents:
+    """The tensors may share memory with the model. Gathering shards takes all ranks."""
+    manifest = Manifest(scope)
+    tensors = {key: tensor.cpu() for key, tensor in _describe(inventory, manifest) if keep_tensors}
+    return Contents(manifest, tensors)
+
+
+def _describe(inventory: Inventory, manifest: Manifest) -> Named:
+    """Fill `manifest` in, and yield its tensors one at a time."""
+    for slot, names in inventory.names.items():
+        layer = sparse_layer(slot)
+        shape = slot.shape if layer is None else layer.dense_shape
+        entry = Entry(names, list(shape), slot.parameter.requires_grad, gate=gate_of(slot))
+        entry.cleared_flag = has_cleared_flag(slot.parameter)
+        manifest.parameters.append(entry)
+        if layer is not None:
+            entry.pattern, code = coding.encode_positions(layer.pattern.positions, math.prod(shape))
+            yield entry.key("pattern"), code
+            if key := inventory.keys.get(inventory.sibling(slot, "names")):
+                yield entry.key("names"), inventory.state[key]
+        yield from _masks_and_values(slot, entry, manifest.scope)
+    for name, key in inventory.others.items() if manifest.scope != "masks" else ():
+        value = inventory.state[key]
+        if isinstance(value, Tensor):
+            check_has_values(value, name)
+            manifest.buffers.append(name)
+            yield name, whole(value.detach())
+        else:
+            manifest.extra_state[name] = _checked_json(value, name)
+
+
+def _masks_and_values(slot: Slot, entry: Entry, scope: str) -> Named:
+    state = state_of(slot)
+    for kind, mask in (("frozen", state.frozen), ("pruned", state.pruned)):
+        if mask.any():
+            chosen, code = coding.encode_mask(mask)
+            setattr(entry, kind, chosen)
+            yield entry.key(kind), code
+    if scope == "masks" or (scope == "trainable" and not state.requires_grad):
+        return
+    check_has_values(slot.parameter, slot.name)
+    if scope == "all":
+        weight = whole(stored_weight(slot))
+        if entry.pruned:
+            yield entry.key("unpruned"), weight[~state.pruned]
+        else:
+            yield entry.names[0], weight
+        if weight.dtype == slot.parameter.dtype:
+            return
+    # Also in a full file, for packed values that are more precise than their weight.
+    values = whole(slot.parameter.detach())
+    is_partial = (entry.frozen or entry.pruned) and not slot.is_packed
+    yield entry.key("trainable"), values[state.trainable] if is_partial else values.flatten()
+
+
+def _checked_json(value: Any, name: str) -> Any:
+    try:
+        if json.loads(json.dumps(value)) == value:
+            return value
+    except (TypeError, ValueError):
+        pass
+    raise MaskError(
+        f"{name}: is {reprlib.repr(value)}, expected a tensor or a value that JSON can hold, since "
+        'the file has no pickle. Use torch.save for the state_dict, and mg.save(only="masks").'
+    )

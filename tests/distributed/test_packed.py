@@ -1,0 +1,59 @@
+"""What `pack` saves under DDP, and what it refuses."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import maskgrad as mg
+from benchmarks.ddp_traffic import bytes_per_step, masked_model
+from tests.distributed.twins import Net, assert_same_on_all_ranks, loss_of, shard
+
+
+def traffic_is_proportional(verb):
+    assert bytes_per_step(masked_model(32, 0.1, verb), 32) == 4 * 4 * 32 * 32
+    for share in (0.5, 0.05):
+        model = mg.pack(masked_model(32, share, verb))
+        assert bytes_per_step(model, 32) == 4 * mg.summary(model).trainable
+    sparse = mg.SparseLinear(32, 32, torch.eye(32), bias=False)
+    assert bytes_per_step(sparse, 32) == 4 * 32
+    # The meter does see the broadcast of a buffer.
+    sparse.register_buffer("table", torch.ones(100))
+    assert bytes_per_step(sparse, 32) == 4 * 32 + 400
+
+
+@pytest.mark.parametrize("verb", [mg.freeze, mg.prune])
+def test_traffic_is_four_bytes_for_each_trainable_element(ranks, verb):
+    ranks.run(traffic_is_proportional, verb)
+
+
+def frozen_values_come_from_the_first_rank():
+    torch.manual_seed(dist.get_rank())
+    layer = mg.freeze(nn.Linear(3, 3), mg.at[0])
+    own = layer.weight.detach().clone()
+    DDP(mg.pack(layer))
+    assert_same_on_all_ranks(layer.weight.detach().clone())
+    assert layer.weight.equal(own) == (dist.get_rank() == 0)
+
+
+def test_wrapping_broadcasts_frozen_values_once(ranks):
+    ranks.run(frozen_values_come_from_the_first_rank)
+
+
+def refusals():
+    def masked():
+        return mg.freeze(Net(), {"inner.weight": mg.at[0]})
+
+    with pytest.raises(mg.MaskError, match="wrap it afterwards"):
+        mg.pack(DDP(masked()))
+    with pytest.raises(mg.MaskError, match="wrap it afterwards"):
+        mg.unpack(DDP(mg.pack(masked())))
+    with pytest.raises(mg.MaskError, match="is sharded"):
+        mg.pack(shard(masked()))
+    with pytest.raises(mg.MaskError, match="FSDP2"):
+        loss_of(shard(mg.pack(masked())), 0, split=True)
+
+
+def test_packing_is_refused_after_wrapping_and_with_sharding(ranks):
+    ranks.run(refusals)

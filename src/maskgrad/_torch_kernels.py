@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
 
 def extension_path() -> str:
     """The file of torch's extension module, through which its OpenMP runtime can be reached."""
@@ -25,14 +27,13 @@ def may_skip_dispatcher(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors with data, and nothing is recording the operators."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in (Tensor, torch.nn.Parameter)
-            or tensor.is_meta
-            or tensor._is_zerotensor()
-            or not torch._C._has_storage(tensor)
-        ):
-            return False
+    try:
+        for tensor in tensors:
+            # Meta tensors and autograd's symbolic zeros have a null pointer.
+            if tensor is not None and not (type(tensor) in _PLAIN_TYPES and tensor.data_ptr()):
+                return False
+    except RuntimeError:  # Batched tensors have none at all.
+        return False
     return not torch._C._is_tracing()
 
 

@@ -168,7 +168,7 @@ def test_rules_follow_the_registers_the_batch_and_the_density(machine):
             assert rules.choose_split(sparse, samples, SCATTERED, 8, machine).tile >= samples
     assert rules.should_go_dense(filled, 512, machine)
     assert not rules.should_go_dense(sparse, 512, machine)
-    assert not rules.should_go_dense(filled, 2, machine)
+    assert not rules.should_go_dense(filled, 1, machine)
 
 
 def run_python(code, **environment):

@@ -78,7 +78,7 @@ def linear_backward(
 
 
 def check_device(name: str, tensor: Tensor, leader: Tensor) -> None:
-    if not (tensor.is_cpu and leader.is_cpu) and tensor.device != leader.device:
+    if tensor.device != leader.device:
         raise MaskError(
             f"{name} is on {tensor.device}, but the batch is on {leader.device}. Move the layer or "
             "the batch with .to(), so that both are on one device."
@@ -88,11 +88,13 @@ def check_device(name: str, tensor: Tensor, leader: Tensor) -> None:
 def _prepare(
     name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, leader: Tensor
 ) -> Tensor:
+    # The usual case makes no call, which would be much of a small layer's time.
+    is_plain = tensor.is_cpu and leader.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+    if is_plain and tensor.dtype is dtype and tensor.shape == shape:
+        return tensor
     check_shape(name, tensor, shape)
     check_device(name, tensor, leader)
-    if tensor.dtype != dtype:
-        tensor = tensor.to(dtype)
-    return tensor.contiguous().resolve_neg()
+    return tensor.to(dtype).contiguous().resolve_neg()
 
 
 def _backend(matrix: CompressedRows, batch: Tensor) -> ModuleType:

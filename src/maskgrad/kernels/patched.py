@@ -15,7 +15,7 @@ from maskgrad._torch_kernels import is_needed
 from maskgrad.kernels.compute import working_dtype
 from maskgrad.kernels.operators import define_operator
 from maskgrad.kernels.pattern import Pattern
-from maskgrad.kernels.products import _linear_backward, is_autocast
+from maskgrad.kernels.products import is_autocast, linear_backward
 
 
 def patched_product(
@@ -100,7 +100,7 @@ def _differentiate(transpose: bool, ctx: Any, grad: Tensor) -> tuple[Tensor | No
         grad_x = adjoint(grad, values, None, matrix, places, *pattern)
     if is_needed(ctx, 1):
         by_row, by_column = (grad, x) if transpose else (x, grad)
-        grad_values = _linear_backward(by_row, by_column, None, *pattern)[1]
+        grad_values = linear_backward(by_row, by_column, None, *pattern)[1]
     if is_needed(ctx, 2):
         grad_bias = grad.sum(0, dtype=working_dtype(grad.dtype))
     return grad_x, grad_values, grad_bias, None, None, None, None, None

@@ -61,14 +61,14 @@ def sampled_product(x: Tensor, grad: Tensor, pattern: Pattern) -> Tensor:
     if x.is_complex() or grad.is_complex() or is_transforming():
         rows, columns = (axis.to(x.device) for axis in pattern.coordinates())
         return (grad[:, rows].to(compute.working_dtype(grad.dtype)) * x[:, columns].conj()).sum(0)
-    return _linear_backward(grad, x, None, pattern.positions, pattern.rows, pattern.columns)[1]
+    return linear_backward(grad, x, None, pattern.positions, pattern.rows, pattern.columns)[1]
 
 
 def is_autocast(x: Tensor) -> bool:
     """Whether autocast would lower the precision of a dense product with `x`."""
     device = "cpu" if x.is_cpu else x.device.type
     return (
-        torch.amp.is_autocast_available(device)
+        (device == "cpu" or torch.amp.is_autocast_available(device))
         and torch.is_autocast_enabled(device)
         and x.is_floating_point()
         and x.dtype != torch.float64
@@ -128,7 +128,7 @@ def _pull_back(
     """`linear_backward`, with None for what was not asked for."""
     if x is None and values is None:
         return None, None
-    grad_x, grad_values = _linear_backward(grad, x, values, *pattern)
+    grad_x, grad_values = linear_backward(grad, x, values, *pattern)
     return None if values is None else grad_x, None if x is None else grad_values
 
 
@@ -169,7 +169,8 @@ def _differentiate_backward(
 _linear = define_operator(
     compute.linear, fake=_fake_linear, save=_save_linear, backward=_differentiate_linear
 )
-_linear_backward = define_operator(
+# `(grad, x, values, positions, rows, columns)`, as in `compute.linear_backward`.
+linear_backward = define_operator(
     compute.linear_backward,
     fake=_fake_backward,
     save=_save_backward,

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from maskgrad import _torch
 from maskgrad.core.anchor import hold_of
+from maskgrad.core.attach import install_global_hooks
 from maskgrad.core.changes import Change, State, apply_changes, state_of
 from maskgrad.core.distributed import check_replicas, local, placed_like, whole
 from maskgrad.core.indexing import Shape
@@ -36,6 +37,12 @@ class SparseLayer(SparseModule):
         self.dense_shape = dense_shape
         self.pattern = pattern
         self.values = nn.Parameter(torch.empty(len(pattern), device=device, dtype=dtype))
+        # One of them compares the ranks' patterns when DDP wraps a model.
+        install_global_hooks()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        install_global_hooks()
 
     @property
     def density(self) -> float:

@@ -13,6 +13,7 @@ from maskgrad.kernels.cpu.host import target_features
 from maskgrad.kernels.cpu.launcher import Kernel
 
 _SIGNATURE = types.void(types.CPointer(types.int64))
+_COMPILED_MODULES = ("bitmap", "compiler", "pointers", "tiles", "vectors", "walk")
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 # Numba compiles a helper once for each value of its constant arguments, such as the tile's width.
@@ -43,6 +44,6 @@ def kernel_family(define: Callable[..., Any]) -> Callable[..., Kernel]:
 @functools.cache
 def _build_digest() -> str:
     digest = hashlib.sha256(f"{numba.config.CPU_NAME} {target_features()}".encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
+    for module in _COMPILED_MODULES:
+        digest.update(Path(__file__).with_stem(module).read_bytes())
     return digest.hexdigest()[:12]

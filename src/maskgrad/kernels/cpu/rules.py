@@ -12,27 +12,27 @@ from maskgrad.kernels.cpu.walk import LINE_FLOATS, SAMPLED, SCATTERED, TRANSPOSE
 _SWEEP_DENSITY = 0.4
 _CROSSOVER_DENSITY = 0.42  # With many samples, against a BLAS that uses the same registers.
 # What does not grow with the batch, as a number of samples.
-_SPARSE_OVERHEAD, _DENSE_OVERHEAD = 8, 40
+_SPARSE_OVERHEAD, _DENSE_OVERHEAD = 8, 20
 
 _TILES = (1, 4, 8, 16, 32, 64, 128)
 _MAX_PACKED_BYTES = 8 << 20
 
 # Costs, in units of one vector load.
-_ENTRY_COST = 1.5  # Of reading an entry's index and value, once for each tile.
-_SUM_COST = 2.5  # Of summing an entry's dot product across lanes, once for each tile.
+_ENTRY_COST = 1.0  # Of reading an entry's index and value, once for each tile.
+_SUM_COST = 2.0  # Of summing an entry's dot product across lanes, once for each tile.
 _ROW_COST = 20  # Of the mispredicted branches at the end of a row.
-_MERGE_COST = 1.0  # For each entry of each further group's sampled product.
+_CALL_COST = 30_000  # Of asking torch to add up two tasks' partial results.
 _SHARING_COST = 30  # Of a cache line that two threads write to.
 _LAUNCH_COST = 10_000  # Of waking the other threads.
 
 
 def should_go_dense(matrix: CompressedRows, samples: int, host: Host) -> bool:
     """Whether expanding the values and calling BLAS would beat the sparse kernels."""
-    if matrix.density == 1:
-        return True
+    if samples == 1 or matrix.density == 1:
+        return samples > 1
     # Both costs are for one element, relative to dense arithmetic with many samples.
     sparse = matrix.density * (samples + _SPARSE_OVERHEAD) * host.blas_lanes / host.lanes
-    return samples > 1 and sparse > _CROSSOVER_DENSITY * (samples + _DENSE_OVERHEAD)
+    return sparse > _CROSSOVER_DENSITY * (samples + _DENSE_OVERHEAD)
 
 
 def should_sweep(matrix: CompressedRows, samples: int) -> bool:
@@ -69,7 +69,9 @@ def choose_split(
         if mode & TRANSPOSED and mode & SAMPLED and split.ranges > 1:
             # Neighbouring ranges meet in every row of the value gradient.
             per_tile += min(matrix.columns, matrix.entries / LINE_FLOATS) * _SHARING_COST
-        merge = matrix.entries * (split.groups - 1) * _MERGE_COST if mode & SAMPLED else 0
+        merges = split.groups - 1 if mode & SAMPLED else 0
+        merges += split.ranges - 1 if mode & SCATTERED else 0
+        merge = merges * (_CALL_COST + (0 if mode & SCATTERED else matrix.entries))
         launch = _LAUNCH_COST if split.groups * split.ranges > 1 else 0
         return divide_up(divide_up(samples, split.tile), split.groups) * per_tile + merge + launch
 

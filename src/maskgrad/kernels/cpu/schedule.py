@@ -10,7 +10,7 @@ from maskgrad.kernels.compressed import CompressedRows
 from maskgrad.kernels.cpu.host import Host
 from maskgrad.kernels.cpu.walk import LINE_FLOATS, PRODUCT, SAMPLED, SCATTERED, Schedule
 
-PACK_COST = 4  # Of transposing one vector, in vector loads.
+PACK_COST = 10  # Of transposing one vector, in vector loads.
 _MIN_SEGMENT = 16  # A row's entries in a block must repay reloading the row's sums.
 _CHUNK_BYTES = 64 << 10
 _CACHE_SHARE = 0.5

@@ -96,8 +96,6 @@ def _walk(
         product = _empty(ranges * samples, matrix.columns)
     if mode & SAMPLED:
         sampled = _empty(groups * matrix.entries)
-        if not mode & SCATTERED:
-            sampled.zero_()
     scratch = _scratch(plan.tasks * plan.fields.task_floats)
     launch(plan, Operands(gathered, paired, values, bias, product, sampled, scratch))
     return _merge(product, ranges if mode & SCATTERED else 1), _merge(sampled, groups)

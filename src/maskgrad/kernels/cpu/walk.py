@@ -59,7 +59,7 @@ class Operands(NamedTuple):
     values: Floats
     bias: Floats
     # No two tasks add to one element: each range scatters into a matrix of its own, and each
-    # group has its own row of sampled products, which starts as zeros unless it scatters.
+    # group has its own row of sampled products.
     product: Floats
     sampled: Floats
     scratch: Floats
@@ -74,8 +74,9 @@ def walk_kernel(tile: int, lanes: int, mode: int) -> Any:
         task = claim_task(header)
         while task < plan.groups * plan.ranges:
             group, tiles = task // plan.ranges, (plan.samples + tile - 1) // tile
-            for index in range(tiles * group // plan.groups, tiles * (group + 1) // plan.groups):
-                _walk_tile(plan, data, task, index * tile, tile, lanes, mode)
+            first, end = tiles * group // plan.groups, tiles * (group + 1) // plan.groups
+            for index in range(first, end):
+                _walk_tile(plan, data, task, index * tile, index == first, tile, lanes, mode)
             task = claim_task(header)
 
     return walk
@@ -89,11 +90,19 @@ class _Buffers(NamedTuple):
     paired: Any
     sums: Any
     sampled: Any
+    is_first: bool  # Whether this is the task's first tile, so that `sampled` holds nothing yet.
 
 
 @inlined
 def _walk_tile(
-    plan: Schedule, data: Operands, task: int, sample: int, tile: int, lanes: int, mode: int
+    plan: Schedule,
+    data: Operands,
+    task: int,
+    sample: int,
+    is_first: bool,
+    tile: int,
+    lanes: int,
+    mode: int,
 ) -> None:
     group, part = task // plan.ranges, task % plan.ranges
     samples = min(plan.samples - sample, tile)
@@ -125,6 +134,7 @@ def _walk_tile(
                 paired,
                 sums,
                 advance(data.sampled, group * plan.entries),
+                is_first,
             )
             _walk_rows(plan, data, buffers, row, rows, block, tile, lanes, mode)
             if mode & PRODUCT and block == plan.blocks - 1:
@@ -177,7 +187,7 @@ def _walk_rows(
             if mode & TRANSPOSED:
                 for index in range(4):
                     _add_sample(plan, buffers, entry + index, lane(dots, index), mode)
-            elif mode & SCATTERED and mode & SAMPLED:
+            elif mode & SAMPLED and (mode & SCATTERED or buffers.is_first):
                 store(buffers.sampled, entry, dots)
             elif mode & SAMPLED:
                 store(buffers.sampled, entry, add(load(buffers.sampled, entry, 4), dots))
@@ -228,7 +238,8 @@ def _visit(
 def _add_sample(plan: Schedule, buffers: _Buffers, entry: int, dot: float, mode: int) -> None:
     if mode & SAMPLED:
         place = plan.order[entry] if mode & TRANSPOSED else entry
-        buffers.sampled[place] = dot if mode & SCATTERED else buffers.sampled[place] + dot
+        is_first = mode & SCATTERED != 0 or buffers.is_first
+        buffers.sampled[place] = dot if is_first else buffers.sampled[place] + dot
 
 
 @inlined

@@ -1,0 +1,1 @@
+"""The sparse layers against dense layers and stock sparse operations."""

@@ -1,0 +1,97 @@
+"""SparseLinear's speed over shapes, densities and patterns."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import maskgrad as mg
+from benchmarks.speed.contenders import PEERS, time_contenders
+
+GENE_SETS = Path(__file__).parents[3] / "shared/data/ReactomePathways.gmt.gz"
+
+
+class Shape(NamedTuple):
+    inputs: int
+    outputs: int
+    batch: int
+
+    def __str__(self):
+        return f"{self.inputs}→{self.outputs}, batch {self.batch}"
+
+
+class Cell(NamedTuple):
+    shape: Shape
+    density: float
+    seconds: dict
+    pattern: str = "uniform"
+
+    def speed_up(self, name="SparseLinear"):
+        return self.seconds["dense"] / self.seconds[name]
+
+    @property
+    def lead(self):
+        """Over the better peer."""
+        return min(self.seconds[name] for name in PEERS) / self.seconds["SparseLinear"]
+
+
+MAIN_SHAPES = (Shape(768, 3072, 512), Shape(4096, 4096, 128))
+SMALL_SHAPES = (Shape(4096, 4096, 8), Shape(784, 300, 100), Shape(4096, 4096, 1))
+OTHER_SHAPES = (
+    Shape(3072, 768, 512),
+    Shape(1024, 1024, 2048),
+    Shape(2048, 8192, 64),
+    Shape(10000, 1000, 256),
+    Shape(1531, 2777, 333),
+)
+MAIN_DENSITIES = (0.2, 0.1, 0.05, 0.01)
+HIGH_DENSITIES = (0.4, 0.6, 0.8, 0.95, 1.0)
+
+
+def measure(shape, density, **options):
+    mask = torch.rand(shape.outputs, shape.inputs) < density
+    return Cell(shape, density, time_contenders(mask, shape.batch, **options))
+
+
+def against_peers():
+    cases = [(shape, density) for shape in MAIN_SHAPES for density in MAIN_DENSITIES]
+    cases += [(shape, density) for shape in SMALL_SHAPES for density in (0.1, 0.01)]
+    return [measure(*case, with_peers=True) for case in cases]
+
+
+def other_shapes():
+    return [measure(shape, 0.05) for shape in OTHER_SHAPES]
+
+
+def high_densities():
+    shapes = (*MAIN_SHAPES, Shape(768, 3072, 8), Shape(768, 3072, 1))
+    return [measure(shape, density) for shape in shapes for density in HIGH_DENSITIES]
+
+
+def skewed_patterns():
+    cases = []
+    for shape in MAIN_SHAPES:
+        # Sorted, so that equal numbers of rows would give one thread most of the work.
+        fan_in, fan_out = (torch.arange(1, size + 1) ** -0.8 for size in shape[1::-1])
+        cases.append(("power law, sorted", _with_degrees(fan_in, fan_out, 0.05), shape.batch))
+    if GENE_SETS.exists():
+        pathways = mg.Connections.read(GENE_SETS, outputs=1)
+        real = mg.SparseLinear.from_connections(pathways).dense_weight() != 0
+        cases.append(("Reactome's degrees", _with_degrees(real.sum(1), real.sum(0), 0.05), 128))
+        cases.append(("Reactome", real, 128))
+    return [
+        Cell(
+            Shape(*mask.t().shape, batch),
+            mask.count_nonzero().item() / mask.numel(),
+            time_contenders(mask, batch),
+            name,
+        )
+        for name, mask, batch in cases
+    ]
+
+
+def _with_degrees(fan_in, fan_out, density):
+    """A mask in which each element's chance follows the product of its two units' degrees."""
+    keys = torch.rand(len(fan_in), len(fan_out)) / torch.outer(fan_in, fan_out)
+    sample = keys.flatten()[torch.randint(keys.numel(), (1_000_000,))]
+    return keys < sample.quantile(density)

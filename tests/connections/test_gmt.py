@@ -57,9 +57,15 @@ def test_a_symbol_that_comes_first_in_many_sets_is_ambiguous(read):
     assert len(read(content, "sets.gmt", inputs=2)) == 24
 
 
-def test_a_filler_that_stops_is_ambiguous(read):
-    content = "".join(f"S{i}\t\tsome text\tG{i}\n" for i in range(300)) + "T\t\tBAX\tFAS\n"
-    with pytest.raises(mg.MaskError, match=r"line 301.*inputs=3"):
+def test_a_filler_may_vary_in_case_and_spaces(read):
+    content = "S\t\tSOME\xa0TEXT\tATM\nT\t\tSome text\tBAX\n"
+    assert read(content, "sets.gmt").input_names == ["ATM", "BAX"]
+
+
+@pytest.mark.parametrize("count", [2, 300])
+def test_a_filler_that_stops_is_ambiguous(read, count):
+    content = "".join(f"S{i}\t\tsome text\tG{i}\n" for i in range(count)) + "T\t\tBAX\tFAS\n"
+    with pytest.raises(mg.MaskError, match=f"line {count + 1}.*inputs=3"):
         read(content, "sets.gmt")
 
 

@@ -7,6 +7,7 @@ import maskgrad as mg
 from maskgrad.layers.connections.files import text
 
 MEBIBYTE = 1 << 20
+SETS = {"format": "gmt", "inputs": 2, "duplicates": "first", "max_edges": 4_000_000}
 TABLE = "from,to\n\nA,B\nC,D\n"
 
 
@@ -33,12 +34,14 @@ def test_a_limit_is_exact_and_adjustable(read, content, name, limit, size):
     ("start", "repeated", "arguments", "limit"),
     [
         (b"", b"A", {}, "max_line_length"),
-        (b'A,B\nC,"', b"x" * 63 + b"\n", {}, "max_line_length"),
+        (b'A,B\nC,"', b"x" * 1023 + b"\n", {"max_line_length": 50_000}, "max_line_length"),
         (b"A,B\n", b" " * 63 + b"\n", {"max_bytes": 32 * MEBIBYTE}, "max_bytes"),
         (b"", b"input-7,output7\n", {"max_bytes": 32 * MEBIBYTE}, "max_bytes"),
         (b"", b"input-7,output7\n", {"max_edges": 3_000_000}, "max_edges"),
         (b"", b"input-7,output7\r", {"max_edges": 3_000_000}, "max_edges"),
+        (b"", b"S\tid" + b"\tA-LONG-NAME" * 99 + b"\n", SETS, "members of sets than max_edges"),
     ],
+    ids=["line", "quote", "blank", "bytes", "edges", "edges with cr", "members"],
 )
 def test_a_file_that_unpacks_past_a_limit_is_refused_in_bounded_memory(
     read, monkeypatch, start, repeated, arguments, limit
@@ -52,6 +55,11 @@ def test_a_file_that_unpacks_past_a_limit_is_refused_in_bounded_memory(
         assert tracemalloc.get_traced_memory()[1] < 20 * MEBIBYTE
     finally:
         tracemalloc.stop()
+
+
+def test_a_table_wider_than_a_spreadsheet_is_refused(read):
+    with pytest.raises(mg.MaskError, match="line 1 has more than 16,384 cells"):
+        read("a," * 20_000)
 
 
 def test_a_large_plain_file_is_refused_unread(tmp_path):

@@ -65,6 +65,10 @@ SAME_EDGES = {
     "title with a stray quote": '"Table S1, revised\n' + CLEAN,
     "title, no header": "My network\n" + BODY,
     "title set apart, no header": "My very own network\n\n" + BODY.replace(",", " "),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "markdown": "|source|target|weight|\n|---|:--|--:|\n"
+    "|A1|B2|3.5|\n|NA|Zoë|-1250.25|\n|007|B2|2|\n",
+    "columns between from and to": "from weight to\nA1 3.5 B2\nNA -1250.25 Zoë\n007 2 B2\n",
     "excel's hint": "sep=;\n" + GERMAN,
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators below the header": HEADER + BODY.replace("\n", ",\n"),
@@ -269,7 +273,12 @@ def test_names_stay_text(read):
     assert listed(read(content)) == expected
 
 
-def test_two_spellings_of_an_accent_are_one_name(read):
+def test_a_third_column_of_text_needs_no_header_if_the_first_two_share_names(read):
+    assert listed(read("A,B,gap\nB,C,chemical\n")) == [("A", "B"), ("B", "C")]
+
+
+def test_two_spellings_of_an_accent_or_a_space_are_one_name(read):
+    assert read("A,x y\nB,x\xa0y\n").output_names == ["x y"]
     assert read("A,Zoe\u0308\nB,Zo\xeb\n").output_names == ["Zoe\u0308"]
 
 

@@ -1,7 +1,5 @@
 """Moving edges onto the axes of the user's data, or of a layer."""
 
-import difflib
-
 import numpy as np
 
 from maskgrad.errors import MaskError
@@ -87,6 +85,7 @@ def _describe_missing(argument: str, before: Axis, after: Axis) -> list[str]:
 
 
 def _near_name(name: Name, names: Names) -> str:
-    folded = {key_of(other).strip().casefold(): other for other in names}
-    near = difflib.get_close_matches(key_of(name).casefold()[:200], folded, n=1, cutoff=0.9)
-    return f"; there is {show(folded[near[0]])}" if near else ""
+    """Only case and padding count as near: ABCA3 and ABCA13 are different genes."""
+    folded = key_of(name).strip().casefold()
+    near = [other for other in names if key_of(other).strip().casefold() == folded]
+    return f"; there is {show(near[0])}" if near else ""

@@ -29,10 +29,10 @@ def show(value: object) -> str:
 def key_of(name: Name) -> str:
     """What two names must share to be the same node.
 
-    A file gives the id 7157 as text and a DataFrame as a number, and macOS stores an accent
-    apart from its letter.
+    A file gives the id 7157 as text and a DataFrame as a number, macOS stores an accent apart
+    from its letter, and text pasted from a web page has no-break spaces.
     """
-    return unicodedata.normalize("NFC", str(name))
+    return unicodedata.normalize("NFC", str(name)).replace("\xa0", " ")
 
 
 def keys_of(names: Iterable[Name]) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maskgrad.layers.connections.files.rows import WHITESPACE, Dialect
+from maskgrad.layers.connections.files.rows import MOST_COLUMNS, WHITESPACE, Dialect
 
 WORD_BYTES = 8
 _MOST_WORDS = 32
@@ -82,7 +82,7 @@ def split_block(block: str, dialect: Dialect) -> list[Cells] | None:
     if dialect.separator == WHITESPACE and not (filled := starts < ends).all():
         starts, ends = starts[filled], ends[filled]
     width, extra = divmod(len(ends), len(line_ends))
-    if extra or (ends[width - 1 :: width] > line_ends).any():
+    if extra or width > MOST_COLUMNS or (ends[width - 1 :: width] > line_ends).any():
         return None
     if (starts[width::width] <= line_ends[:-1]).any():
         return None

@@ -1,6 +1,7 @@
 """Gene sets in GMT: a name, a description or id, and the members, one set a line."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 from maskgrad.errors import MaskError
@@ -10,7 +11,7 @@ from maskgrad.layers.connections.files.collector import Collector
 from maskgrad.layers.connections.files.options import Options
 from maskgrad.layers.connections.files.rows import Dialect, Row, check_comment
 from maskgrad.layers.connections.files.separator import declared_separator, sample_rows
-from maskgrad.layers.connections.files.text import Text
+from maskgrad.layers.connections.files.text import MEMBERS, Text
 
 _FIRST_MEMBER = 2
 _PLACEHOLDERS = ("na", "n/a", "null", "none", "-", ".")
@@ -22,6 +23,7 @@ _MANY_SETS = 10
 def read_gmt(text: Text, options: Options) -> EdgeList:
     """Each member is an input, and each set an output."""
     label, first_member = _columns(options)
+    text.counted = MEMBERS
     dialect, sample = _find_sets(text, options)
     filler = _filler(sample) if first_member is None else None
     start = first_member or _FIRST_MEMBER + (filler is not None)
@@ -34,8 +36,8 @@ def read_gmt(text: Text, options: Options) -> EdgeList:
                 f"column {label} of a name, a description and the members, separated by "
                 f"{dialect.separator!r}. Mend the line, or pass outputs= or separator=."
             )
-        if filler is not None and row.cell(_FIRST_MEMBER) != filler:
-            raise _filler_or_member(filler, f"every set above line {row.line}")
+        if filler is not None and _loose(row.cell(_FIRST_MEMBER)) != _loose(filler):
+            raise _filler_or_member(filler, f"other sets, but not on line {row.line}")
         name = row.cells[label]
         earlier = seen.setdefault(key_of(name), Row(row.line, row.cells[:_FIRST_MEMBER]))
         if earlier.line != row.line:
@@ -97,13 +99,16 @@ def _sets(text: Text, dialect: Dialect, options: Options) -> Iterator[Row]:
 
 def _filler(rows: list[Row]) -> str | None:
     """The text that stands in every set where its first member should, as in Reactome's files."""
-    texts = {row.cell(_FIRST_MEMBER) for row in rows}
     members = {cell for row in rows for cell in row.cells[_FIRST_MEMBER + 1 :] if cell}
-    if len(texts) != 1 or not members or not (text := texts.pop()):
+    if not members:
         return None
+    firsts = [row.cell(_FIRST_MEMBER) for row in rows]
+    ((commonest, count),) = Counter(map(_loose, firsts)).most_common(1)
+    text = next(key_of(first) for first in firsts if _loose(first) == commonest)
     is_phrase = " " in text and 2 * sum(" " in member for member in members) < len(members)
-    if len(rows) == 1:
-        return text if is_phrase else None
+    if not text or len(rows) == 1 or count < len(rows):
+        # A phrase among symbols is no member; the caller refuses the sets that lack it.
+        return text if is_phrase and 2 * count > len(rows) else None
     is_word = text != text.upper() and all(member == member.upper() for member in members)
     is_placeholder = text.lower() in _PLACEHOLDERS and text != "NA"
     if is_phrase or is_placeholder or (is_word and not any(map(str.isdigit, text))):
@@ -111,6 +116,10 @@ def _filler(rows: list[Row]) -> str | None:
     if len(rows) < _MANY_SETS and text != "NA" and text == text.upper():
         return None
     raise _filler_or_member(text, f"every set from line {rows[0].line} on")
+
+
+def _loose(text: str) -> str:
+    return key_of(text).casefold()
 
 
 def _filler_or_member(text: str, where: str) -> MaskError:

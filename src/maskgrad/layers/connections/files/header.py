@@ -6,7 +6,7 @@ from maskgrad.errors import MaskError
 from maskgrad.layers.connections.axis import show
 from maskgrad.layers.connections.columns import Choice, find_named, usual_pairs
 from maskgrad.layers.connections.files.decimals import is_number, is_number_or_missing
-from maskgrad.layers.connections.files.rows import WHITESPACE, Row
+from maskgrad.layers.connections.files.rows import MOST_COLUMNS, WHITESPACE, Row
 from maskgrad.layers.connections.files.separator import usual_width
 
 # Headers that do not say which way an edge runs, but that are hardly the name of a node.
@@ -22,7 +22,7 @@ _SEARCHED_ROWS = 50
 
 def names_columns(row: Row, choice: Choice) -> bool:
     """Whether `row` holds the columns that the user named, or else a usual pair."""
-    if row.filled_width < 2:
+    if not 2 <= row.filled_width <= MOST_COLUMNS:
         return False
     if named := [column for column in choice if isinstance(column, str)]:
         return all(find_named(row.cells, name) for name in named)

@@ -15,7 +15,7 @@ from maskgrad.layers.connections.files.header import (
     names_columns,
 )
 from maskgrad.layers.connections.files.options import Options
-from maskgrad.layers.connections.files.rows import WHITESPACE, Dialect, Row
+from maskgrad.layers.connections.files.rows import MOST_COLUMNS, WHITESPACE, Dialect, Row
 from maskgrad.layers.connections.files.separator import (
     SEPARATORS,
     declared_separator,
@@ -25,6 +25,8 @@ from maskgrad.layers.connections.files.separator import (
 )
 from maskgrad.layers.connections.files.text import Line, Text
 
+# The line that Markdown and database clients draw under a header.
+_RULE = re.compile(r"[-=:+]{3,}")
 _SENTENCE = re.compile(r"\bfrom +(?!weight)\w+ +to +\w", re.IGNORECASE)
 
 
@@ -52,6 +54,12 @@ def find_layout(text: Text, options: Options) -> Layout:
     known = None if options.header is False else _known_header(samples, options)
     separator = known[0] if known else guess_separator(samples)
     dialect, rows = dialects[separator], samples[separator]
+    for row in rows:
+        if row.filled_width > MOST_COLUMNS:
+            raise MaskError(
+                f"The row on line {row.line} has more than {MOST_COLUMNS:,} cells; expected a "
+                "table with one edge a row. Pass format='gmt' if it has one set a row."
+            )
     header: Row | None
     if known:
         above, header, body = rows[: known[1]], rows[known[1]], rows[known[1] + 1 :]
@@ -60,6 +68,9 @@ def find_layout(text: Text, options: Options) -> Layout:
         header = _commented_header(head, body, dialect, options)
         if header is None and _starts_with_header(body, options):
             header, body = body[0], body[1:]
+    last_skipped = header or (above[-1] if above else None)
+    if header and body and all(map(_RULE.fullmatch, filter(None, body[0].cells))):
+        last_skipped, body = body[0], body[1:]
     if header is None:
         names = [""] * usual_width(body)
         choice = _headerless_choice(body, len(names), options.choice)
@@ -73,8 +84,7 @@ def find_layout(text: Text, options: Options) -> Layout:
     except MaskError as error:
         raise MaskError(f"{error} The table starts on line {(header or body[0]).line}.") from None
     _check_not_row_numbers(names, columns, body)
-    start = _line_after(header or (above[-1] if above else None))
-    text.skip_to(start)
+    text.skip_to(_line_after(last_skipped))
     return Layout(dialect, names, columns)
 
 
@@ -169,7 +179,7 @@ def _headerless_choice(rows: list[Row], width: int, choice: Choice) -> Choice:
         counted = width > 2 and has_row_numbers(rows)
         if counted and not has_values and not is_numeric(rows, 1, share=1):
             first = 1
-        elif width > 2 and (not has_values or (counted and width > 3)):
+        elif width > 2 and not _starts_with_names(rows, has_values, counted and width > 3):
             raise MaskError(
                 f"There is no header to say which cells of {show(rows[0].cells)} on line "
                 f"{rows[0].line} are the input and the output. Pass inputs= and outputs=, as "
@@ -182,6 +192,15 @@ def _headerless_choice(rows: list[Row], width: int, choice: Choice) -> Choice:
     if choice.values is None and in_order and is_numeric(rows, first + 2):
         return choice._replace(values=first + 2)
     return choice
+
+
+def _starts_with_names(rows: list[Row], has_values: bool, may_be_numbered: bool) -> bool:
+    """Whether the first two of several columns are the ends of the edges."""
+    if has_values:
+        return not may_be_numbered
+    # The middle of `A activates B` shares no name with its left.
+    first, second, third = ({row.cell(column) for row in rows} for column in range(3))
+    return bool(first & second) and not third & (first | second) and not has_row_numbers(rows)
 
 
 def _check_not_row_numbers(header: list[str], columns: Columns, body: list[Row]) -> None:

@@ -11,7 +11,10 @@ from maskgrad.layers.connections.files.options import Options
 from maskgrad.layers.connections.files.text import Line, Text
 
 WHITESPACE = " "
+# As many as a spreadsheet has.
+MOST_COLUMNS = 16_384
 _USUAL_COMMENT_MARKS = "#%"
+_CODE_FENCE = "```"
 _QUOTE_REMEDY = "Mend the quotes, or pass quote=None if they are part of the names."
 
 
@@ -22,7 +25,8 @@ class Row(NamedTuple):
     @property
     def filled_width(self) -> int:
         """The width without the empty cells at the end."""
-        return next((i + 1 for i in reversed(range(len(self.cells))) if self.cells[i]), 0)
+        last = next(filter(None, reversed(self.cells)), None)
+        return 0 if last is None else len(self.cells) - self.cells[::-1].index(last)
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
@@ -55,7 +59,7 @@ class Dialect:
         self._not_a_row = re.compile(f"\n[{filler}]*[\n{re.escape(self._marks)}]")
 
     def is_comment(self, line: str) -> bool:
-        return line.lstrip().startswith(tuple(self._marks))
+        return line.lstrip().startswith((*self._marks, _CODE_FENCE))
 
     def has_blank_or_comment(self, block: str, first_bytes: bytes) -> bool:
         """`first_bytes` holds the first byte of each line, which mostly spares the search."""

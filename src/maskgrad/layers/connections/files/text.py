@@ -22,6 +22,7 @@ _HEAD_CHARACTERS = 1 << 20
 SURVEY_AFTER_BYTES = 1 << 23
 # Room for titles, comments and blank lines, when lines are counted in place of edges.
 _SPARE_LINES = 100_000
+LINES, MEMBERS = "lines", "members of sets"
 
 _GZIP = b"\x1f\x8b"
 _OTHER_CONTAINERS = {
@@ -45,6 +46,8 @@ class Text:
         self._options = options
         self._unread = self._read_blocks()
         self._held: deque[Line] = deque()
+        # What the survey counts in place of edges. A reader may set it to `MEMBERS`.
+        self.counted = LINES
         self.skip_to(options.skip + 1)
 
     def __iter__(self) -> Iterator[Line]:
@@ -141,14 +144,15 @@ class Text:
         """Run through the whole file without parsing it, to refuse a huge one at little cost."""
         if not self._path.is_file():
             return  # A pipe can be read only once.
-        lines, limit = 0, self._options.max_edges
+        count, limit = 0, self._options.max_edges
         with closing(self._read_chunks()) as chunks:
             for chunk in chunks:
-                lines += _count_bytes(chunk, "\n") or _count_bytes(chunk, "\r")
-                if lines > limit + _SPARE_LINES + self._options.skip:
+                lines = _count_bytes(chunk, "\n") or _count_bytes(chunk, "\r")
+                count += lines if self.counted == LINES else _count_filled_tabs(chunk) - 2 * lines
+                if count > limit + _SPARE_LINES + self._options.skip:
                     raise MaskError(
-                        f"There are more lines than max_edges={limit:,}. Raise max_edges to read "
-                        "the file."
+                        f"There are more {self.counted} than max_edges={limit:,}. Raise max_edges "
+                        "to read the file."
                     )
 
     def _check_size(self, size: int) -> None:
@@ -162,6 +166,12 @@ class Text:
 def _count_bytes(data: bytes, character: str) -> int:
     """Several times as fast as `bytes.count`."""
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(character)))
+
+
+def _count_filled_tabs(data: bytes) -> int:
+    """The tabs that text follows. On a line of GMT, all but two at most start a member."""
+    array = np.frombuffer(data, np.uint8)
+    return int(np.count_nonzero((array[:-1] == ord("\t")) & (array[1:] > ord(" "))))
 
 
 def _checked_start(start: bytes) -> bytes:

@@ -145,6 +145,15 @@ def test_a_checkpoint_wired_to_other_names_changes_nothing(layer, other, message
     assert (listed(target), target.input_names) == (before, other.input_names)
 
 
+def test_rewind_leaves_the_whole_model_unchanged(layer):
+    other = mg.SparseLinear.from_connections(wiring(outputs=["x", "y"]), bias=False)
+    model, saved = (nn.Sequential(nn.Linear(4, 4), last) for last in (layer, other))
+    before = model[0].weight.clone()
+    with pytest.raises(mg.MaskError, match="another order"):
+        mg.rewind(model, saved.state_dict())
+    assert model[0].weight.equal(before)
+
+
 def test_a_checkpoint_without_names_loads_only_when_not_strict(layer):
     state = layer.state_dict()
     del state["names"]

@@ -81,7 +81,7 @@ def _describe_missing(argument: str, before: Axis, after: Axis) -> list[str]:
     missing = [before.label(edge) for edge in first_edges[:_SHOWN]]
     listed = ", ".join(map(show, missing)) + ", ..." * (len(first_edges) > _SHOWN)
     hint = _near_name(missing[0], after.names or ())
-    return [f"lack of {len(first_edges):,} {argument} ({listed}{hint})"]
+    return [f"lack of {len(first_edges):,} of the {argument} ({listed}{hint})"]
 
 
 def _near_name(name: Name, names: Names) -> str:

@@ -1,0 +1,57 @@
+site_name: maskgrad
+site_description: requires_grad for single elements of PyTorch tensors
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.snippets:
+      check_paths: true
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: google
+            docstring_options:
+              warn_missing_types: false
+            heading_level: 3
+            merge_init_into_class: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+nav:
+  - index.md
+  - Guides:
+      - freezing.md
+      - gates.md
+      - packing.md
+      - sparse-layers.md
+      - connections.md
+      - edge-files.md
+      - pruning.md
+      - losses.md
+      - audit.md
+      - inspecting.md
+      - saving.md
+      - distributed.md
+      - frameworks.md
+  - faq.md
+  - from-torch-prune.md
+  - api.md
+  - Measurements:
+      - benchmarks.md
+      - reproductions.md
+  - Contributing:
+      - architecture.md
+      - kernels.md

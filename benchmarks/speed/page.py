@@ -24,7 +24,7 @@ Numba {numba}.
 
 Speeds are ratios of interleaved medians in float32, and means are geometric. A SparseLinear figure
 covers the output and the gradients of input, weight and bias, each checked against dense float64
-first. On a shared machine, ratios vary by about a fifth between runs. The dense layer reached
+first. On a shared machine, ratios often vary by a third between runs. The dense layer reached
 {dense_rate:.0f} GFLOP/s at best; where it does better, expect smaller speed-ups
 ([why](kernels.md#dense-fall-back)).
 

@@ -159,9 +159,9 @@ def test_threads_get_equal_work_on_a_skewed_pattern():
 @pytest.mark.parametrize("machine", HOSTS)
 def test_rules_follow_the_registers_the_batch_and_the_density(machine):
     sparse, filled = (matrix_of(make_problem(512, 512, 1, d).pattern) for d in (0.05, 0.8))
-    for mode, tiles in ((PRODUCT, 1), (PRODUCT | SAMPLED | TRANSPOSED, 2)):
+    for mode in (PRODUCT, PRODUCT | SAMPLED | TRANSPOSED):
         split = rules.choose_split(sparse, 4096, mode, 8, machine)
-        assert tiles * split.tile <= machine.lanes * machine.registers // 2
+        assert split.tile == 8 * machine.lanes
         assert split.groups * split.ranges == 8
     for samples in range(1, 70):
         if rules.should_scatter(sparse, samples, machine):

@@ -15,6 +15,9 @@ _CROSSOVER_DENSITY = 0.42  # With many samples, against a BLAS that uses the sam
 _SPARSE_OVERHEAD, _DENSE_OVERHEAD = 8, 20
 
 _TILES = (1, 4, 8, 16, 32, 64, 128)
+# With 16 registers the fused kernel then rereads its paired samples from the stack, which costs
+# less than a narrower tile's extra sums across lanes.
+_TILE_REGISTERS = 8
 _MAX_PACKED_BYTES = 8 << 20
 
 # Costs, in units of one vector load.
@@ -42,11 +45,11 @@ def should_sweep(matrix: CompressedRows, samples: int) -> bool:
 
 def should_scatter(matrix: CompressedRows, samples: int, host: Host) -> bool:
     """Whether the input gradient should scatter, which only a batch of one tile can."""
-    return samples <= min(2 * host.lanes, _widest_tile(matrix, SCATTERED, host))
+    return samples <= min(2 * host.lanes, _widest_tile(matrix, host))
 
 
 def should_unroll(tile: int, mode: int, host: Host) -> bool:
-    """LLVM spills registers when it interleaves four entries of the widest fused tile."""
+    """LLVM spills registers when it interleaves four entries of a wide fused tile."""
     return row_tiles(mode) == 1 or 4 * tile < host.lanes * host.registers
 
 
@@ -89,13 +92,11 @@ def choose_split(
 def _tiles(matrix: CompressedRows, samples: int, mode: int, host: Host) -> list[int]:
     """Few widths, since each costs a compilation, which a varying batch size must not repeat."""
     narrowest = samples if mode & SCATTERED else min(samples, host.lanes)
-    widest = _widest_tile(matrix, mode, host)
+    widest = _widest_tile(matrix, host)
     return [tile for tile in _TILES if narrowest <= tile <= widest]
 
 
-def _widest_tile(matrix: CompressedRows, mode: int, host: Host) -> int:
-    # A row's sums and its paired samples stay in registers, and leave half of them free.
-    vectors = min(host.registers // 2 // row_tiles(mode), 8)
+def _widest_tile(matrix: CompressedRows, host: Host) -> int:
     fitting = _MAX_PACKED_BYTES // (4 * matrix.columns)
-    limit = min(vectors * host.lanes, max(fitting, LINE_FLOATS))
+    limit = min(_TILE_REGISTERS * host.lanes, max(fitting, LINE_FLOATS))
     return max(tile for tile in _TILES if tile <= limit)

@@ -37,7 +37,7 @@ def main():
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
     optimizer = torch.optim.AdamW(trainable, lr=0.02, weight_decay=0.1)
     losses = []
-    for _ in track(range(100), "Train three rows"):
+    for _ in track(range(60), "Train three rows"):
         optimizer.zero_grad()
         loss = model(**batch, labels=labels).loss
         loss.backward()

@@ -127,7 +127,7 @@ def rewind(
         try:
             model.load_state_dict(state_dict)
         except (RuntimeError, MaskError) as error:
-            model.load_state_dict(backup)
+            model.load_state_dict(backup, strict=False)
             raise MaskError(f"The state_dict does not fit this model. {error}") from error
     if optimizer is not None:
         reset_parameters(optimizer, model.parameters())

@@ -1,0 +1,274 @@
+"""Random sequences of every feature on one model, beside a plain reference."""
+
+import copy
+import gc
+import os
+import tempfile
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from torch import nn
+from torch.nn import functional as F
+
+import maskgrad as mg
+from tests.oracle import COPIERS, loss_of, train
+
+IDS = torch.tensor([[0, 1, 2], [3, 4, 1]])
+WIRING = torch.ones(4, 4).tril().bool()
+NAMES = ["embed.weight", "dense.weight", "dense.bias", "norm.weight", "sparse.values"]
+SELECTIONS = st.tuples(st.sampled_from(NAMES), st.sampled_from([0.0, 0.3, 0.7, 1.0]))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(5, 4)
+        self.dense = nn.Linear(4, 4)
+        self.norm = nn.LayerNorm(4, eps=0.1, bias=False)
+        self.sparse = mg.SparseLinear(4, 4, WIRING, bias=False)
+        self.head = nn.Linear(4, 5, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.head(self.sparse(self.norm(self.dense(self.embed(ids)))).tanh())
+
+
+class Gate(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.logits = nn.Parameter(torch.ones_like(weight))
+
+    def forward(self, weight):
+        return self.logits.sigmoid()
+
+
+def new_optimizer(parameters):
+    return torch.optim.SGD(parameters, lr=0.05, momentum=0.8, weight_decay=0.1)
+
+
+@dataclass
+class Reference:
+    """The same model as dicts of plain tensors, with no use of the library."""
+
+    tensors: dict
+    frozen: dict = field(default_factory=dict)
+    pruned: dict = field(default_factory=dict)
+
+    def add(self, name, tensor):
+        self.tensors[name] = tensor.detach().clone().requires_grad_()
+        self.frozen[name] = self.pruned[name] = torch.zeros_like(tensor, dtype=torch.bool)
+
+    def gates(self):
+        return [name for name in self.tensors if name not in NAMES]
+
+    def drop_gates(self):
+        for name in self.gates():
+            del self.tensors[name], self.frozen[name], self.pruned[name]
+
+    def weight(self, name):
+        logits = self.tensors.get(f"{name}_gate.logits")
+        return self.tensors[name] * (1 if logits is None else logits.sigmoid())
+
+    def __call__(self, ids):
+        embed, dense, bias, norm, values = map(self.weight, NAMES)
+        hidden = F.layer_norm(embed[ids] @ dense.T + bias, (4,), norm, eps=0.1)
+        return (hidden @ values.new_zeros(4, 4).masked_scatter(WIRING, values).T).tanh() @ embed.T
+
+    def step(self, optimizer):
+        optimizer.zero_grad()
+        loss_of(self, IDS).backward()
+        before = copy.deepcopy(self.tensors)
+        held = {name: self.frozen[name] | self.pruned[name] for name in self.tensors}
+        for name, tensor in self.tensors.items():
+            tensor.grad = None if self.frozen[name].all() else tensor.grad * ~held[name]
+        optimizer.step()
+        for name, tensor in self.tensors.items():
+            tensor.data[held[name]] = before[name].data[held[name]]
+
+
+def observe(model):
+    state = {key: value.clone() for key, value in model.state_dict().items()}
+    return state, mg.masks(model), model(IDS).detach()
+
+
+class Together(RuleBasedStateMachine):
+    @initialize(seed=st.integers(0, 999))
+    def start(self, seed):
+        torch.manual_seed(seed)
+        self.model, self.reference = Model(), Reference({})
+        for name, parameter in self.model.named_parameters():
+            self.reference.add(name, parameter)
+        self.folder = tempfile.TemporaryDirectory()
+        self.saved = None
+        self.new_optimizers()
+
+    def teardown(self):
+        if hasattr(self, "folder"):
+            self.folder.cleanup()
+
+    def new_optimizers(self):
+        self.optimizer = new_optimizer(self.model.parameters())
+        self.reference_optimizer = new_optimizer(self.reference.tensors.values())
+
+    def is_packed(self):
+        return any(name.endswith("_values") for name, _ in self.model.named_parameters())
+
+    def attempt(self, call, may_refuse):
+        """Whether the call went through. If it did not, it had a reason and changed nothing."""
+        before = observe(self.model)
+        try:
+            call()
+        except mg.MaskError:
+            if not may_refuse:
+                raise
+            torch.testing.assert_close(observe(self.model), before, rtol=0, atol=0)
+            return False
+        return True
+
+    @rule(
+        verb=st.sampled_from(["freeze", "unfreeze", "train_only", "prune", "unprune"]),
+        selection=SELECTIONS,
+    )
+    def mask(self, verb, selection):
+        name, fraction = selection
+        frozen, pruned = self.reference.frozen, self.reference.pruned
+        mask = torch.rand(frozen[name].shape) < fraction
+        if not self.attempt(lambda: getattr(mg, verb)(self.model, {name: mask}), self.is_packed()):
+            return
+        if verb == "train_only":
+            frozen.update({other: torch.ones_like(frozen[other]) for other in frozen})
+        table = pruned if "prune" in verb else frozen
+        table[name] = table[name] | mask if verb in ("freeze", "prune") else table[name] & ~mask
+        self.reference.tensors[name].data[pruned[name]] = 0
+
+    @rule(name=st.sampled_from(NAMES))
+    def gate(self, name):
+        key = f"{name}_gate.logits"
+        if self.attempt(
+            lambda: mg.add_gates(self.model, Gate, name), key in self.reference.tensors
+        ):
+            self.reference.add(key, torch.ones_like(self.reference.tensors[name]))
+            self.new_optimizers()
+
+    @rule()
+    def remove_gates(self):
+        mg.remove_gates(self.model)
+        self.reference.drop_gates()
+        self.new_optimizers()
+
+    @rule(verb=st.sampled_from([mg.pack, mg.pack, mg.unpack]))
+    def pack(self, verb):
+        verb(self.model)
+        self.new_optimizers()
+
+    @precondition(lambda self: not all(mask.all() for mask in self.reference.frozen.values()))
+    @rule(count=st.integers(1, 2))
+    def step(self, count):
+        before = mg.unpack(copy.deepcopy(self.model)).state_dict()
+        train(self.model, IDS, self.optimizer, count)
+        after = mg.unpack(copy.deepcopy(self.model)).state_dict()
+        for name, frozen in self.reference.frozen.items():
+            assert torch.equal(after[name][frozen], before[name][frozen])
+        for _ in range(count):
+            self.reference.step(self.reference_optimizer)
+
+    @rule(copier=st.sampled_from(list(COPIERS)))
+    def copy(self, copier):
+        self.model, self.optimizer = COPIERS[copier]((self.model, self.optimizer))
+
+    @rule(dtype=st.sampled_from([torch.float32, torch.float64]))
+    def cast(self, dtype):
+        self.model.to(dtype)
+        self.cast_reference(dtype)
+
+    def cast_reference(self, dtype):
+        for name, tensor in self.reference.tensors.items():
+            self.reference.tensors[name] = tensor.detach().to(dtype).requires_grad_()
+        self.new_optimizers()
+
+    @rule(assign=st.booleans())
+    def reload_state_dict(self, assign):
+        self.model.load_state_dict(copy.deepcopy(self.model.state_dict()), assign=assign)
+        self.model.head.weight = self.model.embed.weight
+        self.new_optimizers()
+
+    @rule()
+    def save(self):
+        mg.save(self.model, Path(self.folder.name, "model"))
+        self.saved = copy.deepcopy(self.reference)
+
+    @precondition(lambda self: self.saved)
+    @rule(undo=st.booleans())
+    def load(self, undo):
+        dtype, saved_dtype = (r.tensors[NAMES[0]].dtype for r in (self.reference, self.saved))
+        differs = self.saved.tensors.keys() != self.reference.tensors.keys() or dtype != saved_dtype
+        before, handles = observe(self.model), []
+        path = Path(self.folder.name, "model")
+        if self.attempt(
+            lambda: handles.append(mg.load(self.model, path)), differs or self.is_packed()
+        ):
+            if undo:
+                handles[0].undo()
+                torch.testing.assert_close(observe(self.model), before, rtol=0, atol=0)
+            else:
+                self.reference = copy.deepcopy(self.saved)
+            self.cast_reference(dtype)
+
+    @rule()
+    def bake(self):
+        mg.bake(self.model)
+        weights = {name: self.reference.weight(name) for name in NAMES}
+        self.reference = Reference({})
+        for name, weight in weights.items():
+            self.reference.add(name, weight)
+        self.new_optimizers()
+
+    @invariant()
+    def matches_the_reference(self):
+        reference = self.reference
+        torch.testing.assert_close(self.model(IDS), reference(IDS), rtol=1e-4, atol=1e-4)
+        expected = {
+            name: mg.Masks(reference.frozen[name] & ~pruned, pruned)
+            for name, pruned in reference.pruned.items()
+            if pruned.any() or reference.frozen[name].any()
+        }
+        torch.testing.assert_close(mg.masks(self.model), expected)
+        for name in NAMES:
+            module, attribute = name.split(".")
+            weight = getattr(getattr(self.model, module), attribute)
+            torch.testing.assert_close(weight, reference.weight(name), rtol=1e-4, atol=1e-4)
+            assert not weight[reference.pruned[name]].any()
+        assert next(self.model.head.parameters()) is next(self.model.embed.parameters())
+
+
+TestTogether = Together.TestCase
+TestTogether.settings = settings(
+    max_examples=1000 if os.environ.get("MASKGRAD_LONG_RUN") else 25, stateful_step_count=40
+)
+
+
+@pytest.mark.parametrize("feature", ["prune", "gate", "pack", "masked", "bare", "schedule"])
+def test_dropped_models_and_optimizers_are_freed(feature):
+    def use():
+        model = mg.freeze(mg.prune(Model(), {"*.weight": mg.at[0]}), {"*.weight": mg.at[1]})
+        if feature == "gate":
+            mg.add_gates(model, Gate)
+        elif feature == "pack":
+            mg.pack(model)
+        elif feature == "bare":
+            mg.freeze(model.dense.bias, mg.at[0])
+        with mg.masked(model, {"dense.weight": torch.ones(4)} if feature == "masked" else {}):
+            optimizer = train(model, IDS)
+        if feature == "schedule":
+            mg.schedules.RigL(mg.bake(model), optimizer, sparsity=0.5, end=9, params="dense.weight")
+        return [weakref.ref(thing) for thing in (optimizer, *model.modules(), *model.parameters())]
+
+    references = use()
+    gc.collect()
+    assert not [reference() for reference in references if reference() is not None]

@@ -1,0 +1,63 @@
+"""What the callbacks share: making a schedule, and acting just before a framework does."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+from torch import nn
+from torch.optim import Optimizer
+
+from maskgrad.errors import MaskError, warn
+
+MakeSchedule: TypeAlias = Callable[[nn.Module, Optimizer], Any]
+
+_METHODS = ("step", "state_dict", "load_state_dict")
+_EXAMPLE = "lambda model, optimizer: mg.schedules.Gradual(model, optimizer, 0.9, end=1000)"
+
+
+def checked_maker(make: Any) -> MakeSchedule | None:
+    if make is not None and not callable(make):
+        raise MaskError(
+            f"schedule: got {reprlib.repr(make)}, expected a function, since the trainer makes the "
+            f"optimizer. For example: {_EXAMPLE}."
+        )
+    return make
+
+
+def start_schedule(
+    make: MakeSchedule | None,
+    model: nn.Module,
+    optimizer: Optimizer,
+    saved: Mapping[str, Any] | None,
+    step: int,
+) -> Any:
+    """The schedule, if there is one, where `saved` left it after `step` steps."""
+    if make is None:
+        return None
+    schedule = make(model, optimizer)
+    if not all(callable(getattr(schedule, method, None)) for method in _METHODS):
+        raise MaskError(
+            f"schedule: returned {reprlib.repr(schedule)}, expected an object with the methods "
+            f"{', '.join(_METHODS)}. For example: {_EXAMPLE}."
+        )
+    if saved is not None:
+        schedule.load_state_dict(saved)
+    elif step:
+        warn(
+            f"Training resumes at step {step}, but the checkpoint has no schedule, so the schedule "
+            "starts from its own step 0. To continue one, save with the same MaskCallback."
+        )
+    return schedule
+
+
+def run_before(owner: Any, method: str, action: Callable[..., None]) -> None:
+    """Call `action` with the same arguments before each call of this object's method."""
+    setattr(owner, method, partial(_in_turn, action, getattr(owner, method)))
+
+
+def _in_turn(
+    action: Callable[..., None], method: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> Any:
+    action(*arguments, **keywords)
+    return method(*arguments, **keywords)

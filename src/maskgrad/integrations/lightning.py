@@ -1,0 +1,106 @@
+"""Masks and their schedule under Lightning's `Trainer`. Needs `maskgrad[lightning]`."""
+
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from maskgrad.diagnostics.summarizing import summary
+from maskgrad.errors import MaskError, warn
+from maskgrad.integrations.common import MakeSchedule, checked_maker, run_before, start_schedule
+from maskgrad.storage.container import seal, unseal
+from maskgrad.storage.inventory import Inventory
+from maskgrad.storage.loading import load_contents
+from maskgrad.storage.saving import capture
+
+try:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+except ImportError as error:
+    raise ImportError("This callback needs Lightning: pip install 'maskgrad[lightning]'") from error
+
+__all__ = ["MaskCallback", "load_masks"]
+
+_KEY = "maskgrad"
+_watched_strategies: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class MaskCallback(Callback):
+    """Puts masks into checkpoints and restores them, logs "density", and steps a schedule.
+
+    Args:
+        schedule: A function of the module and its first optimizer that returns a schedule. It is
+            called when training starts, also on a resumed run.
+
+    Attributes:
+        schedule: What that function returned, or None.
+    """
+
+    def __init__(self, schedule: MakeSchedule | None = None) -> None:
+        self._make = checked_maker(schedule)
+        self.schedule: Any = None
+        self._saved: Mapping[str, Any] | None = None
+        self._last_step = 0
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Lightning loads the weights before it tells callbacks, so other masks would cut them.
+        if trainer.strategy not in _watched_strategies:
+            _watched_strategies.add(trainer.strategy)
+            restore = partial(_restore_masks, trainer.strategy)
+            run_before(trainer.strategy, "load_model_state_dict", restore)
+        self._saved = None
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.schedule, self._saved = None, checkpoint.get(_KEY, {}).get("schedule")
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        metadata, tensors = seal(capture(Inventory(pl_module), "masks"))
+        checkpoint[_KEY] = {"metadata": metadata, "tensors": tensors, "schedule": self._state()}
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last_step = trainer.global_step
+        # A second `fit` goes on counting steps, with new optimizers.
+        saved = self._state() if trainer.global_step else self._saved
+        self.schedule, self._saved = None, None
+        optimizer: Any = next(iter(trainer.optimizers), None)
+        self.schedule = start_schedule(self._make, pl_module, optimizer, saved, self._last_step)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if trainer.global_step == self._last_step:
+            return  # Gradients are still accumulating.
+        self._last_step = trainer.global_step
+        if self.schedule is not None:
+            self.schedule.step()
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if trainer.is_last_batch or (every and trainer.global_step % every == 0):
+            pl_module.log("density", summary(pl_module).density)
+
+    def _state(self) -> Mapping[str, Any] | None:
+        return self._saved if self.schedule is None else self.schedule.state_dict()
+
+
+def load_masks(module: nn.Module, checkpoint: Mapping[str, Any]) -> None:
+    """Give `module` the masks in a loaded checkpoint: `load_from_checkpoint` runs no callback."""
+    saved = checkpoint.get(_KEY) if isinstance(checkpoint, Mapping) else None
+    if not (isinstance(saved, Mapping) and {"metadata", "tensors"} <= saved.keys()):
+        raise MaskError(
+            "checkpoint: has no masks, expected torch.load of a file that a Trainer with a "
+            "MaskCallback saved without weights_only."
+        )
+    tensors = {key: tensor.cpu() for key, tensor in saved["tensors"].items()}
+    load_contents(module, lambda: unseal(saved["metadata"], tensors), "checkpoint")
+
+
+def _restore_masks(strategy: Any, checkpoint: Mapping[str, Any], *_: Any, **__: Any) -> None:
+    if _KEY in checkpoint:
+        load_masks(strategy.lightning_module, checkpoint)
+    else:
+        warn(
+            "The checkpoint has no masks, so the module keeps its own. To store them, train with "
+            "a MaskCallback and without save_weights_only."
+        )

@@ -1,0 +1,79 @@
+import shutil
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+import maskgrad as mg
+from maskgrad.integrations.transformers import MaskCallback
+from tests.integrations.runs import STEPS, outcome
+from tests.integrations.transformers_runs import WEIGHT, build, make_trainer
+
+
+def resume(kind, folder, checkpoint):
+    model = build(kind, seed=1)
+    make_trainer(kind, model, folder).train(resume_from_checkpoint=checkpoint)
+    return outcome(model)
+
+
+@pytest.mark.parametrize("kind", ["gradual", "rigl", "masked", "packed", "gated", "lora", "tokens"])
+def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(elsewhere, tmp_path, kind):
+    model = build(kind)
+    before = outcome(model)
+    make_trainer(kind, model, tmp_path / "first").train()
+    assert outcome(model) != before
+    moved = shutil.move(tmp_path / "first" / "checkpoint-6", tmp_path / "moved")
+    assert elsewhere(resume, kind, tmp_path / "second", str(moved)) == outcome(model)
+
+
+def test_resuming_from_the_last_checkpoint_with_a_callback_added_late(tmp_path):
+    model = build("masked")
+    make_trainer("masked", model, tmp_path).train()
+    shutil.rmtree(tmp_path / f"checkpoint-{STEPS}")
+    resumed = build("masked", seed=1)
+    trainer = make_trainer("masked", resumed, tmp_path, callbacks=[])
+    trainer.add_callback(MaskCallback)
+    with pytest.warns(mg.MaskWarning, match="discarded"):
+        trainer.train(resume_from_checkpoint=True)
+    assert outcome(resumed) == outcome(model)
+
+
+def test_held_elements_stay_without_any_callback(tmp_path):
+    model = build("masked")
+    weight, table = model.get_parameter(WEIGHT), model.transformer.wte.weight
+    before = weight.detach().clone(), table.detach().clone()
+    model.activation_checkpointing_enable()
+    make_trainer("masked", model, tmp_path, callbacks=[], bf16=True, save_steps=STEPS).train()
+    assert weight.ne(before[0]).equal(mg.trainable(weight))
+    assert table.ne(before[1]).any(1).tolist() == [False] * 17 + [True] * 3
+    with pytest.warns(mg.MaskWarning, match="has no masks"):
+        make_trainer("masked", model, tmp_path).train(resume_from_checkpoint=True)
+
+
+class Witness(TrainerCallback):
+    """Comes before the MaskCallback, as TensorBoard's reporter does."""
+
+    def __init__(self):
+        self.densities, self.saved = [], {}
+
+    def on_log(self, args, state, control, logs, **_):
+        self.densities += [logs["density"]] if "loss" in logs else []
+
+    def on_save(self, args, state, control, model, **_):
+        self.saved[state.global_step] = outcome(model)
+
+
+def test_density_is_reported_and_the_best_model_comes_with_its_own_masks(tmp_path):
+    model, witness = build("gradual"), Witness()
+    options = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
+    trainer = make_trainer(
+        "gradual", model, tmp_path, **options, load_best_model_at_end=True, greater_is_better=True
+    )
+    trainer.callback_handler.callbacks.insert(0, witness)
+    trainer.train()
+    assert trainer.state.best_global_step < 10
+    assert outcome(model) == witness.saved[trainer.state.best_global_step]
+    total = sum(parameter.numel() for parameter in model.parameters())
+    assert witness.densities[-1] == pytest.approx(1 - 0.875 * 2 * 8 * 32 / total)
+    assert witness.densities == [e["density"] for e in trainer.state.log_history if "loss" in e]
+    assert torch.tensor(witness.densities).diff().le(0).all()

@@ -110,7 +110,10 @@ def test_an_inconsistent_file(path, case):
     edit, message = INCONSISTENCIES[case]
     mg.save(train(mask(Everything())), path)
     rewrite(path, edit)
-    assert_refused(mg.prune(Everything(seed=1), {"*.bias": mg.at[0]}), path, message)
+    model = train(mg.prune(Everything(seed=1), {"*.bias": mg.at[0]}))
+    gradient = model.dense.weight.grad.clone()
+    assert_refused(model, path, message)
+    assert model.dense.weight.grad.equal(gradient)
 
 
 def test_files_of_other_kinds(path):

@@ -52,7 +52,7 @@ def unseal(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Conten
             contents.tensors[key] = torch.view_as_complex(tensors[key].clone())
         except (KeyError, RuntimeError):
             raise MaskError(
-                f"{key}: is listed as complex, but holds no pairs of floats. Use an undamaged file."
+                f"{key!r} is listed as complex, but has no pairs of floats. Use an undamaged file."
             ) from None
     return contents
 

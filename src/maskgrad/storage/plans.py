@@ -1,6 +1,7 @@
 """A list of writes to a model, and the list that takes them back."""
 
 import copy
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from maskgrad.core.selection import AxisNames
 from maskgrad.core.slots import Slot
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
+from maskgrad.storage.coding import is_empty
 from maskgrad.storage.inventory import Inventory, has_cleared_flag, sparse_layer
 
 
@@ -61,16 +63,21 @@ def carry_out(plan: Plan, inventory: Inventory) -> Plan:
         {inventory.names[slot][0]: _inverse(slot, write) for slot, write in writes.items()},
         {name: _copied(inventory.state[inventory.keys[name]]) for name in plan.others},
     )
-    # This is all or nothing by itself.
-    _set_masks(writes, inventory)
     try:
-        _set_values(writes, plan.others, inventory)
+        _write_all(writes, plan.others, inventory)
     except BaseException:
-        restoring = _by_slot(inverse, inventory)
-        _set_masks(restoring, inventory)
-        _set_values(restoring, inverse.others, inventory)
+        _write_all(_by_slot(inverse, inventory), inverse.others, inventory)
         raise
     return inverse
+
+
+def _write_all(writes: dict[Slot, Write], others: dict[str, Any], inventory: Inventory) -> None:
+    # The steps that can refuse come first.
+    if others:
+        _load_others(others, inventory)
+    _set_masks(writes, inventory)
+    for slot, write in writes.items():
+        _set_values(slot, write)
 
 
 def _by_slot(plan: Plan, inventory: Inventory) -> dict[Slot, Write]:
@@ -90,26 +97,24 @@ def _by_slot(plan: Plan, inventory: Inventory) -> dict[Slot, Write]:
 
 def _inverse(slot: Slot, write: Write) -> Write:
     parameter, layer = slot.parameter, sparse_layer(slot)
-    current = local(parameter)
     places = [patch.where for patch in write.patches]
-    if not slot.is_packed and write.state.pruned.any():
+    if not (slot.is_packed or is_empty(write.state.pruned)):
         places.append(local(placed_like(write.state.pruned, parameter)).cpu())
-    patches = []
-    # A sparse layer may be rewired before the undo, which moves all its values.
-    if current.is_meta or not (places or layer):
-        pass
-    elif layer is not None or any(where is None for where in places):
-        patches = [Patch(None, current.to("cpu", copy=True))]
-    else:
-        where = torch.stack([where for where in places if where is not None]).any(0)
-        is_all = bool(where.all())
-        patches = [Patch(None, current.to("cpu", copy=True)) if is_all else _part(current, where)]
+    if layer is not None:
+        # It may be rewired before the undo, which moves all its values.
+        places.append(None)
+    patches = [_current(local(parameter), places)] if places and not parameter.is_meta else []
     wiring = None if layer is None else Wiring(layer.pattern, layer.axis_names())
     return Write(write.form, state_of(slot), has_cleared_flag(parameter), patches, wiring)
 
 
-def _part(tensor: Tensor, where: Tensor) -> Patch:
-    return Patch(where, tensor[where.to(tensor.device)].cpu())
+def _current(tensor: Tensor, places: list[Any]) -> Patch:
+    """The values at all of `places`, among which None stands for everywhere."""
+    if all(where is not None for where in places):
+        where = functools.reduce(torch.logical_or, places)
+        if where.count_nonzero() < where.numel():
+            return Patch(where, tensor[where.to(tensor.device)].cpu())
+    return Patch(None, tensor.to("cpu", copy=True))
 
 
 def _copied(value: Any) -> Any:
@@ -138,32 +143,32 @@ def _stays_unmasked(slot: Slot, state: State) -> bool:
     return (
         hold_of(slot.parameter) is None
         and state.requires_grad == slot.parameter.requires_grad
-        and not (state.frozen.any() or state.pruned.any())
+        and is_empty(state.frozen)
+        and is_empty(state.pruned)
     )
 
 
-def _set_values(writes: dict[Slot, Write], others: dict[str, Any], inventory: Inventory) -> None:
-    for slot, write in writes.items():
-        if write.wiring is not None:
-            layer = sparse_layer(slot)
-            layer.pattern = write.wiring.pattern
-            if write.wiring.names is not None:
-                layer._names = write.wiring.names
-    if others:
-        # Through the modules' own code, which may count on getting their whole state.
-        state = inventory.model.state_dict()
-        state.update({inventory.keys[name]: value for name, value in others.items()})
-        try:
-            inventory.model.load_state_dict(state)
-        except RuntimeError as error:
-            raise MaskError(f"does not fit the model. {error}") from error
-    with torch.no_grad():
-        for slot, write in writes.items():
-            current = local(slot.parameter)
-            for where, values in write.patches:
-                if where is None:
-                    current.copy_(values)
-                else:
-                    current[where.to(current.device)] = values.to(current.device, current.dtype)
-            if write.patches and (hold := hold_of(slot.parameter)):
-                hold.zero_pruned(slot.parameter)
+def _load_others(others: dict[str, Any], inventory: Inventory) -> None:
+    """Through the modules' own code, which may count on getting their whole state."""
+    state = inventory.model.state_dict()
+    state.update({inventory.keys[name]: value for name, value in others.items()})
+    try:
+        inventory.model.load_state_dict(state)
+    except RuntimeError as error:
+        raise MaskError(f"does not fit the model. {error}") from error
+
+
+def _set_values(slot: Slot, write: Write) -> None:
+    if write.wiring is not None:
+        layer = sparse_layer(slot)
+        layer.pattern = write.wiring.pattern
+        if write.wiring.names is not None:
+            layer._names = write.wiring.names
+    current = local(slot.parameter)
+    for where, values in write.patches:
+        if where is None:
+            current.copy_(values)
+        else:
+            current[where.to(current.device)] = values.to(current.device, current.dtype)
+    if write.patches and (hold := hold_of(slot.parameter)):
+        hold.zero_pruned(slot.parameter)

@@ -98,7 +98,7 @@ def _describe(inventory: Inventory, manifest: Manifest) -> Named:
 def _masks_and_values(slot: Slot, entry: Entry, scope: str) -> Named:
     state = state_of(slot)
     for kind, mask in (("frozen", state.frozen), ("pruned", state.pruned)):
-        if mask.any():
+        if not coding.is_empty(mask):
             chosen, code = coding.encode_mask(mask)
             setattr(entry, kind, chosen)
             yield entry.key(kind), code

@@ -71,6 +71,15 @@ def test_a_narrow_terminal_folds_names_and_loses_none():
     assert page.getvalue().count("q") == 70 and max(map(len, page.getvalue().splitlines())) <= 60
 
 
+def test_counts_do_not_fold_on_an_ordinary_terminal():
+    page = io.StringIO()
+    model = nn.ModuleDict(
+        {"q" * 40: nn.Linear(10_000, 10_000, device="meta").requires_grad_(False)}
+    )
+    Console(file=page, width=80).print(mg.summary(model))
+    assert "100,010,000" in page.getvalue()
+
+
 def test_density_is_never_rounded_to_all_or_nothing():
     assert ">99.9%" in str(mg.summary(mg.prune(nn.Linear(100, 100), mg.at[0, 0])))
     assert "1e-08%" in str(mg.summary(mg.SparseLinear(10**5, 10**5, mg.at[0, 0], bias=False)))

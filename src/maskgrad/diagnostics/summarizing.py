@@ -2,6 +2,7 @@
 
 import html
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 _TEXT_COLUMNS = ("parameter", "shape", "kind")
+# In characters: the width to which a name may fold, and the gap between columns.
+_FOLDED, _PADDING = 20, 3
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,20 +51,25 @@ class Summary:
         """The fraction that is neither pruned nor closed, without the gates' own parameters."""
         return density_of([row for row in self.rows if "gate" not in row.kind.split(", ")])
 
-    def __rich__(self) -> "Table":
+    def __rich_console__(self, console: Any, options: Any) -> Iterator["Table"]:
         from rich import box
         from rich.table import Table
         from rich.text import Text
 
         table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, show_footer=True)
         columns = self._columns()
+        # On a narrow terminal, these make way before the counts have to fold.
+        for title in ("shape", "total", "kind"):
+            widths = (min(max(map(len, [t, *cells])), _FOLDED) for t, cells in columns.items())
+            if sum(width + _PADDING for width in widths) - _PADDING > options.max_width:
+                columns.pop(title, None)
         for title, cells in columns.items():
             side: Any = "left" if title in _TEXT_COLUMNS else "right"
             table.add_column(title, cells[-1], justify=side, overflow="fold")
         for row in list(zip(*columns.values(), strict=True))[:-1]:
             # As Text, so that brackets in a name are not read as markup.
             table.add_row(*map(Text, row))
-        return table
+        yield table
 
     def __repr__(self) -> str:
         from rich.console import Console

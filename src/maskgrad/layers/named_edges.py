@@ -141,14 +141,14 @@ class NamedEdges(SparseLayer):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         key, names = prefix + _KEY, self._names
         if key in state_dict:
-            names = self._check_saved_names(state_dict.pop(key), key)
+            names = self.check_saved_names(state_dict.pop(key), key)
         elif names != (None, None):
             _, _, missing_keys, *_ = arguments
             missing_keys.append(key)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
         self._names = names
 
-    def _check_saved_names(self, saved: Any, key: str) -> tuple[Names, ...]:
+    def check_saved_names(self, saved: Any, key: str) -> tuple[Names, ...]:
         """Raise if a checkpoint has other names. Returns the layer's, with any it would gain."""
         merged = []
         for axis, size, own, theirs in zip(

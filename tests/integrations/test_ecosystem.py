@@ -87,6 +87,12 @@ def test_merging_a_lora_into_a_pruned_layer_warns_and_keeps_the_zeros(safe_merge
     assert merged.get_parameter(WEIGHT).equal(expected)
 
 
+def test_merging_a_lora_into_a_frozen_layer_takes_effect():
+    model = train(with_lora(mg.freeze(gpt(), {WEIGHT: mg.at[::2]})))
+    expected = logits(model)
+    assert_close(logits(model.merge_and_unload()), expected)
+
+
 @pytest.mark.parametrize("kind", ["packed", "gated"])
 def test_merging_a_lora_into_a_computed_weight_is_refused(kind):
     model = train(with_lora(build(kind)))

@@ -160,7 +160,7 @@ class Planner:
             )
         names = layer.axis_names()
         if names is not None and entry.key("names") in self.tensors:
-            names = layer._check_saved_names(self._take(entry.key("names")), entry.key("names"))
+            names = layer.check_saved_names(self._take(entry.key("names")), entry.key("names"))
         if positions.equal(layer.pattern.positions):
             return Wiring(layer.pattern, names)
         if slot.is_packed:

@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -88,7 +89,8 @@ def test_micro_batches_of_2_and_20_tokens_add_up_to_the_batch(as_total):
 def test_masks_may_be_arrays_lists_or_zeros_and_ones():
     pred = torch.tensor([1.0, 2.0, 4.0])
     reversed_view = np.array([True, True, False])[::-1]
-    for keep in (reversed_view, [0, 1, 1], torch.tensor([0.0, 1.0, 1.0]), np.uint8([0, 1, 1])):
+    series = pd.Series([False, True, True], index=[7, 8, 9])
+    for keep in (reversed_view, series, [0, 1, 1], pred.clamp(max=2) - 1, np.uint8([0, 1, 1])):
         assert mg.masked_loss(torch.abs, pred, keep=keep).item() == 3
 
 
@@ -102,6 +104,41 @@ def test_a_loss_module_is_left_as_it_was():
     criterion = nn.MSELoss()
     mg.masked_loss(criterion, torch.ones(2), torch.zeros(2), keep=[1, 0], reduction="none")
     assert criterion.reduction == "mean"
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((4, 3), 1), ((3, 3), 1), ((2, 3, 3, 5), 1)])
+def test_labels_may_lack_an_axis_of_an_elementwise_function(shape, axis):
+    def brier(pred, labels):
+        return (pred - F.one_hot(labels, 3).movedim(-1, axis)).square()
+
+    pred = torch.randn(shape)
+    labels = torch.randint(3, pred.select(axis, 0).shape)
+    expected = brier(pred, labels)[1:].mean()
+    labels[0] = 255
+    assert_close(mg.masked_loss(brier, pred, labels, keep=labels.unsqueeze(axis) < 3), expected)
+
+
+def test_a_nan_in_a_target_with_fewer_axes_spares_the_functions_own_parameter():
+    scale, target = torch.ones((), requires_grad=True), torch.tensor([1.0, torch.nan, 3.0])
+
+    def loss(pred, target):
+        return scale * (target[:, None] - pred)
+
+    mg.masked_loss(loss, torch.zeros(3, 2), target, keep=target.isfinite()[:, None]).backward()
+    assert scale.grad == 2
+
+
+def test_an_operand_that_kept_and_dropped_losses_share_meets_no_other_row():
+    floor = torch.tensor([[-1.0], [4.0]], requires_grad=True)
+    target = torch.tensor([[0.0, 0.0], [5.0, torch.nan]])
+    mg.masked_loss(lambda a, b: (b - a).sqrt(), floor, target, keep=target.isfinite()).backward()
+    assert_close(floor.grad, torch.tensor([[-1 / 3], [-1 / 6]]))
+
+
+def test_the_number_of_groups_may_be_a_numpy_integer():
+    groups = torch.tensor([0, 1, 1])
+    count = groups.numpy().max() + 1
+    assert mg.group_loss(torch.abs, groups * 2.0, groups=groups, num_groups=count)[1] == 2
 
 
 def dice(pred, target):
@@ -144,6 +181,7 @@ REFUSED = [
     (F.cross_entropy, (cube[0], flat[:3]), {"keep": None}, "integer labels"),
     (focal, (cube, labels), {"keep": labels == 0}, "class_dim=1 or class_dim=-1"),
     (torch.abs, (cube,), {"keep": labels == 0, "class_dim": -1}, "one loss per row"),
+    (torch.sub, (cube[0], flat[:3]), {"keep": some[:3, None]}, r"as \(3, 1\) and as \(1, 3\)"),
     (torch.t, (labels.t().float(),), {"keep": labels == 0}, "covers neither"),
     (dice, (flat, flat), {}, "dice cannot be masked: it returned one number"),
     (dice, (flat, flat), {"keep": None}, "dice cannot be masked"),

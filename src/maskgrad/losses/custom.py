@@ -1,5 +1,6 @@
 """Lines up the operands of a user's own function, going by the shape of the mask."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,12 +22,16 @@ def user_function(request: Request, masks: Mapping[str, Tensor]) -> Call:
     outline = _outline(masks)
     axis = _inner_axis(request, outline)
     views = [_view(operand, request.pred, axis) for operand in operands]
+    if request.pred.ndim == len(outline):
+        views = _per_element(request, operands, outline)
     places = [place for place, view in enumerate(views) if _covers(view, outline)]
 
     def losses(*inputs: Tensor) -> Tensor:
         arguments = list(operands)
         for place, tensor in zip(places, inputs, strict=True):
-            if axis is not None and tensor.ndim == request.pred.ndim:
+            if tensor.ndim > operands[place].ndim:
+                tensor = tensor.reshape(operands[place].shape)
+            elif axis is not None and tensor.ndim == request.pred.ndim:
                 tensor = tensor.movedim(-1, axis).contiguous()
             arguments[place] = tensor
         result = _evaluate(request, arguments, len(outline))
@@ -111,6 +116,45 @@ def _inner_axis(request: Request, outline: Sequence[int]) -> int | None:
             "class_dim=1 or class_dim=-1."
         )
     return 1
+
+
+def _per_element(request: Request, operands: Sequence[Any], outline: Sequence[int]) -> list[Any]:
+    """Line up operands that broadcast, for a mask with all the axes of the prediction."""
+    shape = [1] * len(outline)
+    for operand in operands:
+        if _covers(operand, outline) and operand.ndim == len(shape):
+            shape = [b if a == 1 else a for a, b in zip(shape, operand.shape, strict=True)]
+    views = []
+    for operand in operands:
+        rank = operand.ndim if isinstance(operand, Tensor) else 0
+        if 0 < rank < len(shape):
+            operand = _with_all_axes(request, operand, shape, outline)
+        elif rank and operand.is_floating_point() and fits(operand.shape, shape):
+            # Shared by a kept and a dropped loss, it would meet another row's stand-in.
+            sizes = zip(shape, outline, strict=True)
+            operand = operand.expand([-1 if masked == 1 else size for size, masked in sizes])
+        views.append(operand)
+    return views
+
+
+def _with_all_axes(
+    request: Request, target: Tensor, shape: Sequence[int], outline: Sequence[int]
+) -> Tensor:
+    """Give a target that lacks axes, as labels lack that of the classes, size 1 on those."""
+    candidates = []
+    for axes in itertools.combinations(range(len(shape)), target.ndim):
+        candidate = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+        if tuple(shape[axis] for axis in axes) == target.shape and candidate not in candidates:
+            candidates.append(candidate)
+    if list(outline) in candidates and not target.is_floating_point():
+        return target.reshape(outline)
+    if len(candidates) > 1:
+        raise MaskError(
+            f"{request.name}: a target of shape {tuple(target.shape)} fits losses of shape "
+            f"{tuple(shape)} as {tuple(candidates[0])} and as {tuple(candidates[1])}. Pass it in "
+            "the shape that you mean, or bind it with functools.partial if it is a setting."
+        )
+    return target.reshape(candidates[0]) if candidates else target
 
 
 def _view(operand: Any, pred: Tensor, axis: int | None) -> Any:

@@ -1,5 +1,6 @@
 """`group_loss`: a loss per class, task or domain from one evaluation of the criterion."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
@@ -105,7 +106,7 @@ def group_loss(
 
 
 def _read_groups(value: Any, num_groups: int) -> Tensor:
-    if not isinstance(num_groups, int) or num_groups < 1:
+    if not isinstance(num_groups, numbers.Integral) or num_groups < 1:
         raise MaskError(f"num_groups={num_groups!r}; expected a Python int of at least 1.")
     groups = read_tensor("groups", value)
     if groups.is_floating_point():

@@ -25,9 +25,10 @@ def require(condition: Tensor, message: str) -> None:
 
 
 def read_tensor(argument: str, value: Any) -> Tensor:
-    """Read a tensor, a NumPy array or a nested list of real numbers."""
-    if isinstance(value, np.ndarray):
-        value = value.copy()  # torch takes neither read-only arrays nor negative strides
+    """Read a tensor, an array, a pandas column or a nested list of real numbers."""
+    if not isinstance(value, Tensor) and hasattr(value, "__array__"):
+        # A copy, since torch takes neither read-only arrays nor negative strides.
+        value = np.asarray(value).copy()
     try:
         tensor = value if isinstance(value, Tensor) else torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -58,7 +58,10 @@ def masked_loss(
     request = read_request(criterion, pred, targets, class_dim, reduction)
     reduction = request.reduction
     if reduction not in ("mean", "sum", "none"):
-        raise MaskError(f'reduction={reduction!r} is unknown; expected "mean", "sum" or "none".')
+        raise MaskError(
+            f'reduction={reduction!r} is unknown; expected "mean", "sum" or "none". For '
+            '"batchmean", make the criterion nn.KLDivLoss(reduction="batchmean").'
+        )
     if reduction != "mean" and (total is not None or process_group is not None):
         raise MaskError(
             f"total= and process_group= set the divisor of a mean, but the reduction is "

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import maskgrad as mg
 from tests.diagnostics.models import BODY, HEAD, Net, X, audit, found, mse, only
@@ -186,10 +187,23 @@ def in_forward(mix):
     return masked_by
 
 
-def warming_up(parameters):
-    optimizer = torch.optim.AdamW(parameters)
-    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
-    return optimizer
+def warming_up(start):
+    def make(parameters):
+        optimizer = torch.optim.AdamW(parameters)
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: start + step / 100)
+        return optimizer
+
+    return make
+
+
+class MaskGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * MASK
 
 
 WAYS = [
@@ -198,11 +212,13 @@ WAYS = [
     after_backward,
     in_forward(lambda w: w * MASK + (w * (1 - MASK)).detach()),
     in_forward(lambda w: mg.stop_grad(w, where=MASK == 0)),
+    in_forward(lambda w: torch.stack([c if MASK[i] else c.detach() for i, c in enumerate(w.T)], 1)),
+    in_forward(MaskGradient.apply),
 ]
 
 
 @pytest.mark.parametrize("masked_by", WAYS)
-@pytest.mark.parametrize("make_optimizer", [torch.optim.AdamW, warming_up])
+@pytest.mark.parametrize("make_optimizer", [torch.optim.AdamW, warming_up(0), warming_up(1e-4)])
 def test_drift_under_weight_decay(masked_by, make_optimizer):
     model = Net()
     closure, optimizer = masked_by(model), make_optimizer(model.parameters())
@@ -268,3 +284,38 @@ def test_unused_embedding_rows_are_no_drift():
     table = nn.Embedding(9, 2)
     optimizer = torch.optim.AdamW(table.parameters())
     assert mg.audit(table, lambda: table(torch.tensor([1])).sum(), optimizer).ok
+
+
+def test_a_view_of_a_parameter_that_was_never_registered():
+    model = Net(lambda h: h * model.gain)
+    model.gain = nn.Parameter(torch.ones(5)).unsqueeze(0)
+    only(audit(model), "unregistered", "gain")
+    model.gain = nn.Parameter(torch.ones(5).unsqueeze(0))
+    assert audit(model).ok
+
+
+def test_a_layer_that_each_forward_pass_makes_anew():
+    only(audit(Net(lambda h: nn.Linear(5, 5)(h))), "unregistered", "Net")
+    assert audit(Net(nn.Linear(5, 5))).ok
+
+
+def test_a_second_network_in_the_loss_is_no_finding():
+    model, critic = Net(), nn.Linear(3, 3)
+    assert mg.audit(model, lambda: mse(critic(model(X))), torch.optim.SGD(model.parameters())).ok
+
+
+def test_a_result_wrapped_as_a_new_leaf():
+    finding = only(audit(Net(lambda h: nn.Parameter(h))), "no-grad", *BODY)
+    assert "cut after `linear` in body" in finding.message and "nn.Parameter" in finding.fix
+    model = Net()
+    report = mg.audit(model, lambda: torch.autograd.Variable(mse(model(X)), requires_grad=True))
+    assert "cut after `mean` outside the model" in only(report, "no-grad", *BODY, *HEAD).message
+
+
+def test_a_checkpoints_result_in_the_shape_of_a_weight_is_no_drift():
+    layer, x = nn.Linear(4, 4), torch.randn(4, 4, requires_grad=True)
+
+    def closure():
+        return checkpoint(lambda x: x + layer(x).relu(), x, use_reentrant=True).square().sum()
+
+    assert mg.audit(layer, closure, torch.optim.AdamW(layer.parameters())).ok

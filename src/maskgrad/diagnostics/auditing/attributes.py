@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from maskgrad import _torch
+from maskgrad._torch_losses import is_view_of_leaf
 from maskgrad.diagnostics.auditing.report import Finding
 from maskgrad.diagnostics.auditing.step import Step
 from maskgrad.diagnostics.auditing.values import contents
@@ -41,7 +42,10 @@ def check_registered(step: Step, attributes: Mapping[str, Tensor | nn.Module]) -
             message = f"This module gets gradients, but sits in a plain container, {effect}."
             fix = "Keep it in an nn.ModuleList or nn.ModuleDict."
         elif not value.is_leaf:
-            continue
+            if not is_view_of_leaf(value) or id(leaves([node_of(value)])[0]) in registered:
+                continue
+            message = f"This is a view of a trainable tensor that is no parameter, {effect}."
+            fix = "Reshape first, and wrap the result in nn.Parameter."
         elif isinstance(value, nn.Parameter):
             message = f"This parameter sits in a plain container, {effect}."
             fix = "Keep it in an nn.ParameterList or nn.ParameterDict."
@@ -49,6 +53,14 @@ def check_registered(step: Step, attributes: Mapping[str, Tensor | nn.Module]) -
             message = "This tensor requires grad but is no Parameter, so parameters() misses it."
             fix = "Wrap it in nn.Parameter, or detach it if it is not meant to train."
         yield Finding("unregistered", name, message, fix)
+    places = {
+        (site.name, site.line): None
+        for leaf, site, node in step.wrapped
+        if isinstance(leaf, nn.Parameter) and node is None and site.module is not None
+    }
+    for name, line in places:
+        message = f"Each forward pass makes a new parameter ({line}), so it never learns."
+        yield Finding("unregistered", name, message, "Make it, or its layer, once in __init__.")
 
 
 def check_stale(

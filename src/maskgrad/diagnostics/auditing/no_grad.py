@@ -1,5 +1,7 @@
 """`no-grad`: why the loss does not reach a parameter."""
 
+import functools
+import operator
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor
@@ -42,10 +44,17 @@ _OR_FREEZE = "If it is not meant to train, say so with mg.freeze."
 
 def explain_absent(step: Step, parameters: Mapping[str, Tensor]) -> Iterator[Finding]:
     cuts = _blamed_cuts(step) if parameters else {}
+    wrapped = {id(leaf): site for _, site, node in step.wrapped if node for leaf in leaves([node])}
     for name, parameter in parameters.items():
-        use = step.trace.first_uses.get(id(parameter))
-        if id(parameter) in cuts:
-            index = cuts[id(parameter)]
+        use, index = step.trace.first_uses.get(id(parameter)), cuts.get(id(parameter))
+        # A cut whose values are not seen to reach the loss may be that of a metric.
+        is_certain = index is not None and _reaching(step) >> index & 1
+        if id(parameter) in wrapped and not is_certain:
+            message = (
+                f"The graph is cut after {wrapped[id(parameter)]}: its result becomes a new leaf."
+            )
+            fix = "Use the result as it is, without nn.Parameter(...) or Variable(...) around it."
+        elif index is not None:
             cut = step.trace.cuts[index]
             message = _describe(step, cut, bool(step.trace.reentered >> index & 1))
             fix = _CUTS[cut.reason][1]
@@ -67,15 +76,18 @@ def nothing_trains(name: str) -> Finding:
     )
 
 
+def _reaching(step: Step) -> int:
+    """The cuts whose values reach the loss."""
+    return functools.reduce(operator.or_, map(step.trace.cuts_behind, step.losses), 0)
+
+
 def _blamed_cuts(step: Step) -> dict[int, int]:
     """By the `id` of a leaf, the cut that best explains why its values count but get no gradient.
 
     Most cuts are harmless, such as those for a metric. So those come first whose values are known
     to reach the loss, then those that may have by way of Python, and among equals the latest.
     """
-    trace, reaching = step.trace, 0
-    for loss in step.losses:
-        reaching |= trace.cuts_behind(loss)
+    trace, reaching = step.trace, _reaching(step)
     suspects = [i for i in range(len(trace.cuts)) if (reaching | trace.escaped) >> i & 1]
     # Whatever runs inside a Function looks cut, although the Function usually makes up for it.
     suspects.sort(key=lambda i: (trace.cuts[i].reason != "function", reaching >> i & 1, i))

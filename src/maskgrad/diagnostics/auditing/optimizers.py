@@ -107,13 +107,15 @@ def _zeroed_by_hooks(parameter: Tensor) -> Tensor:
 
 def _detached_elements(step: Step) -> dict[int, Tensor]:
     """By a parameter's `id`, the elements that the step reads as they are, but detached."""
-    found = {}
+    found, own = {}, set(map(id, step.parameters.values()))
     for mixed in step.trace.rejoined:
         sources = leaves([node_of(mixed)]) if mixed.grad_fn in step.flow.nodes else []
-        if len(sources) == 1 and sources[0].shape == mixed.shape:
-            (source,) = sources
+        if len(sources) != 1 or sources[0].shape != mixed.shape or id(sources[0]) not in own:
+            continue
+        (source,) = sources
+        if (unchanged := (mixed == source) & (source != 0)).any():
             (slope,) = torch.autograd.grad(mixed, source, torch.ones_like(mixed), retain_graph=True)
-            found[id(source)] = (slope.to_dense() == 0) & (mixed == source) & (source != 0)
+            found[id(source)] = (slope.to_dense() == 0) & unchanged
     return found
 
 
@@ -122,8 +124,9 @@ def _moved(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> Te
     trial = parameter.detach().clone().requires_grad_()
     trial.grad = copy.deepcopy(parameter.grad)
     state = optimizer.state.get(parameter, {})
-    # A warm-up starts at a learning rate of zero.
-    rate = {"lr": group["initial_lr"]} if "initial_lr" in group and not group["lr"] else {}
+    # Early in a warm-up, the decay is lost in rounding.
+    rates = [group[key] for key in ("lr", "initial_lr", "max_lr") if group.get(key) is not None]
+    rate = {"lr": max(rates)} if rates else {}
     twin = object.__new__(type(optimizer))
     try:
         twin.__setstate__(

@@ -15,7 +15,7 @@ from maskgrad.diagnostics.auditing.sandbox import Sandbox
 from maskgrad.diagnostics.auditing.sites import Site
 from maskgrad.diagnostics.auditing.trace import Trace
 from maskgrad.diagnostics.auditing.values import Level, level, tensors_in
-from maskgrad.diagnostics.graph import leaves, node_of
+from maskgrad.diagnostics.graph import leaf_of, leaves, node_of
 from maskgrad.errors import MaskError
 
 
@@ -27,6 +27,8 @@ class Step:
         output: The output and the mask that the closure returned after its loss, if it did.
         parameters: By name, those that require grad.
         made: The names of those that the closure itself has made or replaced.
+        wrapped: Where the values came from, for each leaf of the loss that the closure has made
+            and the model does not have.
         stale: The tensors with an older graph that the loss depends on, and where each was used.
         behind_stale: The `id` of each leaf behind those, whose gradient means nothing.
         before_edits: By name, where `.grad` was not zero after the closure's own `backward()`.
@@ -56,6 +58,14 @@ class Step:
         self.was_random = sandbox.random_state() != random_state
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.made = {name for name, p in self.parameters.items() if before.get(name) is not p}
+        known = set(map(id, self.parameters.values()))
+        self.wrapped = [
+            (leaf, *allocation)
+            for leaf in map(leaf_of, self.flow.nodes)
+            if leaf is not None and id(leaf) not in known
+            if (allocation := self.trace.allocation(leaf))
+        ]
+        self.wrapped.sort(key=lambda entry: entry[1].first)
 
     def level(self, name: str) -> Level:
         """What the backward pass left in a parameter's `.grad`."""

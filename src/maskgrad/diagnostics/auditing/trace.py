@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -13,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from maskgrad._torch_losses import in_custom_function, next_node_number, node_number
 from maskgrad.diagnostics.auditing.origins import Origins
 from maskgrad.diagnostics.auditing.sites import Site, Sites
-from maskgrad.diagnostics.auditing.values import tensors_in
+from maskgrad.diagnostics.auditing.values import address, tensors_in
 
 _TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__complex__"}
 _DETACHING = {"detach", "detach_", "data"}
@@ -43,7 +44,8 @@ class Trace(TorchFunctionMode):
         reentered: The cuts whose values went on into the model.
         first_uses: By `id`, where each leaf that requires grad was first computed with.
         older: The tensors whose graph was built before this trace began, and where each was used.
-        rejoined: Tensors of a parameter's shape that mix detached and attached values.
+        rejoined: Tensors of a parameter's shape that mix detached and attached values, or that
+            come from an `autograd.Function`.
     """
 
     def __init__(
@@ -59,12 +61,20 @@ class Trace(TorchFunctionMode):
         self.rejoined: list[Tensor] = []
         self._start = next_node_number()
         self._shapes = {parameter.shape for parameter in model.parameters()}
+        self._allocations: dict[int, tuple[Site, Node | None]] = {}
         self._cuts_behind = WeakIdKeyDictionary()
         self._on_leaf, self._on_backward = on_leaf, on_backward
 
     def cuts_behind(self, tensor: Tensor) -> int:
         """The cuts that this tensor's values came through."""
         return self._cuts_behind.get(tensor, 0)
+
+    def allocation(self, leaf: Tensor) -> tuple[Site, Node | None] | None:
+        """The operation that filled a leaf's memory and its node, if that was in this run.
+
+        `nn.Parameter(x)` and `Variable(x)` are no torch functions, and show only by this.
+        """
+        return self._allocations.get(address(leaf))
 
     def note_if_older(self, tensor: Tensor, node: Node | None, site: Site | None) -> None:
         if node is not None and node_number(node) < self._start:
@@ -120,6 +130,8 @@ class Trace(TorchFunctionMode):
             self.note_if_older(operand, node, site)
             if node is None:
                 self.first_uses.setdefault(id(operand), site)
+            elif isinstance(node, BackwardCFunction) and self._is_shaped_like_parameter(operand):
+                self.rejoined.append(operand)
 
         if any(_continues(output, attached) for output in outputs):
             if any(self.cuts_behind(o) & self._detached for o in operands if not o.requires_grad):
@@ -129,11 +141,14 @@ class Trace(TorchFunctionMode):
             sources = [node or operand for operand, node in attached]
             self.cuts.append(Cut(site, _reason(name), sources))
             behind |= bit
-            if name in _DETACHING and self._is_shaped_like_parameter(outputs[0]):
+            if name in _DETACHING:
                 self._detached |= bit
         if name in _TO_PYTHON:
             self.escaped |= behind
+        taken = set(map(address, operands))
         for output in outputs:
+            if (start := address(output)) and start not in taken:
+                self._allocations[start] = site, output.grad_fn
             # A weak reference to a parameter would break `swap_tensors`.
             if behind and not isinstance(output, nn.Parameter):
                 self._cuts_behind[output] = behind

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskgrad import _torch
 
@@ -51,6 +51,16 @@ def contents(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, 
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [item for _, item in contents(value) if isinstance(item, Tensor)]
+
+
+def address(tensor: Tensor) -> int:
+    """Where the memory that a tensor shares with its views begins, or 0 if that is hidden."""
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return 0
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # Sparse, or wrapped by `torch.func`.
+        return 0
 
 
 def _extremes(tensor: Tensor) -> tuple[float, float]:

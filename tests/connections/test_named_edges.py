@@ -166,3 +166,38 @@ def test_a_checkpoint_without_names_loads_only_when_not_strict(layer):
 def test_damaged_names_are_refused(layer, saved):
     with pytest.raises(mg.MaskError, match="damaged"):
         layer.load_state_dict({**layer.state_dict(), "names": saved})
+
+
+def test_a_files_node_numbers_are_their_positions_in_a_dense_weight(read):
+    ring = read("".join(f"{node} {(node + 1) % 12}\n" for node in range(12)))
+    weight = mg.prune(nn.Linear(12, 12), keep=ring).weight
+    assert weight.ne(0).equal(torch.eye(12, dtype=torch.bool).roll(1, 0))
+
+
+@pytest.mark.parametrize(("kind", "gates"), [(nn.GRU, 3), (nn.LSTM, 4)])
+def test_ids_do_not_wire_the_first_gate_alone(kind, gates):
+    c, rnn = mg.Connections(inputs=[0, 1], outputs=[1, 2]), kind(2, 3)
+    with pytest.raises(mg.MaskError, match=r"only the first gate.*range\(3\)"):
+        mg.prune(rnn, keep={"weight_hh_l0": c})
+    mg.prune(rnn, keep={"weight_hh_l0": c.align(inputs=range(3), outputs=range(3))})
+    assert rnn.weight_hh_l0.count_nonzero() == 2 * gates
+
+
+@pytest.mark.parametrize("only", [None, "trainable"])
+def test_names_go_through_save_and_load(layer, only, tmp_path):
+    path = tmp_path / "layer.safetensors"
+    mg.save(layer, path, only=only)
+    fresh = mg.SparseLinear(4, 2, wiring(), bias=False)
+    mg.load(fresh, path)
+    assert listed(fresh) == listed(layer)
+
+    reordered = mg.SparseLinear(4, 2, wiring(INPUTS[::-1]), bias=False)
+    before = listed(reordered)
+    with pytest.raises(mg.MaskError, match="same inputs in another order"):
+        mg.load(reordered, path)
+    assert listed(reordered) == before
+
+    unnamed = mg.SparseLinear(4, 2, mg.at[0, :3], bias=False)
+    with mg.load(unnamed, path):
+        assert listed(unnamed) == listed(layer)
+    assert unnamed.input_names is None

@@ -345,3 +345,18 @@ def test_a_pipe_is_read_once(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=(CLEAN.encode("cp1252"),), daemon=True).start()
     assert listed(mg.Connections.read(pipe)) == EDGES
+
+
+@pytest.mark.parametrize("rows", [[["a", "b"], ["c", "d"]], [["a", 7, 0.5], ["c", 8, 2.0]]])
+def test_the_numbers_that_pandas_gives_unnamed_columns_are_no_edge(read, rows):
+    text = pd.DataFrame(rows).to_csv(index=False)
+    with pytest.raises(mg.MaskError, match=r"line 1 may be the header.*header=True"):
+        read(text)
+    assert read(text, inputs=0, outputs=1, header=True).input_names == ["a", "c"]
+
+
+def test_row_numbers_before_numbered_nodes_are_not_taken_for_inputs(read):
+    text = pd.DataFrame([[5, 1], [7, 2], [3, 8]]).to_csv(header=False)
+    with pytest.raises(mg.MaskError, match=r"line 1.*inputs= and outputs="):
+        read(text)
+    assert listed(read(text, inputs=1, outputs=2)) == [("5", "1"), ("7", "2"), ("3", "8")]

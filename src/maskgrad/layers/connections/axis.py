@@ -102,7 +102,11 @@ class AxisBuilder:
         names = list(map(clean, self._codes))
         keys = keys_of(names)
         # The sort is stable, so the first spelling of a name leads its run.
-        order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
+        ranked = sorted(range(len(keys)), key=keys.__getitem__)
+        if all(map(str.isdigit, keys)):
+            # In numeric order, so that a file's nodes 0 to n - 1 are at those positions.
+            ranked.sort(key=list(map(len, keys)).__getitem__)
+        order = np.array(ranked, np.int64)
         ordered = np.array(keys, object)[order]
         leads = np.ones(len(keys), bool)
         leads[1:] = ordered[1:] != ordered[:-1]

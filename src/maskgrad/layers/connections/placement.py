@@ -28,6 +28,7 @@ def flat_positions(edges: EdgeList, shape: Sequence[int], name: str) -> np.ndarr
     own_name = name.rpartition(".")[2]
     if own_name.startswith("weight_hh"):
         _check_same_nodes(edges, name)
+        _check_not_first_gate_only(edges.outputs, shape, name)
     stacked = own_name.startswith(("weight_ih", "weight_hh")) and edges.outputs.size
     gates = next((n for n in _GATE_COUNTS if stacked and shape[0] == n * stacked), 1)
     rows, columns, kernel = shape[0] // gates, shape[1], math.prod(shape[2:])
@@ -51,6 +52,18 @@ def _check_same_nodes(edges: EdgeList, name: str) -> None:
             f"both axes, but the {len(inputs):,} inputs and {len(outputs):,} outputs of the "
             "connections differ in their names or order. Pass c.align(inputs=c.nodes, "
             "outputs=c.nodes)."
+        )
+
+
+def _check_not_first_gate_only(outputs: Axis, shape: tuple[int, ...], name: str) -> None:
+    units = shape[1]
+    is_stacked = any(shape[0] == gates * units for gates in _GATE_COUNTS)
+    if is_stacked and outputs.size is None and 0 < outputs.extent <= units:
+        raise MaskError(
+            f"{name} stacks {shape[0] // units} gates of {units:,} units, and the ids of the "
+            "connections would reach only the first gate. To wire every gate, pass "
+            f"c.align(inputs=range({units}), outputs=range({units})); for the first alone, "
+            "mg.at[outputs, inputs]."
         )
 
 

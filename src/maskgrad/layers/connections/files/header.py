@@ -82,7 +82,7 @@ def is_unknown_header(row: Row, below: list[Row]) -> bool:
         return False
     in_names = wordy and any(map(_is_header_word, row.cells[:2]))
     over_values = any(column > 1 for column in above_numbers) or above_numbers[:2] == [0, 1]
-    if in_names or over_values or _stands_out(row, below):
+    if in_names or over_values or _stands_out(row, below) or _numbers_columns(row, below):
         raise _header_or_edge(row)
     return False
 
@@ -119,6 +119,12 @@ def _stands_out(row: Row, below: list[Row]) -> bool:
 
     codes_below = all(is_code(cell) for other in below for cell in other.cells[:2])
     return len(below) > 2 and codes_below and not any(map(is_code, row.cells[:2]))
+
+
+def _numbers_columns(row: Row, below: list[Row]) -> bool:
+    """Whether the row is `0,1,...` above names, as pandas writes it for unnamed columns."""
+    counts = row.cells == [str(column) for column in range(len(row.cells))]
+    return counts and bool(below) and not (is_numeric(below, 0) and is_numeric(below, 1))
 
 
 def _header_or_edge(row: Row) -> MaskError:

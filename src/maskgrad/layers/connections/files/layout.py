@@ -177,9 +177,13 @@ def _headerless_choice(rows: list[Row], width: int, choice: Choice) -> Choice:
     if choice[:2] == (None, None):
         has_values = is_numeric(rows, 2)
         counted = width > 2 and has_row_numbers(rows)
+        # Whole numbers beside a count of the rows may be values, or the ends of the edges.
+        third = {row.cell(2) for row in rows}
+        may_be_ids = len(third) > 2 and all(map(str.isdigit, third))
+        may_be_numbered = counted and (width > 3 or may_be_ids)
         if counted and not has_values and not is_numeric(rows, 1, share=1):
             first = 1
-        elif width > 2 and not _starts_with_names(rows, has_values, counted and width > 3):
+        elif width > 2 and not _starts_with_names(rows, has_values, may_be_numbered):
             raise MaskError(
                 f"There is no header to say which cells of {show(rows[0].cells)} on line "
                 f"{rows[0].line} are the input and the output. Pass inputs= and outputs=, as "

@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs install-check
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,12 @@ lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/dev.installed
+	$(BIN)/mkdocs build --strict
+
+install-check: | $(BIN)/python
+	$(BIN)/python scripts/check_install.py "$(TORCH)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,79 @@
+"""The public names and signatures, and stored pickles: programs and files rely on them for good.
+
+After adding to the interface on purpose, `python -m tests.test_public_api` rewrites the list.
+"""
+
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import torch
+
+import maskgrad as mg
+from tests.oracle import train
+
+PINNED = Path(__file__).with_name("public_api.txt")
+PICKLE = Path(__file__).with_name("data") / "models-0.1.pt"
+INTEGRATIONS = ["integrations.lightning", "integrations.transformers"]
+
+
+def signature_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+
+
+def describe(name, thing):
+    if inspect.ismodule(thing):
+        for member in sorted(thing.__all__):
+            yield from describe(f"{name}.{member}", getattr(thing, member))
+    elif inspect.isclass(thing) and issubclass(thing, Exception):
+        yield f"{name}: {thing.__base__.__name__}"
+    elif inspect.isclass(thing):
+        yield f"{name}{signature_of(thing)}"
+        ours = [base for base in thing.__mro__ if base.__module__.startswith("maskgrad")]
+        for member in sorted({key for base in ours for key in vars(base) if key[0] != "_"}):
+            yield from describe(f"{name}.{member}", getattr(thing, member))
+    else:
+        yield f"{name}{signature_of(thing)}" if callable(thing) else name
+
+
+def public_interface():
+    lines = list(describe("mg", mg))
+    for name in INTEGRATIONS:
+        callback = importlib.import_module(f"maskgrad.{name}").MaskCallback
+        lines.append(f"mg.{name}.MaskCallback{signature_of(callback)}")
+    return lines
+
+
+def test_signatures_are_as_pinned():
+    assert public_interface() == PINNED.read_text().splitlines()
+
+
+def test_nothing_else_is_public():
+    names = {n for n, value in vars(mg).items() if n[0] != "_" and not inspect.ismodule(value)}
+    assert names <= set(mg.__all__)
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"::: maskgrad\.(\S+)", Path("docs/api.md").read_text())
+    for name in mg.__all__:
+        thing = getattr(mg, name)
+        members = [f"{name}.{m}" for m in thing.__all__] if inspect.ismodule(thing) else [name]
+        assert set(members) <= set(listed)
+
+
+def test_pickles_of_the_first_release_load_and_train():
+    stored = torch.load(PICKLE, weights_only=False)
+    model, x = stored["model"], stored["input"]
+    torch.testing.assert_close(model(x), stored["output"])
+    torch.testing.assert_close({k: tuple(v) for k, v in mg.masks(model).items()}, stored["masks"])
+    assert mg.trainable(stored["bare"]).tolist() == [False, True]
+    assert stored["table"](torch.tensor(1)).count_nonzero() == 1
+    assert list(model[-1].input_names) == ["a", "b", "c", "d"]
+    train(model, x)
+    assert not any(layer.weight[0, 0] for layer in model[:3])
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(public_interface()) + "\n")

@@ -40,12 +40,6 @@ _LOSSES: list[tuple[Callable[..., Any], Callable[[Request], Call], type[nn.Modul
         nn.CrossEntropyLoss,
         "weight ignore_index label_smoothing",
     ),
-    (
-        F.linear_cross_entropy,
-        layouts.fused_classification,
-        nn.LinearCrossEntropyLoss,
-        "weight ignore_index label_smoothing options",
-    ),
     (F.multi_margin_loss, layouts.multi_margin, nn.MultiMarginLoss, "p margin weight"),
     (F.multilabel_margin_loss, layouts.multilabel_margin, nn.MultiLabelMarginLoss, ""),
     (
@@ -64,6 +58,15 @@ _LOSSES: list[tuple[Callable[..., Any], Callable[[Request], Call], type[nn.Modul
     ),
     (F.ctc_loss, layouts.sequences, nn.CTCLoss, "blank zero_infinity"),
 ]
+if hasattr(F, "linear_cross_entropy"):  # Older releases of torch lack it.
+    _LOSSES.append(
+        (
+            F.linear_cross_entropy,
+            layouts.fused_classification,
+            nn.LinearCrossEntropyLoss,
+            "weight ignore_index label_smoothing options",
+        )
+    )
 _LAYOUTS = {function: layout for function, layout, _, _ in _LOSSES}
 # Keyed by `forward`, so that a subclass which overrides it counts as the user's own function.
 _MODULES = {module.forward: (function, names.split()) for function, _, module, names in _LOSSES}
@@ -95,8 +98,9 @@ def read_request(
     elif isinstance(criterion, nn.Module) and type(criterion).forward in _MODULES:
         function, names = _MODULES[type(criterion).forward]
         options = {option: getattr(criterion, option) for option in (*names, "reduction")}
-        if isinstance(criterion, nn.LinearCrossEntropyLoss):
-            linear, classes = criterion.linear, (criterion.num_classes, *criterion.out_features)
+        if _layout(function) is layouts.fused_classification:
+            fused: Any = criterion
+            linear, classes = fused.linear, (fused.num_classes, *fused.out_features)
             targets = (linear.weight.reshape(*classes, -1), *targets)
             options["linear_bias"] = None if linear.bias is None else linear.bias.reshape(classes)
     if options.get("size_average") is not None or options.get("reduce") is not None:

@@ -48,6 +48,10 @@ class Gate(nn.Module):
         return self.logits.sigmoid()
 
 
+def gate_key(name):
+    return name.replace(".", ".gate_of_") + ".logits"
+
+
 def new_optimizer(parameters):
     return torch.optim.SGD(parameters, lr=0.05, momentum=0.8, weight_decay=0.1)
 
@@ -72,7 +76,7 @@ class Reference:
             del self.tensors[name], self.frozen[name], self.pruned[name]
 
     def weight(self, name):
-        logits = self.tensors.get(f"{name}_gate.logits")
+        logits = self.tensors.get(gate_key(name))
         return self.tensors[name] * (1 if logits is None else logits.sigmoid())
 
     def __call__(self, ids):
@@ -149,7 +153,7 @@ class Together(RuleBasedStateMachine):
 
     @rule(name=st.sampled_from(NAMES))
     def gate(self, name):
-        key = f"{name}_gate.logits"
+        key = gate_key(name)
         if self.attempt(
             lambda: mg.add_gates(self.model, Gate, name), key in self.reference.tensors
         ):

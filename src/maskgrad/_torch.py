@@ -1,5 +1,6 @@
 """Every use of torch's private attributes, so that a new release is checked in one place."""
 
+import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ def _frames(module_name: str, function_name: str) -> Iterator[FrameType]:
     """The calls of one of torch's functions that are under way on this thread, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_name == function_name and frame.f_globals["__name__"] == module_name:
+        if frame.f_code.co_name == function_name and frame.f_globals.get("__name__") == module_name:
             yield frame
         frame = frame.f_back
 
@@ -97,6 +98,12 @@ def storage_overrides(
 def in_functional_call() -> bool:
     """Whether `torch.func.functional_call` has put the caller's tensors into some module."""
     return any(_frames("torch.nn.utils.stateless", "_functional_call"))
+
+
+def is_stock_attention_pass(frame: FrameType) -> bool:
+    """Whether this is torch's attention or encoder, whose fast paths refuse tensor subclasses."""
+    files = ("torch.nn.modules.activation", "torch.nn.modules.transformer")
+    return frame.f_code.co_name == "forward" and frame.f_globals.get("__name__") in files
 
 
 def recurrent_overrides() -> dict[str, Any]:
@@ -247,8 +254,14 @@ def with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def never_compiled(function: Function) -> Function:
-    """`torch.compiler.disable`, without importing Dynamo before the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    """`torch.compiler.disable`, without importing Dynamo for a program that does not."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments)
+
+    return call  # type: ignore[return-value]
 
 
 def make_compiled_code_notice_hooks(module: nn.Module) -> None:

@@ -192,7 +192,7 @@ def test_functional_call_leaves_the_callers_tensors_alone():
 @pytest.mark.parametrize("use", ["forward", "step", "mask", "assign"])
 def test_a_new_shape_is_an_error_with_a_way_out(use):
     layer = mg.freeze(nn.Linear(3, 3, bias=False), where=EYE)
-    with pytest.raises(mg.MaskError, match=r"weight: has shape \(4, 3\) now.*set_masks"):
+    with pytest.raises(mg.MaskError, match=r"weight: has shape \(4, 3\) now.*mg.bake"):
         if use == "assign":
             layer.weight = nn.Parameter(torch.ones(4, 3))
         layer.weight.data = torch.ones(4, 3)
@@ -201,7 +201,7 @@ def test_a_new_shape_is_an_error_with_a_way_out(use):
             "step": torch.optim.SGD(layer.parameters()).step,
             "mask": lambda: mg.prune(layer, where=True),
         }[use]()
-    train(mg.set_masks(layer, {}), X)
+    train(mg.bake(layer), X)
 
 
 def test_masks_follow_a_parameter_into_a_parametrization():
@@ -216,7 +216,7 @@ def test_splitting_a_masked_parameter_is_an_error(split):
     layer = split(pruned_layer())
     with pytest.raises(mg.MaskError, match="computed from other parameters"):
         layer(X)
-    assert mg.set_masks(layer, {})(X).shape == (1, 3)
+    assert mg.bake(layer)(X).shape == (1, 3)
 
 
 def test_copies_are_independent():
@@ -296,3 +296,19 @@ def test_a_pruned_model_exports(strict):
         torch.export.export(model, (X,), strict=strict).module()(X), model(X)
     )
     assert_layer_holds(model[0])
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_backward_inside_a_compiled_function(sparse):
+    torch.compiler.reset()
+    table = mg.freeze(nn.Embedding(3, 3, sparse=sparse), where=EYE)
+    torch.compile(lambda: table(torch.arange(3)).sum().backward(), backend="eager")()
+    assert torch.equal(table.weight.grad.to_dense() == 0, EYE)
+
+
+def test_compiled_autograd():
+    torch.compiler.reset()
+    layer = pruned_layer()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        layer(X).sum().backward()
+    assert torch.equal(layer.weight.grad == 0, EYE)

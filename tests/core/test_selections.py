@@ -186,3 +186,8 @@ def test_a_parametrized_weight_lists_its_originals(where):
     with pytest.raises(mg.MaskError, match=r"original0, parametrizations\.weight\.original1"):
         mg.freeze(layer, where)
     assert len(mg.masks(mg.freeze(layer, {"*": True}))) == 3
+
+
+def test_a_real_top_level_child_called_module():
+    model = nn.ModuleDict({"module": nn.Linear(1, 1), "head": nn.Linear(1, 1)})
+    assert list(mg.masks(mg.freeze(model, {"module.*": True}))) == ["module.weight", "module.bias"]

@@ -122,7 +122,7 @@ def test_a_gate_that_nothing_steps():
     model = Net()
     optimizer = torch.optim.SGD(model.parameters())
     mg.add_gates(model, mg.gates.Threshold, "body.weight")
-    finding = only(audit(model, optimizer), "not-in-optimizer", "body.weight_gate.scores")
+    finding = only(audit(model, optimizer), "not-in-optimizer", "body.gate_of_weight.scores")
     assert "optimizer= to mg.add_gates" in finding.fix
     mg.add_gates(mg.remove_gates(model), mg.gates.Threshold, "body.weight", optimizer)
     assert audit(model, optimizer).ok

@@ -28,7 +28,7 @@ def test_counts_against_those_made_by_hand():
         "sparse.bias": (4, 4, 0, 0),
         "gated.weight": (16, 15, 0, 1),
         "gated.bias": (4, 4, 0, 0),
-        "gated.weight_gate.scores": (16, 16, 0, 0),
+        "gated.gate_of_weight.scores": (16, 16, 0, 0),
     }
     assert (summary.total, summary.trainable, summary.frozen, summary.pruned) == (109, 67, 27, 15)
     assert [row.kind for row in summary.rows if row.kind] == ["tied", "sparse", "gated", "gate"]

@@ -48,7 +48,7 @@ def test_matches_weights_multiplied_by_hand(kind, copier):
     model, x = build(kind)
     twin, keys = copy.deepcopy(model), list(model.state_dict())
     gates = mg.add_gates(model, Sigmoid, params="*")
-    assert [key for key in model.state_dict() if "_gate" not in key] == keys
+    assert [key for key in model.state_dict() if "gate_of_" not in key] == keys
     weights = {name: p * gates[name](p) for name, p in twin.named_parameters()}
     expected = loss_of(lambda x: functional_call(twin, weights, x), x)
     loss = loss_of(model.forward, x)
@@ -202,7 +202,7 @@ def test_a_tied_weight_has_one_gate_and_one_penalty():
     assert mg.penalty(model) == 0
 
 
-def test_a_tied_weight_gated_on_one_side_cannot_be_baked():
+def test_a_tied_gate_of_weightd_on_one_side_cannot_be_baked():
     model = Tied()
     mg.add_gates(model.head, Sigmoid)
     with pytest.raises(mg.MaskError, match="is tied"):
@@ -261,7 +261,7 @@ def test_a_gated_weight_reads_like_a_tensor():
     layer = gated()
     layer.weight.square().sum().backward()
     assert layer.weight.grad is dict(layer.named_parameters())["weight"].grad
-    assert layer.weight_gate.logits.grad.any()
+    assert layer.gate_of_weight.logits.grad.any()
     assert type(layer.weight.clone().zero_()) is torch.Tensor
     assert repr(layer.weight).startswith("tensor(")
     assert not layer.weight.detach().numpy().flags.writeable
@@ -272,7 +272,7 @@ def test_a_gated_weight_reads_like_a_tensor():
 
 def test_a_gate_that_fails_does_not_expose_the_plain_weight():
     layer = gated()
-    del layer.weight_gate.logits
+    del layer.gate_of_weight.logits
     with pytest.raises(RuntimeError, match="Computing"):
         _ = layer.weight
 
@@ -286,7 +286,7 @@ def test_loads_and_casts(assign):
 
 def test_gates_join_an_optimizer_with_names_and_a_scheduler():
     layer = nn.Linear(2, 2)
-    optimizer = torch.optim.Adagrad(layer.named_parameters())
+    optimizer = torch.optim.Adam(layer.named_parameters())
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.5)
     (scores,) = mg.add_gates(layer, Sigmoid, optimizer=optimizer).parameters()
     start = scores.clone()

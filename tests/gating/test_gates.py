@@ -71,7 +71,7 @@ def test_only_the_binarising_step_is_straight_through(make, is_open, slope):
     layer, x = torch.nn.Linear(4, 6).double(), torch.randn(4).double()
     weight = layer.weight
     (scores,) = mg.add_gates(layer, make(weight)).parameters()
-    layer.weight_gate.eval()
+    layer.gate_of_weight.eval()
     scores.data.normal_()
     assert torch.equal(layer.weight, weight * is_open(scores))
     layer(x).sum().backward()

@@ -131,7 +131,7 @@ def test_files_of_other_kinds(path):
 @pytest.mark.parametrize("only", [None, "trainable", "masks"])
 def test_a_model_that_does_not_fit(path, only):
     mg.save(mask(Everything()), path, only)
-    assert_refused(mg.remove_gates(Everything()), path, "weight_gate.scores' only in the file")
+    assert_refused(mg.remove_gates(Everything()), path, "gate_of_weight.scores' only in the file")
     model = Everything()
     model.extra = nn.Linear(1, 1)
     assert_refused(model, path, "'extra.weight' only in the model")

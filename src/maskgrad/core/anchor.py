@@ -26,18 +26,15 @@ class _Anchor:
     def __init__(self, hold: Hold) -> None:
         self.hold = hold
 
+    @_torch.never_compiled
     def after_accumulation(self, tensor: Tensor) -> None:
         """Mask `.grad` in place, which spares a copy. FSDP2 runs only this kind of hook."""
-        if not torch.compiler.is_compiling():
-            self.hold.mask_existing_gradient(tensor)
+        self.hold.mask_existing_gradient(tensor)
 
+    @_torch.never_compiled
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
-        if torch.compiler.is_compiling():
-            for sieve in self.hold.sieves.values():
-                gradient = torch.where(sieve != 0, gradient, 0)
-            return gradient
         if not torch.is_grad_enabled() and _torch.only_accumulation_follows(self):
             return None
         return self.hold.masked_gradient(gradient)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskgrad.core.anchor import hold_of
 from maskgrad.core.changes import Change, apply_changes
-from maskgrad.core.computed import remove_stage, stop_checking_loads
+from maskgrad.core.computed import all_readers, remove_stage, stop_checking_loads
 from maskgrad.core.distributed import replica_groups
 from maskgrad.core.slots import Slot, slots_of
 from maskgrad.core.stages import compute, helper_modules, stages_of, stored_parameter
@@ -57,6 +57,7 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
             module.training = training
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def _fold_stages(model: nn.Module) -> None:
     with evaluating(helper_modules(model)):
@@ -71,11 +72,14 @@ def _fold_stages(model: nn.Module) -> None:
 
 
 def _folded(slot: Slot) -> Tensor | None:
-    first, *others = (stages_of(module).get(name, ()) for module, name in slot.readers)
+    module, name = slot.readers[0]
+    first = stages_of(module).get(name, ())
+    readers = all_readers(slot.readers, first[0]) if first else slot.readers
+    others = [stages_of(module).get(name, ()) for module, name in readers]
     if any(stages != first for stages in others):
         raise MaskError(
-            f"{slot.name}: is tied, but gated for only some of {', '.join(slot.aliases)}, so no "
-            "one tensor can stand for it. Untie it, or add the gate through the whole model."
+            f"{slot.name}: is tied, but its aliases have different gates, so no one tensor can "
+            "stand for it. Untie it, or add the gate through the whole model."
         )
     if any(stage.temporary for stage in first):
         raise MaskError(f"{slot.name}: is inside an mg.masked block. Bake after the block.")

@@ -21,6 +21,12 @@ def sieve_without(mask: Tensor, like: Tensor) -> Tensor:
     return sieve.copy_(mask).sub_(1)
 
 
+def is_empty(mask: Tensor) -> bool:
+    """Many times faster than `any`, above all on the expanded False of an unmasked parameter."""
+    distinct = mask[tuple(slice(None if step else 1) for step in mask.stride())]
+    return not distinct.count_nonzero()
+
+
 def sifted(tensor: Tensor, sieve: Tensor) -> Tensor:
     """A copy of `tensor` that is zero where the sieve is."""
     result = torch.empty_like(sieve, dtype=tensor.dtype).copy_(tensor)

@@ -93,13 +93,13 @@ def _checked(change: Change, replica_group: Any) -> Change:
                 "then mg.pack(model) again and make a new optimizer."
             )
         return change
-    written = change.values[1][change.values[0]] if change.values else None
     for group in [replica_group] if replica_group else distributed.shard_groups(parameter):
+        written = change.values[1][change.values[0]] if change.values else None
         compared = (state.effectively_frozen, state.pruned, written)
         distributed.check_same_on_all_ranks(compared, group, parameter.device, slot.name)
     if change.values:
         mask, values = change.values
-        if (values[mask & state.pruned] != 0).any():
+        if ((values != 0) & mask & state.pruned).any():
             raise MaskError(
                 f"{slot.name}: value= is not zero at a pruned element. Call mg.unprune first."
             )
@@ -111,7 +111,7 @@ def _checked(change: Change, replica_group: Any) -> Change:
             "Create or load the model outside that mode."
         )
     turns_on = state.requires_grad and not parameter.requires_grad
-    wholly_frozen = state.frozen.numel() > 0 and bool(state.frozen.all())
+    wholly_frozen = not bits.is_empty(state.frozen) and bits.is_empty(~state.frozen)
     if replica_group and parameter.requires_grad:
         # DDP waits for the gradient of every parameter that required one when it was wrapped.
         return replace(change, state=State(state.effectively_frozen, state.pruned, True))
@@ -138,7 +138,9 @@ def _write(change: Change, optimizer: Optimizer | None) -> None:
     like = state.pruned if distributed.is_sharded(parameter) else parameter.detach()
     masks = {"frozen": state.frozen, "pruned": state.pruned}
     hold.shape = tuple(parameter.shape)
-    hold.set_sieves({kind: bits.sieve_without(m, like) for kind, m in masks.items() if m.any()})
+    hold.set_sieves(
+        {kind: bits.sieve_without(m, like) for kind, m in masks.items() if not bits.is_empty(m)}
+    )
     if "pruned" in hold.sieves and _torch.has_values(values := local(parameter)):
         if bits.any_stopped(values, hold.sieve_for("pruned", parameter)):
             # A backward pass that saved the earlier values has to fail, not use the new ones.

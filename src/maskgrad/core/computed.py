@@ -4,7 +4,9 @@ The module gets a subclass of its class, with a property for each computed weigh
 """
 
 import functools
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ from maskgrad.core.attach import install_module_hooks
 from maskgrad.core.distributed import is_sharded
 from maskgrad.core.protocol import Owner, Stage
 from maskgrad.core.read_only import ReadOnlyWeight, read_only, refused_write
-from maskgrad.core.stages import STAGES, compute, stages_of, stored_parameter
+from maskgrad.core.stages import STAGES, compute, helper_modules, stages_of, stored_parameter
 from maskgrad.errors import MaskError
 
 _BASE = "_maskgrad_base"
@@ -28,16 +30,34 @@ class _Call:
     def __init__(self, module: nn.Module, outer: "_Call | None") -> None:
         self.module = module
         self.outer = outer
-        self.weights: dict[str, Tensor] = {}
+        self.weights: dict[str, tuple[Tensor, int]] = {}
+        """Each with the number of stages that went into it."""
         self.context = None if torch.compiler.is_compiling() else _torch.autograd_context()
+
+
+class _Calls:
+    innermost: _Call | None = None
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.call: _Call | None = None
+        # One step removed, because Dynamo drops writes to a thread-local at a graph break.
+        self.calls = _Calls()
 
 
 _thread = _Thread()
+_computing_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+def all_readers(known: Sequence[Owner], stage: Stage) -> list[Owner]:
+    """`known`, and the aliases of that tied weight which lie outside the user's target."""
+    found = [
+        (module, name)
+        for module in list(_computing_modules)
+        for name, stages in stages_of(module).items()
+        if stage in stages
+    ]
+    return list(dict.fromkeys([*known, *found]))
 
 
 def add_stage(readers: Sequence[Owner], stage: Stage, *, first: bool = False) -> None:
@@ -49,6 +69,8 @@ def add_stage(readers: Sequence[Owner], stage: Stage, *, first: bool = False) ->
 
 
 def remove_stage(readers: Sequence[Owner], stage: Stage) -> None:
+    if not stage.temporary:
+        readers = all_readers(readers, stage)
     stage.release(readers)
     for module, name in readers:
         table = dict(stages_of(module))
@@ -79,6 +101,7 @@ def _set_stages(module: nn.Module, table: dict[str, tuple[Stage, ...]]) -> None:
     module.__class__ = _computing_class(base, tuple(sorted(table)))
     if table:
         module.__dict__[STAGES] = table
+        _computing_modules.add(module)
     else:
         module.__dict__.pop(STAGES, None)
     _torch.refresh_cached_weights(module)
@@ -113,6 +136,7 @@ def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
         computing, module.__class__ = type(module), base
         module.__setstate__(state)
         module.__class__ = computing
+        _computing_modules.add(module)
 
     def __setattr__(module: nn.Module, name: str, value: Any) -> None:
         if name in stages_of(module):
@@ -129,7 +153,14 @@ def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
                 raise refused_write((module, name))
         elif isinstance(value, Tensor) and is_sharded(value):
             _refuse_sharding_packed(module, name)
+        _refuse_replacing_helper(module, name)
         base.__setattr__(module, name, value)
+
+    def __delattr__(module: nn.Module, name: str) -> None:
+        if name in stages_of(module):
+            raise refused_write((module, name))
+        _refuse_replacing_helper(module, name)
+        base.__delattr__(module, name)
 
     namespace = {
         _BASE: base,
@@ -139,6 +170,7 @@ def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
         "__reduce_ex__": __reduce_ex__,
         "__setstate__": __setstate__,
         "__setattr__": __setattr__,
+        "__delattr__": __delattr__,
         **_torch.storage_overrides(base, convert=_convert, save=_save, load=_load),
         **{name: _weight_property(name) for name in names},
     }
@@ -147,6 +179,15 @@ def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
     if issubclass(base, nn.RNNBase):
         namespace.update(_torch.recurrent_overrides())
     return type(base.__name__, (base,), namespace)
+
+
+def _refuse_replacing_helper(module: nn.Module, name: str) -> None:
+    child = _torch.own_children(module).get(name)
+    if child is not None and child in helper_modules(module):
+        raise MaskError(
+            f"{type(module).__name__}.{name}: is a gate, and its weight would go on using it. "
+            "Call mg.remove_gates, and mg.add_gates for another."
+        )
 
 
 def _refuse_sharding_packed(module: nn.Module, parameter: str) -> None:
@@ -179,12 +220,12 @@ def _load(module: nn.Module, state_dict: dict[str, Any], prefix: str, assign: bo
 def _computing_forward(plain_forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(plain_forward)
     def forward(module: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-        call = _Call(module, _thread.call)
+        call = _Call(module, _thread.calls.innermost)
         run = plain_forward
         for name, stages in stages_of(module).items():
             shortcut = stages[0].shortcut(plain_forward, name) if len(stages) == 1 else None
             if shortcut is None:
-                call.weights[name] = compute(module, name)
+                call.weights[name] = compute(module, name), len(stages)
             else:
                 run = shortcut
         _torch.with_side_effects(_enter, call)
@@ -197,14 +238,14 @@ def _computing_forward(plain_forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _enter(call: _Call | None) -> None:
-    _thread.call = call
+    _thread.calls.innermost = call
 
 
 def _weight_property(name: str) -> property:
     def read(module: nn.Module) -> Tensor:
         if name not in stages_of(module):
             return _torch.own_parameters(module)[name]
-        call = _thread.call
+        call = _thread.calls.innermost
         while call is not None and call.module is not module:
             call = call.outer
         compiling = torch.compiler.is_compiling()
@@ -214,8 +255,11 @@ def _weight_property(name: str) -> property:
             and name in call.weights
             and (compiling or call.context == _torch.autograd_context())
         ):
-            return call.weights[name]
-        if compiling:
+            weight, applied = call.weights[name]
+            for stage in stages_of(module)[name][applied:]:
+                weight = stage(module, weight)
+            return weight
+        if compiling or _torch.is_stock_attention_pass(sys._getframe(1)):
             return compute(module, name)
         try:
             return read_only(compute(module, name), (module, name))

@@ -44,8 +44,8 @@ class Hold:
         if self.sieves and tensor.shape != self.shape:
             raise MaskError(
                 f"{self.name}: has shape {tuple(tensor.shape)} now, but was masked with shape "
-                f"{self.shape}. Resize before masking, or drop the masks with "
-                "mg.set_masks(model, {}) and set new ones."
+                f"{self.shape}. Resize before masking, or drop its module's masks with "
+                "mg.bake and set new ones."
             )
 
     def sieve_for(self, kind: str, tensor: Any) -> Tensor:

@@ -132,11 +132,13 @@ def _match_keys(
         if len(named) > 1:
             names = ", ".join(sorted(slot.name for slot in named))
             raise MaskError(f"{key!r} could mean any of {names}. Give the full name.")
+        # Where the model has a child called `module`, that part narrows the pattern and must stay.
+        pattern = key if named or any(_fits(alias, key) for alias in by_name) else unwrapped(key)
         matched = named or {
-            slot for alias, slot in by_name.items() if slot.is_maskable and _fits(alias, key)
+            slot for alias, slot in by_name.items() if slot.is_maskable and _fits(alias, pattern)
         }
         for name, originals in computed.items():
-            if not named and _fits(name, key) and not any(_fits(o, key) for o in originals):
+            if not named and _fits(name, pattern) and not any(_fits(o, pattern) for o in originals):
                 raise _computed_weight_error(name, originals)
         if not matched:
             raise MaskError(f"{key!r} matches no parameter. {_near_names(key, list(by_name))}")
@@ -147,14 +149,11 @@ def _match_keys(
 
 
 def _fits(name: str, pattern: str) -> bool:
-    name_alone, pattern_alone = unwrapped(name), unwrapped(pattern)
-    if fnmatch.fnmatchcase(name, pattern):
-        return True
-    # Where the model has the wrapper's part too, it narrows the pattern and must not be dropped.
-    if pattern_alone != pattern and not pattern.startswith(_WRAPPER_CHILDREN):
-        return False
-    return fnmatch.fnmatchcase(name_alone, pattern_alone) or (
-        pattern_alone.startswith("*.") and fnmatch.fnmatchcase(name_alone, pattern_alone[2:])
+    alone = unwrapped(name)
+    return (
+        fnmatch.fnmatchcase(name, pattern)
+        or fnmatch.fnmatchcase(alone, pattern)
+        or (pattern.startswith("*.") and fnmatch.fnmatchcase(alone, pattern[2:]))
     )
 
 

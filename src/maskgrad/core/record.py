@@ -184,6 +184,6 @@ def _drop_departed(module: nn.Module, name: str, hold: Hold) -> None:
     if hold.sieves and not renamed and getattr(module, name, None) is not None:
         raise MaskError(
             f"{hold.name}: is masked, but is now computed from other parameters, which the masks "
-            "cannot follow. Drop them with mg.set_masks(model, {}) and mask those parameters."
+            "cannot follow. Drop them with mg.bake(module) and mask those parameters."
         )
     forget(module, name)

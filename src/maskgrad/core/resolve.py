@@ -109,9 +109,14 @@ def _spread(given: Any, slot: Slot, selected: Selected) -> Tensor:
     mask, elements, layout = selected
     value = _as_values(given, slot)
     shape = layout.shape if layout else tuple(mask.shape)
-    listed = isinstance(elements, Index | PositionSelection)
-    if listed and value.shape != shape and (value.ndim or (layout and not mask.any())):
-        return _scatter(value, elements.positions(shape, slot.name), slot, selected)
+    if isinstance(elements, Index | PositionSelection) and (
+        value.ndim or (layout and not mask.any())
+    ):
+        positions = elements.positions(shape, slot.name)
+        if forms.broadcasts(value.shape, positions.shape) or not forms.broadcasts(
+            value.shape, shape
+        ):
+            return _scatter(value, positions, slot, selected)
     in_order = None
     if value.ndim == 1 and len(value) == int(mask.sum()):
         in_order = value.new_zeros(mask.shape).masked_scatter_(mask, value)

@@ -4,6 +4,7 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch, _torch_storage
@@ -58,9 +59,11 @@ class Slot:
                 "is computed from other tensors, expected a leaf. Mask the parameter it comes from "
                 "by name, or use mg.stop_grad to block the gradient of some of its elements."
             )
+        elif any(isinstance(module, torch.jit.ScriptModule) for module, _ in self.owners):
+            problem = "belongs to a scripted module. Pass the parameter itself as the target."
         elif not self.is_maskable:
             problem = f"has dtype {tensor.dtype}, expected a floating or complex one."
-        elif str(tensor.layout) != "torch.strided":
+        elif tensor.layout != torch.strided:
             problem = f"has layout {tensor.layout}, expected a dense tensor. See mg.SparseLinear."
         elif any(
             step == 0 and size > 1 and tensor.numel()
@@ -70,6 +73,13 @@ class Slot:
         else:
             return
         raise MaskError(f"{self.name}: {problem}")
+
+    def check_computable(self) -> None:
+        if any(isinstance(module, torch.fx.GraphModule) for module, _ in self.owners):
+            raise MaskError(
+                f"{self.name}: belongs to an fx.GraphModule, which rebuilds its class and would "
+                "lose a gate, a mask or packed values. Do this to the module before tracing it."
+            )
 
 
 def slots_of(target: Any) -> list[Slot]:

@@ -35,7 +35,7 @@ class _DenseGradient(torch.autograd.Function):
 
 def with_dense_gradient(module: nn.Module, tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Keep an embedding's sparse gradient, which most operations refuse, from reaching `tensor`."""
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
         return _DenseGradient.apply(tensor.expand(shape))
     return tensor
 

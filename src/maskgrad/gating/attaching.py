@@ -57,7 +57,7 @@ def add_gates(
     """Multiply weights by learned masks, until `remove_gates` or `bake`.
 
     A gate is a module with `forward(weight) -> mask`, and optionally `penalty()`. The gate of
-    `fc.weight` becomes the submodule `fc.weight_gate`.
+    `fc.weight` becomes the submodule `fc.gate_of_weight`.
 
     Args:
         model: The module to gate, in place.
@@ -71,7 +71,7 @@ def add_gates(
     >>> layer = torch.nn.Linear(4, 2)
     >>> gates = mg.add_gates(layer, lambda weight: mg.gates.TopK(weight, density=0.25))
     >>> list(layer.state_dict()), int(layer.weight.count_nonzero())
-    (['weight', 'bias', 'weight_gate.scores', 'weight_gate.kept'], 2)
+    (['weight', 'bias', 'gate_of_weight.scores', 'gate_of_weight.kept'], 2)
     """
     check_module(model)
     check_optimizer(optimizer)
@@ -85,7 +85,8 @@ def add_gates(
     for slot in slots:
         _check_gateable(slot, id(slot.parameter) in replicated)
     places = [_place_for(slot) for slot in slots]
-    stages = [_make_stage(gate, slot) for slot in slots]
+    with torch.inference_mode(False):
+        stages = [_make_stage(gate, slot) for slot in slots]
     gates = Gates({stage.name: stage.gate for stage in stages})
     if optimizer is not None:
         _add_to_optimizer(optimizer, gates)
@@ -153,6 +154,7 @@ def _gate_stages(model: nn.Module) -> dict[GateStage, list[Owner]]:
 
 
 def _check_gateable(slot: Slot, is_replicated: bool) -> None:
+    slot.check_computable()
     stages = [stage for module, name in slot.readers for stage in stages_of(module).get(name, ())]
     if any(isinstance(stage, GateStage) for stage in stages):
         problem = "has a gate already. Call mg.remove_gates or mg.bake first."
@@ -167,10 +169,11 @@ def _place_for(slot: Slot) -> Owner:
     """The module that takes the gate as a child, and the child's name."""
     owner, name = slot.readers[0]
     for path, host in owner.named_modules():
-        child = f"{'parent_' * len(path.split('.')) if path else ''}{name}_gate"
+        # Not `weight_gate`, which tools that match names by prefix would take for the weight.
+        child = f"gate_of_{'parent_' * len(path.split('.')) if path else ''}{name}"
         if not isinstance(host, _CONTAINERS) and not hasattr(host, child):
             return host, child
-    raise MaskError(f"{slot.name}: its module has no room for a child named {name}_gate.")
+    raise MaskError(f"{slot.name}: its module has no room for a child named gate_of_{name}.")
 
 
 def _make_stage(gate: Callable[[Tensor], nn.Module] | nn.Module, slot: Slot) -> GateStage:
@@ -193,7 +196,7 @@ def _add_to_optimizer(optimizer: Optimizer, gates: Gates) -> None:
         raise MaskError("optimizer: LBFGS cannot take more parameters. Make it after the gates.")
     known = {id(parameter) for parameter in parameters_of(optimizer)}
     named = {
-        id(parameter): (f"{weight}_gate.{name}", parameter)
+        id(parameter): (f"{weight}.gate.{name}", parameter)
         for weight, gate in gates.items()
         for name, parameter in gate.named_parameters()
         if id(parameter) not in known

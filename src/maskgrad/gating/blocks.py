@@ -14,6 +14,7 @@ class Block:
 
     def __init__(self, call: str) -> None:
         self.call = call
+        self.saw_reentrant = False
         self.is_open = True
         self._saw_checkpoint = False
         # A checkpoint around the whole block opens it again when it recomputes.
@@ -38,9 +39,18 @@ class Block:
             blocks = getattr(recompute, "maskgrad_blocks", ())
             if self not in blocks and not any(holder is outer for outer in self._enclosing):
                 self._saw_checkpoint = True
+                self.saw_reentrant |= attribute == "run_function"
                 guarded: Any = self._only_while_open(recompute)
                 guarded.maskgrad_blocks = (*blocks, self)
                 setattr(holder, attribute, guarded)
+
+    def refuse_reentrant(self) -> None:
+        """For users of `autograd.grad`, which would report zeros behind such a checkpoint."""
+        if self.saw_reentrant:
+            raise MaskError(
+                f"{self.call}: the model ran a checkpoint with use_reentrant=True, which hides "
+                "the weights inside it from torch.autograd.grad. Pass use_reentrant=False."
+            )
 
     def _only_while_open(self, recompute: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(*arguments: Any) -> Any:

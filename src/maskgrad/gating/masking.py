@@ -66,9 +66,15 @@ def masked(model: nn.Module, masks: Tensor | Mapping[str, Tensor]) -> Iterator[N
     True
     """
     check_module(model)
-    block = Block("mg.masked")
+    with _masking(model, masks, Block("mg.masked")):
+        yield
+
+
+@contextmanager
+def _masking(model: nn.Module, masks: Any, block: Block) -> Iterator[None]:
     stages = {}
     for slot, (first, *others) in match(model, masks).items():
+        slot.check_computable()
         for other in others:
             if not _interchangeable(first, other, slot):
                 raise disagreement(slot, first, other)
@@ -121,8 +127,10 @@ def mask_grad(
     for slot in choose(model, params):
         shape = slot.shape if slot.is_packed else slot.parameter.shape
         ones[slot.name] = slot.parameter.new_ones(()).expand(shape).requires_grad_()
-    with torch.enable_grad(), _scratch_buffers(model), masked(model, ones):
+    block = Block("mg.mask_grad")
+    with torch.enable_grad(), _scratch_buffers(model), _masking(model, ones, block):
         loss = closure()
+        block.refuse_reentrant()
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             raise MaskError(
                 f"closure: returned {reprlib.repr(loss)}, expected a scalar loss that is attached "

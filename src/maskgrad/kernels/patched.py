@@ -41,6 +41,9 @@ def patched_product(
 
 
 def patch_(matrix: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    if matrix.is_inference() and not torch.is_inference_mode_enabled():
+        with torch.inference_mode():
+            return patch_(matrix, places, values)
     # Through `.data`, so that autograd still notices writes to the fixed entries, and only those.
     matrix.data.view(-1).index_copy_(0, places, values.detach().to(matrix.dtype))
     return matrix

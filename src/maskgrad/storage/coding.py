@@ -23,12 +23,6 @@ _GAP_TYPES: dict[torch.dtype, Any] = {
 }
 
 
-def is_empty(mask: Tensor) -> bool:
-    """Many times faster than `any`, above all on the expanded False of an unmasked parameter."""
-    distinct = mask[tuple(slice(None if step else 1) for step in mask.stride())]
-    return not distinct.count_nonzero()
-
-
 def encode_mask(mask: Tensor) -> tuple[str, Tensor]:
     """The shortest coding of a bool tensor, and its code."""
     flat = mask.cpu().flatten().numpy()

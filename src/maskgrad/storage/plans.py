@@ -10,13 +10,13 @@ from torch import Tensor
 
 from maskgrad.core.anchor import hold_of
 from maskgrad.core.attach import detach
+from maskgrad.core.bits import is_empty
 from maskgrad.core.changes import Change, State, apply_changes, state_of
 from maskgrad.core.distributed import local, placed_like
 from maskgrad.core.selection import AxisNames
 from maskgrad.core.slots import Slot
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
-from maskgrad.storage.coding import is_empty
 from maskgrad.storage.inventory import Inventory, has_cleared_flag, sparse_layer
 
 

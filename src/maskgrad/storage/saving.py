@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from maskgrad.core.bits import is_empty
 from maskgrad.core.changes import state_of
 from maskgrad.core.distributed import failing_together, whole
 from maskgrad.core.slots import Slot
@@ -98,7 +99,7 @@ def _describe(inventory: Inventory, manifest: Manifest) -> Named:
 def _masks_and_values(slot: Slot, entry: Entry, scope: str) -> Named:
     state = state_of(slot)
     for kind, mask in (("frozen", state.frozen), ("pruned", state.pruned)):
-        if not coding.is_empty(mask):
+        if not is_empty(mask):
             chosen, code = coding.encode_mask(mask)
             setattr(entry, kind, chosen)
             yield entry.key(kind), code

@@ -1,6 +1,7 @@
 """What the kernels need to know about the processor that Numba compiles for."""
 
 import functools
+import platform
 from typing import NamedTuple
 
 import numba
@@ -24,13 +25,14 @@ def target_features() -> str:
 @functools.cache
 def host() -> Host:
     features = target_features().split(",")
-    capabilities = torch.cpu.get_capabilities()
+    # Older releases of torch do not report on the processor.
+    capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     if "+avx512f" in features:
         lanes, registers = 16, 32
     elif "+avx" in features or "+avx2" in features:
         lanes, registers = 8, 16
     else:
-        lanes, registers = 4, 16 if capabilities["architecture"] == "x86_64" else 32
+        lanes, registers = 4, 16 if platform.machine().lower() in ("x86_64", "amd64") else 32
     # Some systems report no size, and others that of a cache which several cores share.
     cache_bytes = min(capabilities.get("l2_cache_size") or 512 << 10, 2 << 20)
     # MKL's dense product leaves AVX-512 unused on AMD's processors.

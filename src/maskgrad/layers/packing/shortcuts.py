@@ -27,6 +27,7 @@ def shortcut_for(forward: Callable[..., Any]) -> Callable[..., Any] | None:
 
 def _parts(module: nn.Module) -> tuple[PackedWeight, Tensor]:
     stage: Any = stages_of(module)["weight"][0]
+    stage.weight.sweep()
     return stage.weight, stored_parameter(module, "weight")
 
 

@@ -25,9 +25,8 @@ from maskgrad.layers.packing.weight import PackedWeight
 class PackStage(Stage):
     """Pickles name this class."""
 
-    def __init__(self, weight: PackedWeight, name: str) -> None:
+    def __init__(self, weight: PackedWeight) -> None:
         self.weight = weight
-        self.name = name
 
     def __call__(self, module: nn.Module, weight: Tensor) -> Tensor:
         return with_dense_gradient(module, self.weight.dense(weight), self.weight.shape)
@@ -115,15 +114,15 @@ class PackStage(Stage):
             parameter.grad = torch.empty_like(dense).copy_(self._spread(values.grad))
         state = State(*packed.masks(), values.requires_grad)
         # Masks put on the values as a bare tensor.
-        extra = state_of(Slot(self.name, values))
+        extra = state_of(Slot(packed.name, values))
         state = replace(
             state,
             frozen=state.frozen | self._spread(extra.frozen),
             pruned=state.pruned | self._spread(extra.pruned),
         )
         stored = [(module, self.stored_name(name)) for module, name in owners]
-        swap_parameter(values, parameter, stored, owners, f"{self.name}: was unpacked")
-        apply_changes(parameter, [Change(Slot(self.name, parameter, owners=list(owners)), state)])
+        swap_parameter(values, parameter, stored, owners, f"{packed.name}: was unpacked")
+        apply_changes(parameter, [Change(Slot(packed.name, parameter, owners=list(owners)), state)])
 
     def _spread(self, values: Tensor) -> Tensor:
         return self.weight.pattern.to_dense(values).view(self.weight.shape)

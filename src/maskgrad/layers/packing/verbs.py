@@ -84,6 +84,7 @@ def _is_partly_trainable(slot: Slot) -> bool:
 
 
 def _check_packable(slot: Slot, replicated: dict[int, Any]) -> None:
+    slot.check_computable()
     _check_not_distributed(slot, replicated)
     if slot.parameter.is_meta:
         raise MaskError(f"{slot.name}: is on the meta device. Load its values before packing.")
@@ -113,7 +114,7 @@ def _split(slot: Slot, dtype: torch.dtype | None) -> tuple[nn.Parameter, PackSta
     weight = slot.parameter
     if hold := hold_of(weight):
         hold.sweep(weight, thorough=True)
-    packed = PackedWeight(weight, state_of(slot))
+    packed = PackedWeight(weight, state_of(slot), slot.name)
     if not packed.has_frozen and any(is_transposed_linear(module) for module, _ in slot.owners):
         packed.prepare_transposed()
     if dtype is not None and weight.is_complex():
@@ -121,4 +122,4 @@ def _split(slot: Slot, dtype: torch.dtype | None) -> tuple[nn.Parameter, PackSta
     values = nn.Parameter(gather(weight, packed.places).to(dtype or weight.dtype))
     if weight.grad is not None:
         values.grad = gather(weight.grad.to_dense(), packed.places).to(values.dtype)
-    return values, PackStage(packed, slot.name)
+    return values, PackStage(packed)

@@ -270,7 +270,9 @@ def test_dropped_models_and_optimizers_are_freed(feature):
         with mg.masked(model, {"dense.weight": torch.ones(4)} if feature == "masked" else {}):
             optimizer = train(model, IDS)
         if feature == "schedule":
-            mg.schedules.RigL(mg.bake(model), optimizer, sparsity=0.5, end=9, params="dense.weight")
+            mg.schedules.RigL(
+                mg.bake(model), optimizer, sparsity=0.5, end=9, every=3, params="dense.weight"
+            )
         return [weakref.ref(thing) for thing in (optimizer, *model.modules(), *model.parameters())]
 
     references = use()

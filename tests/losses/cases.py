@@ -89,7 +89,6 @@ class Case:
 
 _WEIGHTS = torch.linspace(0.5, 2.5, CLASSES, dtype=torch.float64)
 _HEAD = torch.linspace(-1, 1, CLASSES**2, dtype=torch.float64).view(CLASSES, CLASSES).cos()
-_fused = nn.LinearCrossEntropyLoss(CLASSES, CLASSES, weight=_WEIGHTS, bias=True).double()
 _SCORES = (row(real), label)
 _TRIPLET = (row(real),) * 3
 
@@ -124,8 +123,6 @@ CASES = {
     "ce": Case(F.cross_entropy, _SCORES, -1),
     "ce-soft": Case(partial(F.cross_entropy, weight=_WEIGHTS), (row(real), distribution), -1),
     "CE": Case(nn.CrossEntropyLoss(_WEIGHTS, label_smoothing=0.1), _SCORES, -1),
-    "LinearCE": Case(_fused, _SCORES),
-    "LinearCE-soft": Case(_fused, (row(real), distribution)),
     "multi_margin": Case(F.multi_margin_loss, _SCORES),
     "MultiMargin": Case(nn.MultiMarginLoss(p=2, margin=0.5, weight=_WEIGHTS), _SCORES),
     "multilabel_margin": Case(F.multilabel_margin_loss, (row(real), label_list)),
@@ -148,6 +145,10 @@ CASES = {
     "own-shared-weight": Case(lambda x, y: focal(x @ _HEAD, y), _SCORES, -1),
     "own-subclass": Case(Quartic(), (real, real)),
 }
+if hasattr(nn, "LinearCrossEntropyLoss"):
+    _fused = nn.LinearCrossEntropyLoss(CLASSES, CLASSES, weight=_WEIGHTS, bias=True).double()
+    CASES["LinearCE"] = Case(_fused, _SCORES)
+    CASES["LinearCE-soft"] = Case(_fused, (row(real), distribution))
 
 
 def spoil(operand, keep):

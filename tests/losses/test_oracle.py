@@ -175,6 +175,7 @@ def test_a_gaussian_variance_may_be_shared(variance_shape):
     assert_same(loss, F.gaussian_nll_loss(pred[keep], target[keep], kept_variance), [pred, target])
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="needs a newer torch")
 @pytest.mark.parametrize("extra", [(), (3,)])
 def test_linear_cross_entropy_keeps_its_shared_weight_clean(extra):
     keep = torch.tensor([True, False, True, True])

@@ -223,3 +223,13 @@ def test_a_full_disk_and_a_killed_save_leave_the_earlier_file(path):
     assert "could not be written" in result.stdout and "['model.safetensors']" in result.stdout
     assert result.returncode == -signal.SIGXFSZ
     assert path.read_bytes() == earlier
+
+
+def test_a_sparse_layer_of_another_size_or_with_names(tmp_path):
+    path = tmp_path / "layer.safetensors"
+    mg.save(mg.SparseLinear(2, 2, torch.eye(2)), path)
+    with pytest.raises(mg.MaskError, match="2 connections in the file"):
+        mg.load(mg.SparseLinear(2, 2, True), path)
+    edges = mg.Connections(inputs=["a", "b"], outputs=["x", "y"])
+    with pytest.raises(mg.MaskError, match="no names in the file"):
+        mg.load(mg.SparseLinear.from_connections(edges), path)

@@ -182,7 +182,7 @@ def _computing_class(base: type[nn.Module], names: tuple[str, ...]) -> Any:
 
 
 def _refuse_replacing_helper(module: nn.Module, name: str) -> None:
-    child = _torch.own_children(module).get(name)
+    child = _torch.own_children(module).get(name) if stages_of(module) else None
     if child is not None and child in helper_modules(module):
         raise MaskError(
             f"{type(module).__name__}.{name}: is a gate, and its weight would go on using it. "

@@ -54,7 +54,8 @@ def masks(model: nn.Module) -> dict[str, Masks]:
     """Copies of the masks of each parameter that has any, by name.
 
     A parameter with `requires_grad=False` is wholly frozen. A pruned element is not also listed as
-    frozen. The masks of a sparse layer are shaped like its `values`.
+    frozen. The masks of a sparse layer are shaped like its `values`, so they mean the same only
+    on a layer with the same pattern and names.
 
     >>> import torch, maskgrad as mg
     >>> mg.masks(mg.prune(torch.nn.Linear(2, 1), where=mg.at[0, 0]))

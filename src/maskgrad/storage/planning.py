@@ -103,9 +103,9 @@ class Planner:
         parameter, shape = slot.parameter, stored_shape(slot)
         if not slot.is_maskable and (entry.frozen or entry.pruned or entry.requires_grad):
             slot.check_maskable()
+        wiring = self._wiring(slot, entry) if entry.pattern else None
         frozen, pruned = (self._mask(entry, kind, shape) for kind in ("frozen", "pruned"))
         patches = self._patches(slot, entry, frozen, pruned)
-        wiring = self._wiring(slot, entry) if entry.pattern else None
         if slot.is_packed:
             patches = self._for_packed(slot, ~(frozen | pruned), pruned, patches)
         elif wiring and self.manifest.scope != "all":
@@ -161,6 +161,11 @@ class Planner:
         names = layer.axis_names()
         if names is not None and entry.key("names") in self.tensors:
             names = layer.check_saved_names(self._take(entry.key("names")), entry.key("names"))
+        elif names is not None and any(axis is not None for axis in names):
+            raise MaskError(
+                f"{slot.name}: has no names in the file, but the layer has, so its weights could "
+                "land on other edges. Load it into a layer without names."
+            )
         if positions.equal(layer.pattern.positions):
             return Wiring(layer.pattern, names)
         if slot.is_packed:

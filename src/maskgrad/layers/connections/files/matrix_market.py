@@ -32,7 +32,7 @@ def read_matrix_market(text: Text, options: Options) -> EdgeList:
         import scipy.io
         import scipy.sparse
     except ImportError:
-        raise MaskError("Reading Matrix Market needs SciPy: pip install scipy") from None
+        raise ImportError("Matrix Market needs SciPy: pip install 'maskgrad[scipy]'") from None
     transposed = _is_transposed(options)
     banner, size_line = _preamble(text)
     storage, field, symmetry = banner.split()[2:]

@@ -25,6 +25,9 @@ plugins:
             docstring_style: google
             docstring_options:
               warn_missing_types: false
+            filters:
+              - "!^_"
+              - "!^(aligned_to|axis_names|check_saved_names|extra_repr|layout|positions)$"
             heading_level: 3
             merge_init_into_class: true
             show_root_heading: true

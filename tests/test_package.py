@@ -31,7 +31,6 @@ def run_python(code):
 
 
 def level_of(part):
-    part = "_torch" if part.startswith("_torch") else part
     return next(level for level, parts in enumerate(LEVELS) if part in parts)
 
 

@@ -15,7 +15,9 @@ from tests.oracle import train
 
 PINNED = Path(__file__).with_name("public_api.txt")
 PICKLE = Path(__file__).with_name("data") / "models-0.1.pt"
-INTEGRATIONS = ["integrations.lightning", "integrations.transformers"]
+# The parts of the library call these on each other. The reference leaves them out.
+INTERNAL = {"aligned_to", "axis_names", "check_saved_names", "extra_repr", "layout", "positions"}
+INTEGRATIONS = ["lightning.MaskCallback", "lightning.load_masks", "transformers.MaskCallback"]
 
 
 def signature_of(function):
@@ -32,7 +34,9 @@ def describe(name, thing):
     elif inspect.isclass(thing):
         yield f"{name}{signature_of(thing)}"
         ours = [base for base in thing.__mro__ if base.__module__.startswith("maskgrad")]
-        for member in sorted({key for base in ours for key in vars(base) if key[0] != "_"}):
+        for member in sorted(
+            {key for base in ours for key in vars(base) if key[0] != "_"} - INTERNAL
+        ):
             yield from describe(f"{name}.{member}", getattr(thing, member))
     else:
         yield f"{name}{signature_of(thing)}" if callable(thing) else name
@@ -41,8 +45,9 @@ def describe(name, thing):
 def public_interface():
     lines = list(describe("mg", mg))
     for name in INTEGRATIONS:
-        callback = importlib.import_module(f"maskgrad.{name}").MaskCallback
-        lines.append(f"mg.{name}.MaskCallback{signature_of(callback)}")
+        module, member = name.split(".")
+        thing = getattr(importlib.import_module(f"maskgrad.integrations.{module}"), member)
+        lines.append(f"mg.integrations.{name}{signature_of(thing)}")
     return lines
 
 

@@ -1,12 +1,66 @@
 """`requires_grad` for single elements of PyTorch tensors."""
-# ruff: noqa
 
+from maskgrad.core import (
+    Masks,
+    at,
+    bake,
+    freeze,
+    masks,
+    prune,
+    rewind,
+    set_masks,
+    train_only,
+    trainable,
+    unfreeze,
+    unprune,
+)
+from maskgrad.diagnostics import audit, plot, responds, summary
 from maskgrad.errors import MaskError, MaskWarning
+from maskgrad.gating import add_gates, fixed_draw, gates, mask_grad, masked, penalty, remove_gates
+from maskgrad.layers import Connections, SparseEmbedding, SparseLinear, pack, unpack
+from maskgrad.losses import group_loss, masked_loss, stop_grad
+from maskgrad.pruning import schedules, scores, select
+from maskgrad.storage import load, save
 
-from maskgrad.core import *
-from maskgrad.diagnostics import *
-from maskgrad.gating import *
-from maskgrad.layers import *
-from maskgrad.losses import *
-from maskgrad.pruning import *
-from maskgrad.storage import *
+__version__ = "0.1.0"
+
+__all__ = [
+    "Connections",
+    "MaskError",
+    "MaskWarning",
+    "Masks",
+    "SparseEmbedding",
+    "SparseLinear",
+    "add_gates",
+    "at",
+    "audit",
+    "bake",
+    "fixed_draw",
+    "freeze",
+    "gates",
+    "group_loss",
+    "load",
+    "mask_grad",
+    "masked",
+    "masked_loss",
+    "masks",
+    "pack",
+    "penalty",
+    "plot",
+    "prune",
+    "remove_gates",
+    "responds",
+    "rewind",
+    "save",
+    "schedules",
+    "scores",
+    "select",
+    "set_masks",
+    "stop_grad",
+    "summary",
+    "train_only",
+    "trainable",
+    "unfreeze",
+    "unpack",
+    "unprune",
+]

@@ -87,4 +87,4 @@ mg.Connections.read("m.mtx")
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.stdout == "1 2\n"
-    assert "MaskError" in run.stderr and "pip install scipy" in run.stderr
+    assert "ImportError" in run.stderr and "maskgrad[scipy]" in run.stderr

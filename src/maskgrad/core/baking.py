@@ -1,8 +1,5 @@
 """Turning a masked model back into a plain one."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +7,7 @@ from maskgrad.core.anchor import hold_of
 from maskgrad.core.changes import Change, apply_changes
 from maskgrad.core.computed import all_readers, remove_stage, stop_checking_loads
 from maskgrad.core.distributed import replica_groups
+from maskgrad.core.scratch import evaluating
 from maskgrad.core.slots import Slot, slots_of
 from maskgrad.core.stages import compute, helper_modules, stages_of, stored_parameter
 from maskgrad.core.transfer import forget_departed, unmasked_state
@@ -42,19 +40,6 @@ def bake(model: Target) -> Target:
     if isinstance(model, nn.Module):
         forget_departed(model)
     return model
-
-
-@contextmanager
-def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Put exactly these modules in evaluation mode for a while."""
-    modes = {module: module.training for module in modules}
-    try:
-        for module in modes:
-            module.training = False
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 @torch.inference_mode(False)

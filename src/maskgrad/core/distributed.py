@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from maskgrad import _torch_storage
+from maskgrad import _torch
 from maskgrad.errors import MaskError
 
 # By DDP wrapper and parameter: the masks that its ranks last compared, and their checksum.
@@ -57,7 +57,7 @@ def replica_groups(target: Tensor | nn.Module) -> dict[int, Any]:
         id(parameter): wrapper.process_group
         for wrapper in wrappers
         if isinstance(wrapper, nn.parallel.DistributedDataParallel)
-        for parameter in _torch_storage.replicated_parameters(wrapper)
+        for parameter in _torch.replicated_parameters(wrapper)
     }
 
 
@@ -82,7 +82,7 @@ def check_replicas(parameter: Tensor, name: str, masks: Sequence[Tensor]) -> Non
     DDP broadcasts weights but not these, and a call on the inner module cannot see the wrapper.
     `masks` are recognised by identity, so they must be replaced and never edited.
     """
-    wrapper = None if torch.compiler.is_dynamo_compiling() else _torch_storage.wrapper_in_lockstep()
+    wrapper = None if torch.compiler.is_dynamo_compiling() else _torch.wrapper_in_lockstep()
     if wrapper is None or not (parameter.requires_grad and torch.is_grad_enabled()):
         return
     agreed = _agreed.setdefault(wrapper, {})

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskgrad import _torch, _torch_storage
+from maskgrad import _torch
 from maskgrad.core import bits
 from maskgrad.core.anchor import anchor, hold_of
 from maskgrad.core.distributed import check_replicas, is_sharded, local
@@ -65,7 +65,7 @@ class Record:
         with _torch.outside_transforms():
             for parameter, hold in self.reconnect():
                 check_replicas(parameter, hold.name, list(hold.sieves.values()))
-                shard = _torch_storage.shard_behind(parameter)
+                shard = _torch.shard_behind(parameter)
                 if shard is None:
                     hold.sweep(parameter, thorough=True)
                 else:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskgrad import _torch, _torch_storage
+from maskgrad import _torch
 from maskgrad.core.indexing import Shape
 from maskgrad.core.protocol import Layout, Owner, SparseModule
 from maskgrad.core.read_only import ReadOnlyWeight
@@ -90,7 +90,7 @@ def slots_of(target: Any) -> list[Slot]:
         raise MaskError(f"target: got {reprlib.repr(target)}, expected a leaf tensor or a module.")
     slots: dict[int, Slot] = {}
     for path, module in target.named_modules(remove_duplicate=False):
-        _torch_storage.reshard(module)
+        _torch.reshard(module)
         if record := record_of(module):
             record.reconnect()
         prefix = f"{path}." if path else ""

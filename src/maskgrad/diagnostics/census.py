@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.anchor import hold_of
-from maskgrad.core.baking import evaluating
 from maskgrad.core.changes import state_of
 from maskgrad.core.distributed import is_sharded
 from maskgrad.core.protocol import Layout, SparseModule
+from maskgrad.core.scratch import evaluating
 from maskgrad.core.slots import Slot
 from maskgrad.core.stages import compute, stages_of
 from maskgrad.gating.gate_stage import GateStage, keeping_random_state

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from maskgrad import _torch
-from maskgrad.core.baking import evaluating
 from maskgrad.core.computed import add_stage, remove_stage
 from maskgrad.core.distributed import is_sharded, replica_groups
 from maskgrad.core.names import choose
 from maskgrad.core.optimizer_state import check_optimizer, parameters_of
 from maskgrad.core.protocol import Owner
+from maskgrad.core.scratch import evaluating
 from maskgrad.core.slots import Slot, check_module
 from maskgrad.core.stages import compute, stages_of
 from maskgrad.core.transfer import Model

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from maskgrad import _torch
 from maskgrad.core.computed import add_stage, remove_stage
 from maskgrad.core.names import Match, choose, match
 from maskgrad.core.protocol import Stage
 from maskgrad.core.resolve import addresses_stored_values, disagreement
+from maskgrad.core.scratch import scratch_buffers
 from maskgrad.core.selection import broadcast, gather
 from maskgrad.core.slots import Slot, check_module
 from maskgrad.core.stages import with_dense_gradient
@@ -128,7 +128,7 @@ def mask_grad(
         shape = slot.shape if slot.is_packed else slot.parameter.shape
         ones[slot.name] = slot.parameter.new_ones(()).expand(shape).requires_grad_()
     block = Block("mg.mask_grad")
-    with torch.enable_grad(), _scratch_buffers(model), _masking(model, ones, block):
+    with torch.enable_grad(), scratch_buffers(model), _masking(model, ones, block):
         loss = closure()
         block.refuse_reentrant()
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
@@ -142,21 +142,6 @@ def mask_grad(
             loss, list(ones.values()), create_graph=create_graph, materialize_grads=True
         )
     return dict(zip(ones, gradients, strict=True))
-
-
-@contextmanager
-def _scratch_buffers(model: nn.Module) -> Iterator[None]:
-    """Let the model update copies of its buffers; writing old values back would spoil the graph."""
-    tables = [_torch.own_buffers(module) for module in model.modules()]
-    originals = [dict(table) for table in tables]
-    copies = {id(b): b.clone() for table in tables for b in table.values() if b is not None}
-    try:
-        for table in tables:
-            table.update({name: copies.get(id(buffer)) for name, buffer in table.items()})
-        yield
-    finally:
-        for table, original in zip(tables, originals, strict=True):
-            table.update(original)
 
 
 def _interchangeable(first: Match, second: Match, slot: Slot) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskgrad._torch_kernels import write_count
+from maskgrad._torch import write_count
 from maskgrad.kernels.pattern import check_positions
 
 

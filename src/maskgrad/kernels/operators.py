@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from maskgrad._torch_kernels import may_skip_dispatcher
+from maskgrad._torch import may_skip_dispatcher
 
 # `torch.library.custom_op` would import the compiler on its first call, which takes over a second.
 _LIBRARY = torch.library.Library("maskgrad", "FRAGMENT")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskgrad._torch_kernels import is_needed
+from maskgrad._torch import is_needed
 from maskgrad.kernels.compute import working_dtype
 from maskgrad.kernels.operators import define_operator
 from maskgrad.kernels.pattern import Pattern

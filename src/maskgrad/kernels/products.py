@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskgrad._torch_kernels import is_needed, is_transforming
+from maskgrad._torch import is_needed, is_transforming
 from maskgrad.errors import MaskError
 from maskgrad.kernels import compute
 from maskgrad.kernels.operators import define_operator

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskgrad._torch_kernels import is_transforming
+from maskgrad._torch import is_transforming
 from maskgrad.errors import MaskError
 from maskgrad.kernels.compressed import CompressedRows, compress
 from maskgrad.kernels.compute import check_device, working_dtype

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskgrad._torch_losses import assert_on_device
+from maskgrad._torch import assert_on_device
 from maskgrad.errors import MaskError
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from maskgrad import _torch
-from maskgrad._torch_losses import is_view_of_leaf
+from maskgrad._torch import is_view_of_leaf
 from maskgrad.diagnostics.auditing.report import Finding
 from maskgrad.diagnostics.auditing.step import Step
 from maskgrad.diagnostics.auditing.values import contents

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from maskgrad import _torch
-from maskgrad._torch_losses import without_compilation
+from maskgrad._torch import without_compilation
+from maskgrad.core.scratch import scratch_buffers
 
 _CONTAINERS = (dict, OrderedDict, list, deque)
 # Large enough that a product of several such values still shows in half precision.
@@ -32,19 +32,13 @@ class Sandbox(ExitStack):
     def open(self, leaves: Iterable[Tensor]) -> None:
         """Take note of everything. Called inside the block, so that a failure here is undone."""
         self.callback(self._set_random_state, self.random_state())
-        copies: dict[int, Tensor] = {}
         for module in self._model.modules():
             for container in (vars(module), *vars(module).values()):
                 if type(container) in _CONTAINERS:
                     self.callback(_refill, container, copy.copy(container))
-            # The run gets copies: writing old values back would spoil a pending backward pass.
-            buffers = _torch.own_buffers(module)
-            for name, buffer in list(buffers.items()):
-                if buffer is not None and not buffer.requires_grad:
-                    self.callback(buffers.__setitem__, name, buffer)  # TorchScript's is no dict.
-                    buffers[name] = copies.setdefault(id(buffer), buffer.clone())
             if isinstance(module, DistributedDataParallel):
                 self.enter_context(module.no_sync())
+        self.enter_context(scratch_buffers(self._model))
         for leaf in leaves:
             self.adopt(leaf)
         self.enter_context(without_compilation())

@@ -9,7 +9,7 @@ from types import FrameType
 from torch import nn
 from torch.autograd.graph import Node
 
-from maskgrad._torch_losses import next_node_number, node_number
+from maskgrad._torch import next_node_number, node_number
 from maskgrad.diagnostics.graph import leaf_of
 
 

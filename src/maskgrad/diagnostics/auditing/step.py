@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from maskgrad._torch_losses import is_view_of_leaf
+from maskgrad._torch import is_view_of_leaf
 from maskgrad.diagnostics.auditing.flow import Flow
 from maskgrad.diagnostics.auditing.sandbox import Sandbox
 from maskgrad.diagnostics.auditing.sites import Site

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from maskgrad._torch_losses import in_custom_function, next_node_number, node_number
+from maskgrad._torch import in_custom_function, next_node_number, node_number
 from maskgrad.diagnostics.auditing.origins import Origins
 from maskgrad.diagnostics.auditing.sites import Site, Sites
 from maskgrad.diagnostics.auditing.values import address, tensors_in

@@ -18,7 +18,7 @@ from typing import Annotated, Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from maskgrad import _torch_kernels
+from maskgrad import _torch
 from maskgrad.kernels.backend import IMPORTING_PROCESS
 
 # The types of a job's fields, besides `int`. The kernel sees pointers; `None` is the null pointer.
@@ -74,7 +74,7 @@ def find_openmp() -> Callable[..., None] | None:
     if sys.platform != "linux" or not torch.backends.openmp.is_available():
         return None
     try:
-        parallel = ctypes.CDLL(_torch_kernels.extension_path()).GOMP_parallel
+        parallel = ctypes.CDLL(_torch.extension_path()).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad import kernels
-from maskgrad._torch_kernels import is_transforming
+from maskgrad._torch import is_transforming
 from maskgrad.core.stages import compute, stages_of, stored_parameter
 from maskgrad.kernels.patched import patched_product
 from maskgrad.kernels.products import is_autocast

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskgrad import _torch, _torch_pruning
+from maskgrad import _torch
 from maskgrad.core.slots import Slot
 from maskgrad.pruning import ranks
 from maskgrad.pruning.scores.scoring import precise
@@ -51,7 +51,7 @@ class MaskedCollector(Collector):
 
     def start(self, slot: Slot) -> None:
         if slot.parameter.requires_grad:
-            self._handle = _torch_pruning.register_first_gradient_hook(slot.parameter, self)
+            self._handle = _torch.register_first_gradient_hook(slot.parameter, self)
 
     def stop(self) -> None:
         super().stop()

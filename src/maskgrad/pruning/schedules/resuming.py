@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskgrad import _torch, _torch_pruning
+from maskgrad import _torch
 from maskgrad.core.anchor import hold_of
 from maskgrad.core.distributed import placed_like, whole
 from maskgrad.core.protocol import Owner
@@ -32,7 +32,7 @@ class Spare:
         if owner is not None:
             self._module, self._name = weakref.ref(owner[0]), owner[1]
             self._key = f"maskgrad schedule {self._name}"
-            hooks = _torch_pruning.load_hooks(owner[0])
+            hooks = _torch.load_hooks(owner[0])
             hooks[self._key] = self
             # Ahead of the hook that would cut the values and warn.
             hooks.move_to_end(self._key, last=False)
@@ -83,8 +83,8 @@ class Spare:
         self.values = None
         module = self._module()
         # A later schedule may have taken the place.
-        if module is not None and _torch_pruning.load_hooks(module).get(self._key) is self:
-            del _torch_pruning.load_hooks(module)[self._key]
+        if module is not None and _torch.load_hooks(module).get(self._key) is self:
+            del _torch.load_hooks(module)[self._key]
 
     def _silence(self) -> None:
         if self._alarm is not None:
@@ -101,7 +101,7 @@ def alarm(module: nn.Module, _: Any) -> None:
 
 
 def _report(module: nn.Module) -> None:
-    for hook in _torch_pruning.load_hooks(module).values():
+    for hook in _torch.load_hooks(module).values():
         if isinstance(hook, Spare):
             hook.report()
 

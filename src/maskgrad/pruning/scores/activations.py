@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from maskgrad.core.baking import evaluating
 from maskgrad.core.names import is_transposed_linear
+from maskgrad.core.scratch import evaluating
 from maskgrad.core.slots import Slot
 from maskgrad.errors import MaskError
 from maskgrad.layers import SparseLinear

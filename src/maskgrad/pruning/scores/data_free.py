@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
-from maskgrad.core.baking import evaluating
+from maskgrad.core.scratch import evaluating
 from maskgrad.core.slots import slots_of
 from maskgrad.core.stages import helper_modules
 from maskgrad.errors import MaskError

@@ -12,16 +12,15 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from maskgrad.core.baking import evaluating
 from maskgrad.core.changes import state_of
 from maskgrad.core.computed import add_stage, remove_stage
 from maskgrad.core.distributed import is_sharded, whole
 from maskgrad.core.names import choose, is_transposed_linear
 from maskgrad.core.protocol import Owner, Stage
+from maskgrad.core.scratch import evaluating, scratch_buffers
 from maskgrad.core.slots import Slot, check_module
 from maskgrad.core.stages import compute, helper_modules
 from maskgrad.errors import MaskError
-from maskgrad.gating.masking import _scratch_buffers
 from maskgrad.pruning import ranks
 from maskgrad.pruning.selecting import OUTPUT_AXIS
 
@@ -83,7 +82,7 @@ class Scoring:
     def leaving_no_trace(self) -> Iterator[None]:
         """Let the model run without changing a buffer, compiling a graph or involving DDP."""
         with ExitStack() as stack:
-            stack.enter_context(_scratch_buffers(self.model))
+            stack.enter_context(scratch_buffers(self.model))
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for module in self.model.modules():

@@ -1,4 +1,4 @@
-"""The private parts of DDP and FSDP2 that masks on several ranks rely on."""
+"""DDP and FSDP2."""
 
 import sys
 from collections.abc import Iterator

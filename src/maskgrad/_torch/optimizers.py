@@ -1,0 +1,24 @@
+"""Steps under way, and the order of step hooks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+
+from maskgrad._torch.shared import HOOK_KEY, running_calls
+
+
+def running_steps() -> list[Optimizer]:
+    """The optimizer of each `step()` under way on this thread: twice under `super().step()`.
+
+    The stack is the only count that stays right when a step raises, since no hook runs then.
+    """
+    return [frame.f_locals["self"] for frame in running_calls("torch.optim.optimizer", "wrapper")]
+
+
+def set_first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> None:
+    """Run `hook` after each step, before the optimizer's other hooks see the parameters."""
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    if next(iter(hooks), None) != HOOK_KEY:
+        hooks[HOOK_KEY] = hook
+        hooks.move_to_end(HOOK_KEY, last=False)

@@ -1,0 +1,19 @@
+"""What the other files here have in common."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+# Torch numbers its hooks from zero in each process, so a number that came out of a pickle can be
+# overwritten by a later hook. A string cannot.
+HOOK_KEY: Any = "maskgrad"
+
+
+def running_calls(module_name: str, function_name: str) -> Iterator[FrameType]:
+    """The calls of one of torch's functions that are under way on this thread, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == function_name and frame.f_globals.get("__name__") == module_name:
+            yield frame
+        frame = frame.f_back

@@ -1,0 +1,84 @@
+"""What kind of tensor this is, and how operations on it are dispatched."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+def pass_as_parameter(tensor: Any) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true for an instance of a tensor subclass."""
+    tensor._is_param = True
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def is_view_of_leaf(tensor: Tensor) -> bool:
+    return tensor._base is not None and tensor._base.is_leaf
+
+
+def outside_transforms() -> Any:
+    """A context in which `torch.func` does not wrap the results of operations."""
+    return torch._C._DisableFuncTorch()
+
+
+def without_subclass_dispatch() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often `tensor` was changed in place; inference tensors keep no count."""
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def write_stamp(tensor: Tensor) -> tuple[int, int]:
+    """Changes with every write that does not go through `.data` in place."""
+    return write_count(tensor), tensor.data_ptr()
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for the meta and fake tensors of deferred initialisation and tracing."""
+    return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap` or `is_grads_batched=True` has wrapped this tensor."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation is under way."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def may_skip_dispatcher(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary tensors with data, and nothing is recording the operators."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return False
+    try:
+        for tensor in tensors:
+            # Meta tensors and autograd's symbolic zeros have a null pointer.
+            if tensor is not None and not (type(tensor) in _PLAIN_TYPES and tensor.data_ptr()):
+                return False
+    except RuntimeError:  # Batched tensors have none at all.
+        return False
+    return not torch._C._is_tracing()
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail where `condition` lives, without waiting for it on the host."""
+    torch._assert_async(condition, message)
+
+
+def extension_path() -> str:
+    """The file of torch's extension module, through which its OpenMP runtime can be reached."""
+    return torch._C.__file__

@@ -65,6 +65,7 @@ FORMS = {
     "partly frozen": lambda model: mg.freeze(model, {"*.weight": mg.at[0]}),
     "wholly frozen": mg.freeze,
     "gated": gated,
+    "packed": lambda model: mg.pack(mg.freeze(model, {"*.weight": mg.at[0]})),
     "sparse": sparse_twin,
     "compiled": lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
 }

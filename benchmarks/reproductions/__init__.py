@@ -1,0 +1,1 @@
+"""Published pruning experiments on Fashion-MNIST."""

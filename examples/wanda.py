@@ -1,0 +1,25 @@
+"""Wanda (Sun et al., 2024): prune half of a language model without training, beside magnitude."""
+
+import copy
+
+import language
+import torch
+
+import maskgrad as mg
+
+torch.manual_seed(0)
+dense, rows = language.load(__doc__, length=128, count=24)
+calibration, held_out = rows[:8], rows[8:]
+print(f"dense              perplexity {language.perplexity(dense, held_out):.1f}")
+
+for label, amount in {"50%": {"sparsity": 0.5, "scope": "row"}, "2:4": {"pattern": (2, 4)}}.items():
+    for method in ("magnitude", "Wanda"):
+        model = copy.deepcopy(dense)
+        # Block by block, so that each is calibrated on the outputs of the pruned ones before it.
+        for names in language.block_weights(model):
+            if method == "Wanda":
+                scores = mg.scores.wanda(model, model.base_model, calibration.split(4), names)
+            else:
+                scores = mg.scores.magnitude(model, names)
+            mg.prune(model, keep=mg.select(scores, **amount))
+        print(f"{method:9} at {label}   perplexity {language.perplexity(model, held_out):.1f}")

@@ -16,6 +16,8 @@ from examples.digits import accuracy
 
 SIZES = (784, 1000, 1000, 1000, 10)
 TRAIN_IMAGES, TEST_IMAGES, BATCH, EPOCHS = 2000, 1000, 40, 400
+# The dense network levels off early, and would take a third of the time of all experiments.
+DENSE_EPOCHS = 100
 STEPS_PER_EPOCH = TRAIN_IMAGES // BATCH
 EPSILON, WEIGHT_STD, DROPOUT, DECAY = 13, 0.1, 0.2, 2e-4
 # The standard deviation of new weights under each method that rewires.
@@ -90,7 +92,7 @@ def make_trainer(method, epochs=EPOCHS):
 
 def run(folder, method, scale):
     train, test = subsets(folder)
-    epochs = max(round(EPOCHS * scale), 1)
+    epochs = max(round((DENSE_EPOCHS if method == "dense" else EPOCHS) * scale), 1)
     model, train_on = make_trainer(method, epochs)
     for epoch in range(1, epochs + 1):
         for batch in data.batches(train, BATCH, 1):

@@ -11,7 +11,7 @@ from benchmarks.reproductions.lenet import as_sparse, make_lenet
 from examples.digits import accuracy
 
 METHODS = ("ticket",)
-EPOCHS, BATCH, ROUNDS = 5, 60, 15
+EPOCHS, BATCH, ROUNDS = 3, 60, 15
 CONTROL_ROUNDS = (3, 7, 11, 15)
 # As in the paper, the small output layer is pruned at half the rate.
 RATES = {"0": 0.2, "2": 0.2, "4": 0.1}

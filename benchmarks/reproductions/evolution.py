@@ -92,7 +92,7 @@ def make_trainer(method, epochs=EPOCHS):
 
 def run(folder, method, scale):
     train, test = subsets(folder)
-    epochs = max(round((DENSE_EPOCHS if method == "dense" else EPOCHS) * scale), 1)
+    epochs = max(round((DENSE_EPOCHS if method == "dense" else EPOCHS) * scale), 2)
     model, train_on = make_trainer(method, epochs)
     for epoch in range(1, epochs + 1):
         for batch in data.batches(train, BATCH, 1):

@@ -81,7 +81,7 @@ def train_sparse(model, method, sparsity, train_set, epochs):
         if method == "gradual":
             return mg.schedules.Gradual(model, optimizer, sparsity, end=end, start=steps // 10)
         if method == "SET":
-            return mg.schedules.SET(model, optimizer, end=end, every=steps // epochs)
+            return mg.schedules.SET(model, optimizer, end=end, every=steps // max(epochs, 2))
         return mg.schedules.RigL(model, optimizer, end=end)
 
     if method != "gradual":

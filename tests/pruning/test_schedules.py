@@ -59,6 +59,23 @@ def test_gradual_prunes_the_smallest_slices_from_the_start():
     assert model[0].weight.any(1).equal(sizes > sizes.median())
 
 
+@pytest.mark.parametrize("scope", ["global", "layer"])
+def test_gradual_prunes_sparse_layers_like_masked_ones(scope):
+    masked = start("Gradual", wrap=half_pruned, scope=scope)
+    assert_close(train(*start("Gradual", is_sparse=True, scope=scope)), train(*masked))
+
+
+@every_kind
+def test_sparsity_counts_absent_connections_as_removed(kind):
+    def mix(model):
+        model[0] = mg.SparseLinear.from_dense(half_pruned(model[0]))
+        return model
+
+    run = start(kind, wrap=mix, sparsity=0.6, end=0.75 * 16)
+    train(*run)
+    assert run[2].density == 0.4
+
+
 def test_rigl_matches_the_method_written_out_by_hand():
     model, optimizer, schedule = start("RigL")
     masks, twin = list(kept(model).values()), mg.bake(copy.deepcopy(model))
@@ -321,10 +338,12 @@ def sparse_table():
         ("SET", make_model, {"init_std": -1}, "init_std: got -1"),
         ("SET", make_model, {"sparsity": None}, "no weight is pruned"),
         ("SET", make_model, {"scope": "all"}, "scope: got 'all'"),
-        ("SET", lambda: make_model(True), {"sparsity": 0.9}, "sparse layers have 0.5"),
+        ("SET", lambda: make_model(True), {"sparsity": 0.9}, "sparse layers keep their 90"),
         ("SET", gated_sparse, {}, "is gated"),
         ("RigL", make_model, {"end": None}, "end .*got None"),
         ("RigL", make_model, {"end": 7.5}, "got 7.5"),
+        ("RigL", make_model, {"every": END}, "expected less than end=12"),
+        ("Gradual", lambda: make_model(True), {"scope": "erk"}, "is in a sparse layer"),
         ("RigL", make_model, {"fraction": 2}, "fraction: got 2"),
         ("RigL", sparse_table, {"params": "values"}, "SparseEmbedding"),
     ],

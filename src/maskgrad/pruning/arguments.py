@@ -14,8 +14,10 @@ def checked_fraction(given: Any, name: str) -> float:
 
 
 def checked_int(given: Any, name: str, least: int) -> int:
-    if isinstance(given, bool) or not (isinstance(given, Integral) and int(given) >= least):
-        raise MaskError(f"{name}: got {given!r}, expected an int of at least {least}.")
+    # A whole float too, as from `end=0.75 * steps`.
+    is_whole = isinstance(given, Integral) or (isinstance(given, float) and given.is_integer())
+    if isinstance(given, bool) or not (is_whole and int(given) >= least):
+        raise MaskError(f"{name}: got {given!r}, expected a whole number of at least {least}.")
     return int(given)
 
 
@@ -23,3 +25,8 @@ def checked_scale(given: Any, name: str) -> float:
     if not (isinstance(given, Real) and 0 <= float(given) < math.inf):
         raise MaskError(f"{name}: got {given!r}, expected a finite number that is not negative.")
     return float(given)
+
+
+def density_of(sparsity: Any) -> float:
+    # Rounded, so that sparsity=0.9 and density=0.1 keep the same count.
+    return round(1 - checked_fraction(sparsity, "sparsity"), 15)

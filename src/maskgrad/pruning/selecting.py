@@ -13,7 +13,7 @@ from maskgrad.core.distributed import whole
 from maskgrad.core.resolve import resolve
 from maskgrad.core.selection import Selections
 from maskgrad.errors import MaskError
-from maskgrad.pruning.arguments import checked_fraction, checked_int
+from maskgrad.pruning.arguments import checked_fraction, checked_int, density_of
 from maskgrad.pruning.budgets import erk_counts
 from maskgrad.pruning.pools import Pools
 from maskgrad.pruning.thresholds import highest_in_rows, highest_overall
@@ -74,9 +74,14 @@ def select(
     axes = [getattr(tensor, OUTPUT_AXIS, 0) for tensor in given.values()]
     axes = axes if output_axis is None else [output_axis] * len(axes)
     if pattern is not None:
-        kept = [_in_groups(layer, *pattern, axis) for layer, axis in zip(layers, axes, strict=True)]
+        count, size = map(int, pattern)
+        kept = [
+            _in_groups(layer, count, size, axis) for layer, axis in zip(layers, axes, strict=True)
+        ]
     else:
-        fraction = _density(sparsity, density)
+        fraction = (
+            checked_fraction(density, "density") if sparsity is None else density_of(sparsity)
+        )
         if scope == "row":
             kept = [
                 _in_rows(pools, fraction, axis) for pools, axis in zip(layers, axes, strict=True)
@@ -116,13 +121,6 @@ def _check_options(
         checked_int(
             pattern[1], "m of pattern=(n, m)", max(checked_int(pattern[0], "pattern", 0), 1)
         )
-
-
-def _density(sparsity: Any, density: Any) -> float:
-    if sparsity is None:
-        return checked_fraction(density, "density")
-    # Rounded, so that sparsity=0.9 and density=0.1 keep the same count.
-    return round(1 - checked_fraction(sparsity, "sparsity"), 15)
 
 
 def _checked_scores(name: str, given: Any) -> Tensor:

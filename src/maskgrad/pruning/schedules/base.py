@@ -20,7 +20,7 @@ from maskgrad.core.verbs import prune
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
 from maskgrad.layers.sparse_layer import SparseLayer
-from maskgrad.pruning.arguments import checked_int
+from maskgrad.pruning.arguments import checked_int, density_of
 from maskgrad.pruning.schedules.resuming import Spare
 from maskgrad.pruning.scores.scoring import Params, Scoring
 from maskgrad.pruning.selecting import select
@@ -196,11 +196,21 @@ def sparse_layer(slot: Slot) -> SparseLayer | None:
     return module if isinstance(module, SparseLayer) and name == "values" else None
 
 
-def select_sparing_frozen(
-    slots: list[Slot], scores: dict[str, Tensor], sparsity: float, **options: Any
+def budget(slots: list[Slot], sparsity: float) -> int:
+    """How many elements that are not frozen stay. A sparse layer's absent ones count as removed."""
+    absent = sum(torch.Size(slot.shape).numel() - slot.parameter.numel() for slot in slots)
+    return round(density_of(sparsity) * (not_frozen(slots) + absent))
+
+
+def not_frozen(slots: list[Slot]) -> int:
+    return sum(int((~state_of(slot).effectively_frozen).count_nonzero()) for slot in slots)
+
+
+def keep_best(
+    slots: list[Slot], scores: dict[str, Tensor], density: float, **options: Any
 ) -> dict[str, Tensor]:
-    """Masks that keep the frozen elements, and remove the fraction `sparsity` of the others."""
+    """Masks that keep the frozen elements, and the fraction `density` of the others."""
     frozen = {slot.name: state_of(slot).effectively_frozen for slot in slots}
     among = {name: ~mask for name, mask in frozen.items() if mask.any()}
-    masks = select(scores, sparsity, among=among, **options)
+    masks = select({name: scores[name] for name in frozen}, density=density, among=among, **options)
     return {name: mask | frozen[name] if name in among else mask for name, mask in masks.items()}

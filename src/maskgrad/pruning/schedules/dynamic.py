@@ -18,8 +18,8 @@ from maskgrad.errors import MaskError, warn
 from maskgrad.kernels import Pattern
 from maskgrad.layers import SparseLinear
 from maskgrad.pruning import ranks, scores
-from maskgrad.pruning.arguments import checked_fraction, checked_int, checked_scale
-from maskgrad.pruning.schedules.base import Schedule, select_sparing_frozen, sparse_layer
+from maskgrad.pruning.arguments import checked_fraction, checked_int, checked_scale, density_of
+from maskgrad.pruning.schedules.base import Schedule, budget, keep_best, not_frozen, sparse_layer
 from maskgrad.pruning.schedules.dense_gradient import Collector, MaskedCollector, SparseCollector
 from maskgrad.pruning.schedules.wiring import Wiring, largest_free, random_free
 from maskgrad.pruning.scores.scoring import Params
@@ -33,6 +33,7 @@ class _Dynamic(Schedule):
 
     _SAVED: tuple[str, ...] = ("steps", "seed")
     optimizer: Optimizer
+    end: int | None
 
     def __init__(
         self,
@@ -51,6 +52,11 @@ class _Dynamic(Schedule):
         if optimizer is None:
             raise MaskError("optimizer: got None, expected the one whose state follows the masks.")
         super().__init__(model, optimizer, params, process_group)
+        if self.end is not None and self.every >= self.end:
+            raise MaskError(
+                f"every: got {every}, expected less than end={self.end}, since nothing moves from "
+                "that step on. Both count optimizer steps, not epochs."
+            )
         seed = int(torch.randint(2**31, ())) if seed is None else checked_int(seed, "seed", 0)
         drawn = torch.tensor(seed % 2**63, device=self._device)
         self.seed = int(ranks.from_first_rank(drawn, self._group))
@@ -80,7 +86,6 @@ class _Dynamic(Schedule):
         return torch.Generator().manual_seed(hash((self.seed, step)) % 2**63)
 
     def _first_masks(self, sparsity: float | None, scope: str) -> dict[str, Tensor]:
-        dense = [slot for slot in self._slots() if not sparse_layer(slot)]
         if sparsity is None:
             if self.density == 1:
                 raise MaskError(
@@ -88,17 +93,24 @@ class _Dynamic(Schedule):
                     "pruned or absent. Pass the fraction to remove, such as sparsity=0.9."
                 )
             return {}
-        sparsity = checked_fraction(sparsity, "sparsity")
-        if not dense:
-            if abs(1 - self.density - sparsity) > _SPARSITY_TOLERANCE:
-                raise MaskError(
-                    f"sparsity: got {sparsity}, but the sparse layers have {1 - self.density:.4f} "
-                    "and keep their numbers of connections. Leave sparsity out."
-                )
+        slots = self._slots()
+        dense = [slot for slot in slots if not sparse_layer(slot)]
+        stored = not_frozen([slot for slot in slots if sparse_layer(slot)])
+        left, room = budget(slots, sparsity) - stored, not_frozen(dense)
+        size = sum(torch.Size(slot.shape).numel() for slot in slots)
+        slack = 0 if room else _SPARSITY_TOLERANCE * size
+        if not -slack <= left <= room + slack:
+            raise MaskError(
+                f"sparsity: got {sparsity}, which keeps {left + stored} weights, but the sparse "
+                f"layers keep their {stored} and the dense ones have room for {room}. Leave "
+                "sparsity out, or choose one that fits."
+            )
+        if not room:
             return {}
         names, generator = [slot.name for slot in dense], self._generator(0)
         drawn = scores.random(self.model, names, generator=generator, process_group=self._group)
-        return select_sparing_frozen(dense, drawn, sparsity, scope=scope)
+        density = left / room if len(dense) < len(slots) else density_of(sparsity)
+        return keep_best(dense, drawn, density, scope=scope)
 
     def _rewire(self, step: int, fraction: float, slots: list[Slot], init_std: float = 0) -> None:
         generator = self._generator(step)
@@ -148,8 +160,8 @@ class SET(_Dynamic):
     Args:
         model: The module to train.
         optimizer: The optimizer of its weights.
-        sparsity: Start from a random mask that removes this fraction of the dense weights. None
-            starts from the current masks and patterns.
+        sparsity: Start from a random mask that removes this fraction of all weights, counting
+            what sparse layers lack. None starts from the current masks and patterns.
         end: The step from which nothing moves any more; by default, none.
         every: The steps between two updates. The authors take one epoch.
         fraction: The share of each layer's connections that an update drops.
@@ -220,6 +232,7 @@ class RigL(_Dynamic):
     """
 
     _SAVED = ("steps", "seed", "postponed")
+    end: int
 
     def __init__(
         self,

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from maskgrad.core.slots import Slot
 from maskgrad.core.verbs import prune
 from maskgrad.errors import MaskError
-from maskgrad.pruning.arguments import checked_fraction, checked_int
-from maskgrad.pruning.schedules.base import Schedule, select_sparing_frozen
+from maskgrad.pruning.arguments import checked_fraction, checked_int, density_of
+from maskgrad.pruning.schedules.base import Schedule, budget, keep_best, not_frozen, sparse_layer
 from maskgrad.pruning.scores import magnitude
 from maskgrad.pruning.scores.scoring import Params
 
@@ -78,6 +79,15 @@ class Gradual(Schedule):
         left = max(self.end - step, 0) / (self.end - self.start)
         return self.sparsity + (self.initial_sparsity - self.sparsity) * left**3
 
+    def _check(self, slot: Slot) -> None:
+        super()._check(slot)
+        is_structured = self._options["block"] is not None or self._options["per"] is not None
+        if sparse_layer(slot) and (is_structured or self._options["scope"] in ("erk", "row")):
+            raise MaskError(
+                f"{slot.name}: is in a sparse layer, which Gradual prunes by single connections "
+                "with scope='global' or 'layer'. Use those, or call to_dense(prune=True)."
+            )
+
     def _advance(self, step: int) -> None:
         is_regular = self.start <= step < self.end and (step - self.start) % self.every == 0
         if is_regular or step == self.end:
@@ -86,4 +96,11 @@ class Gradual(Schedule):
     def _masks_at(self, step: int) -> dict[str, Tensor]:
         slots = self._slots()
         scores = magnitude(self.model, self._names, process_group=self._group)
-        return select_sparing_frozen(slots, scores, self.sparsity_at(step), **self._options)
+        sparsity, scope = self.sparsity_at(step), self._options["scope"]
+        if not any(map(sparse_layer, slots)):
+            return keep_best(slots, scores, density_of(sparsity), **self._options)
+        masks: dict[str, Tensor] = {}
+        for group in [slots] if scope == "global" else [[slot] for slot in slots]:
+            of_stored = min(budget(group, sparsity) / max(not_frozen(group), 1), 1)
+            masks |= keep_best(group, scores, of_stored, **self._options)
+        return masks

@@ -11,7 +11,6 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import checkpoint
 
 import maskgrad as mg
 from maskgrad.pruning.schedules import dense_gradient
@@ -20,6 +19,7 @@ from tests import tables
 from tests.pruning.training import (
     END,
     EVERY,
+    Checkpointed,
     as_sparse,
     batch,
     half_pruned,
@@ -166,14 +166,10 @@ def test_rigl_under_a_scaler_waits_out_an_overflow(is_sparse):
     assert run(3)[0] == [4, 6, 9]
 
 
-class Checkpointed(nn.Sequential):
-    def forward(self, x):
-        return checkpoint(super().forward, x, use_reentrant=False)
-
-
 WRAPPERS = {
     "compiled": lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
-    "checkpointed": lambda model: Checkpointed(*model),
+    "checkpointed": lambda model: Checkpointed(model, use_reentrant=False),
+    "reentrant": lambda model: Checkpointed(model, use_reentrant=True),
 }
 
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import maskgrad as mg
 from maskgrad.pruning.scores import scoring
 from tests import tables
+from tests.pruning.training import Checkpointed
 
 INPUTS, LABELS = torch.tensor([[1, 0.25], [2, -1], [-1, 2]]), torch.tensor([0, 1, 1])
 EXAMPLES = list(zip(INPUTS, LABELS, strict=True))
@@ -67,6 +68,7 @@ FORMS = {
     "gated": gated,
     "packed": lambda model: mg.pack(mg.freeze(model, {"*.weight": mg.at[0]})),
     "sparse": sparse_twin,
+    "checkpointed": lambda model: Checkpointed(model, use_reentrant=False),
     "compiled": lambda model: torch.compile(model, backend="aot_eager", fullgraph=True),
 }
 
@@ -139,6 +141,12 @@ def test_gradient_scores_match_autograd_on_any_module(kind):
         expected["snip"][name], expected["fisher"][name] = (weight * gradient).abs(), gradient**2
     for method, values in expected.items():
         assert_close(getattr(mg.scores, method)(model, batch_loss, [x], "*"), values)
+
+
+@pytest.mark.parametrize("method", ["snip", "grasp", "fisher", "synflow"])
+def test_a_reentrant_checkpoint_is_refused_since_it_hides_gradients(method):
+    with pytest.raises(mg.MaskError, match="use_reentrant=False"):
+        score(method, Checkpointed(small_network(), use_reentrant=True))
 
 
 def test_grasp_follows_the_gradient_of_live_weights_only():

@@ -178,6 +178,11 @@ def test_among_takes_patterns_indices_and_functions():
     assert [mask.tolist() for mask in masks.values()] == [[1, 0, 0, 0], [0, 0, 1, 1]]
 
 
+def test_a_bare_among_applies_to_every_tensor():
+    masks = mg.select({"a": torch.arange(2.0), "b": torch.ones(1)}, 0, among=lambda s: s > 0)
+    assert [mask.tolist() for mask in masks.values()] == [[0, 1], [1]]
+
+
 def test_a_pattern_groups_a_convolutions_channels():
     kept = mg.select(torch.rand(3, 8, 2, 2), pattern=(2, 4))
     assert (kept.view(3, 2, 4, 2, 2).sum(2) == 2).all()

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import maskgrad as mg
 
@@ -13,6 +14,18 @@ def make_model(is_sparse=False, draw=0):
     torch.manual_seed(draw)
     model = nn.Sequential(nn.Linear(12, 10), nn.Tanh(), nn.Linear(10, 6)).double()
     return as_sparse(half_pruned(model)) if is_sparse else model
+
+
+class Checkpointed(nn.Sequential):
+    """Recomputes all but its first layer in the backward pass."""
+
+    def __init__(self, model, use_reentrant):
+        super().__init__(*model)
+        self.use_reentrant = use_reentrant
+
+    def forward(self, x):
+        first, *others = self
+        return checkpoint(nn.Sequential(*others), first(x), use_reentrant=self.use_reentrant)
 
 
 def half_pruned(model):

@@ -48,7 +48,7 @@ def select(
         scope: Where the fraction holds: `"global"` over all tensors, `"layer"` in each, `"row"`
             among the inputs of each output unit, or `"erk"` over all, with small layers denser.
         among: The candidates, as a selection over the scores. The fraction is of these, and all
-            other elements come out False. A tensor that it does not name takes part whole.
+            other elements come out False. A tensor that a dict does not name takes part whole.
         pattern: Instead of a fraction, `(n, m)` keeps `n` of each `m` consecutive inputs.
         block: Rank blocks of this shape by their mean score. Further axes go into a block whole.
         per: Rank the slices along this axis by their mean score: 0 for a Linear's output units.
@@ -150,7 +150,7 @@ def _eligible(scores: dict[str, Tensor], among: Any, is_bare: bool) -> dict[str,
     if is_bare:
         (found,) = resolve(scores["scores"].contiguous(), among).values()
         return {"scores": found.mask}
-    holder = Scores()
+    holder, among = Scores(), among if isinstance(among, Mapping) else {"*": among}
     _torch.own_parameters(holder).update({name: s.contiguous() for name, s in scores.items()})
     return {slot.name: found.mask for slot, found in resolve(holder, among).items()}
 

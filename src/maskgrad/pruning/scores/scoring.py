@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -21,6 +22,7 @@ from maskgrad.core.scratch import evaluating, scratch_buffers
 from maskgrad.core.slots import Slot, check_module
 from maskgrad.core.stages import compute, helper_modules
 from maskgrad.errors import MaskError
+from maskgrad.gating.blocks import Block
 from maskgrad.pruning import ranks
 from maskgrad.pruning.selecting import OUTPUT_AXIS
 
@@ -157,8 +159,15 @@ def probing(slots: list[Slot]) -> Iterator[list[Tensor]]:
 
     `mask_grad` gives that gradient times the weight, which is lost where the weight is zero.
     """
-    probes = []
+    probes, block = [], Block("mg.scores")
+
+    def add(probe: Tensor, weight: Tensor) -> Tensor:
+        block.note_read()
+        block.refuse_reentrant()
+        return weight + probe
+
     with ExitStack() as stack:
+        stack.callback(block.close)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         for slot in slots:
@@ -166,7 +175,7 @@ def probing(slots: list[Slot]) -> Iterator[list[Tensor]]:
                 weight = compute(*slot.readers[0])
             zero = torch.zeros((), dtype=weight.dtype, device=weight.device)
             probes.append(zero.expand(weight.shape).requires_grad_())
-            stack.enter_context(reading_as(slot.readers, probes[-1].add))
+            stack.enter_context(reading_as(slot.readers, partial(add, probes[-1])))
         yield probes
 
 

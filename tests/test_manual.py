@@ -4,6 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
+
+import maskgrad as mg
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -13,10 +17,54 @@ PAGES = {
 }
 
 
+def distributed_names():
+    return {"model": mg.prune(nn.Linear(2, 2), mg.at[0]), "fresh": nn.Linear(2, 2)}
+
+
+def framework_names():
+    import lightning
+    import transformers
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(2, 2)
+
+        def training_step(self, batch):
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
+    return {
+        "lightning": lightning,
+        "module": Module(),
+        "loader": torch.utils.data.DataLoader(torch.ones(2, 2)),
+        "transformers": transformers,
+        "AutoModelForCausalLM": transformers.AutoModelForCausalLM,
+        "model": transformers.GPT2LMHeadModel(config),
+        "arguments": transformers.TrainingArguments("run", max_steps=1, use_cpu=True),
+        "rows": [{"input_ids": [1, 2], "labels": [1, 2]}],
+        "network": mg.prune(nn.Linear(2, 2), mg.at[0]),
+        "example": torch.ones(1, 2),
+    }
+
+
+# What these pages take the reader to have.
+READERS_NAMES = {"distributed.md": distributed_names, "frameworks.md": framework_names}
+
+
+@pytest.mark.filterwarnings(
+    "ignore:::lightning",
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
+    "ignore:`isinstance.treespec, LeafSpec.` is deprecated",
+    "ignore:torch.distributed is (disabled|unavailable)",
+)
 @pytest.mark.parametrize("page", PAGES)
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
+    names = {"torch": torch, "mg": mg, "folder": "saved", **READERS_NAMES.get(page, dict)()}
     for block in PAGES[page]:
         exec(compile(block, page, "exec"), names)
-    assert "mg" in names
+    assert mg.masks(names["model"])

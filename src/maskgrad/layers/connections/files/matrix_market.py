@@ -44,7 +44,7 @@ def read_matrix_market(text: Text, options: Options) -> EdgeList:
     preamble = f"%%MatrixMarket matrix {storage} {field.replace('integer', 'real')} {symmetry}\n"
     data = b"".join([f"{preamble}{' '.join(size_line[1].split())}\n".encode(), *body])
     try:
-        matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(data)))
+        matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(data), spmatrix=False))
     except (ValueError, OverflowError) as error:
         # SciPy counts the lines that it was given: the two above, and the entries.
         cause = re.sub(r"^Line (\d+)", lambda at: f"On line {lines[int(at[1]) - 3]}", str(error))

@@ -53,7 +53,7 @@ def make_layer(inputs, outputs, is_dense):
     return layer
 
 
-def make_trainer(method, epochs=EPOCHS):
+def make_trainer(method):
     """Return a new model, and the function that trains it on one batch."""
     is_dense = method == "dense"
     layers = [make_layer(*sizes, is_dense) for sizes in itertools.pairwise(SIZES)]
@@ -67,14 +67,13 @@ def make_trainer(method, epochs=EPOCHS):
     schedule = None
     if method in GROWTH:
         schedule = mg.schedules.SET(
-            model,
-            optimizer,
-            every=STEPS_PER_EPOCH,
-            end=epochs * STEPS_PER_EPOCH,
-            init_std=GROWTH[method],
+            model, optimizer, every=STEPS_PER_EPOCH, init_std=GROWTH[method]
         )
 
     def train_on(images, labels):
+        # The previous step is counted only now, so that an epoch is tested before its rewiring.
+        if schedule and optimizer.state:
+            schedule.step()
         optimizer.zero_grad()
         logits = model(images)
         outputs = logits.detach().sigmoid()
@@ -84,8 +83,6 @@ def make_trainer(method, epochs=EPOCHS):
         optimizer.step()
         for parameter in parameters:
             parameter.detach().mul_(1 - DECAY)
-        if schedule:
-            schedule.step()
 
     return model, train_on
 
@@ -93,7 +90,7 @@ def make_trainer(method, epochs=EPOCHS):
 def run(folder, method, scale):
     train, test = subsets(folder)
     epochs = max(round((DENSE_EPOCHS if method == "dense" else EPOCHS) * scale), 2)
-    model, train_on = make_trainer(method, epochs)
+    model, train_on = make_trainer(method)
     for epoch in range(1, epochs + 1):
         for batch in data.batches(train, BATCH, 1):
             train_on(*batch)

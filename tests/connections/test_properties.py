@@ -111,6 +111,14 @@ def test_without_a_header_a_table_reads_back_or_asks(folder, edges, separator, d
         assert listed(mg.Connections.read(path)) == expected
 
 
+@pytest.mark.parametrize("mark", ",;|")
+def test_a_separator_inside_the_quotes_of_a_spaced_table_is_not_taken(read, mark):
+    content = f'NA "a{mark} b" 0.5'
+    with pytest.raises(mg.MaskError, match="separator="):
+        read(content)
+    assert listed(read(content, separator=" ", header=False)) == [("NA", f"a{mark} b", 0.5)]
+
+
 CELLS = st.sampled_from(
     ["A", "B", "é", " B", "", "#", '"A"', '"A,B"', '"A B"', '"A""B"', '""', '"', 'A"', "\t", "\xa0"]
     + ["N" * length for length in (7, 8, 9, 16, 255, 256)]

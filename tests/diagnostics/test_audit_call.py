@@ -85,6 +85,7 @@ def test_a_healthy_closure_runs_once_even_where_gradients_are_off():
     assert len(calls) == 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="autograd.backward cannot be intercepted")
 def test_a_closure_may_accumulate_over_several_backward_passes():
     model = Net()
 

@@ -47,6 +47,8 @@ def reshard(module: nn.Module) -> None:
 def _gathered_groups() -> Iterator[Any]:
     registry = sys.modules.get("torch.distributed._composable_state")
     for state in list(registry._module_state_mapping.values()) if registry else ():
-        for group in getattr(state(), "_fsdp_param_groups", ()):
-            if not group.is_sharded:
+        attributes = getattr(state(), "__dict__", {})
+        # Older releases have one group at most.
+        for group in attributes.get("_fsdp_param_groups", [attributes.get("_fsdp_param_group")]):
+            if group is not None and not group.is_sharded:
                 yield group

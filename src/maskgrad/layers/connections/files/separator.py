@@ -69,6 +69,8 @@ def guess_separator(samples: dict[str, list[Row]]) -> str:
     # A separator is in every row, and equally often.
     fit = {mark: (counts[mark], len(samples[mark]) - _odd_rows(samples[mark])) for mark in marks}
     best = [mark for mark in marks if counts[mark] and fit[mark] == max(fit.values())]
+    if len(best) == 1 and WHITESPACE in likely and _cuts_quotes(samples, best[0]):
+        best.append(WHITESPACE)
     if len(best) > 1:
         line = next(row.line for row in samples[best[0]] if len(row.cells) > 1)
         raise MaskError(
@@ -76,6 +78,16 @@ def guess_separator(samples: dict[str, list[Row]]) -> str:
             f"Pass separator={best[0]!r} or separator={best[1]!r}."
         )
     return best[0] if best else likely[-1]
+
+
+def _cuts_quotes(samples: dict[str, list[Row]], mark: str) -> bool:
+    """Whether `mark` splits a pair of quotes that spaces would respect, as in `A "b, c"`."""
+    cut = any(sum(cell.count('"') % 2 for cell in row.cells) > 1 for row in samples[mark])
+    spaced, marked = (
+        sum(cell.count('"') for row in samples[reading] for cell in row.cells)
+        for reading in (WHITESPACE, mark)
+    )
+    return cut and spaced < marked
 
 
 def _commas_are_decimal(rows: list[Row]) -> bool:

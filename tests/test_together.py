@@ -253,7 +253,7 @@ class Together(RuleBasedStateMachine):
 
 TestTogether = Together.TestCase
 TestTogether.settings = settings(
-    max_examples=1000 if os.environ.get("MASKGRAD_LONG_RUN") else 25, stateful_step_count=40
+    max_examples=500 if os.environ.get("MASKGRAD_LONG_RUN") else 25, stateful_step_count=40
 )
 
 

@@ -42,7 +42,11 @@ def test_held_elements_stay_without_any_callback(tmp_path):
     model = build("masked")
     weight, table = model.get_parameter(WEIGHT), model.transformer.wte.weight
     before = weight.detach().clone(), table.detach().clone()
-    model.activation_checkpointing_enable()
+    # Under its name in newer releases of transformers, or in older ones.
+    (
+        getattr(model, "activation_checkpointing_enable", None)
+        or model.gradient_checkpointing_enable
+    )()
     make_trainer("masked", model, tmp_path, callbacks=[], bf16=True, save_steps=STEPS).train()
     assert weight.ne(before[0]).equal(mg.trainable(weight))
     assert table.ne(before[1]).any(1).tolist() == [False] * 17 + [True] * 3

@@ -192,6 +192,7 @@ def test_one_full_graph_serves_every_batch_size_and_pattern(case):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # From older torch.export.
 def test_export_with_a_dynamic_batch_survives_a_file(case, strict):
     build, x = case
     layer, file = build(), io.BytesIO()

@@ -77,6 +77,8 @@ def test_a_compiled_loss_still_refuses_indices_as_a_mask():
 @pytest.mark.parametrize("name", ON_ANY_DEVICE)
 def test_nothing_is_copied_to_the_host(name):
     """Meta tensors have no values, so any attempt to read one raises."""
+    if name not in CASES:
+        pytest.skip("needs a newer torch")
     case = CASES[name]
     criterion = case.criterion
     if isinstance(criterion, nn.Module):

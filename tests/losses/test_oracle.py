@@ -82,7 +82,7 @@ def test_unreduced_summed_and_weighted(case):
     operands, _, keep = draw(case, [(3, True), (4, True)], 1, 0.6)
     weight = spoil(unit(keep.shape), keep).requires_grad_()
     shares = torch.ones(keep.shape, dtype=torch.float64)[keep]
-    if case in (CASES["NLL"], CASES["CE"], CASES["LinearCE"]):
+    if case in (CASES["NLL"], CASES["CE"], CASES.get("LinearCE")):
         shares = case.criterion.weight[operands[1][keep]]
     each = case.unreduced(operands, keep) * shares
     loss = partial(mg.masked_loss, case.criterion, *operands, keep=keep, class_dim=case.class_dim)

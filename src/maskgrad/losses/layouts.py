@@ -52,7 +52,7 @@ def gaussian(request: Request) -> Call:
         targets.append(options.pop("var"))
     if len(targets) == 2:
         variance = targets[1]
-        if isinstance(variance, int | float):
+        if isinstance(variance, (int, float)):
             targets[1] = pred.new_full((), variance)
         elif isinstance(variance, Tensor) and variance.shape == pred.shape[:-1]:
             targets[1] = variance.unsqueeze(-1)

@@ -96,7 +96,7 @@ def _divisor(terms: Terms) -> Tensor:
 
 
 def _read_total(total: float | Tensor, own: Tensor) -> Tensor:
-    if isinstance(total, int | float):
+    if isinstance(total, (int, float)):
         divisor = own.new_full((), total)
     else:
         divisor = read_tensor("total", total).to(own)

@@ -29,7 +29,7 @@ def stop_grad(y: Tensor, where: Selection) -> Tensor:
         )
     if callable(where):
         where = where(y.detach())
-    if isinstance(where, Tensor | list):
+    if isinstance(where, (Tensor, list)):
         # Not as any other selection, whose check of the values would wait for the device.
         mask = broadcast(read_mask("where", where), y.shape, "stop_grad", "mask")
     else:

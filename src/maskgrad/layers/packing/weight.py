@@ -33,7 +33,7 @@ class PackedWeight:
         # With one kind of mask in use, the pattern says it all.
         mixed = state.frozen.any() and state.pruned.any()
         self._masks = (state.frozen.cpu(), state.pruned.cpu()) if mixed else None
-        self._clean_stamp: tuple[int, int] | None = None
+        self._clean_stamp = _torch.write_stamp(self.base)
         self.transposed: tuple[Pattern, Tensor] | None = None
 
     def prepare_transposed(self) -> None:

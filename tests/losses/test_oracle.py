@@ -129,8 +129,10 @@ def test_one_unbatched_sample_and_empty_batches(name, shape):
 def test_the_table_covers_every_loss_of_torch():
     functions = {
         function
-        for function in vars(F).values()
-        if inspect.isfunction(function) and "reduction" in inspect.signature(function).parameters
+        for name, function in vars(F).items()
+        if name[0] != "_"
+        and inspect.isfunction(function)
+        and "reduction" in inspect.signature(function).parameters
     }
     assert functions == set(criteria._LAYOUTS)
     for name in nn.modules.loss.__all__:

@@ -25,6 +25,7 @@ plugins:
             docstring_style: google
             docstring_options:
               warn_missing_types: false
+            extensions: [scripts/fence_examples.py]
             filters:
               - "!^_"
               - "!^(aligned_to|axis_names|check_saved_names|extra_repr|layout|positions)$"

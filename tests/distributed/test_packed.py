@@ -51,6 +51,8 @@ def refusals():
         mg.unpack(DDP(mg.pack(masked())))
     with pytest.raises(mg.MaskError, match="is sharded"):
         mg.pack(shard(masked()))
+    with pytest.raises(mg.MaskError, match="is sharded"):
+        mg.mask_grad(shard(Net()), lambda: None)
     with pytest.raises(mg.MaskError, match="FSDP2"):
         loss_of(shard(mg.pack(masked())), 0, split=True)
 

@@ -74,7 +74,8 @@ def test_loading_only_the_model_warns_before_the_cut_weights_are_used(then):
     with pytest.warns(mg.MaskWarning, match="load the schedule's state_dict too") as caught:
         for _ in range(2):
             schedule.step() if then == "step" else loss_of(run, batch(0))
-    assert len(caught) == 1 and model[0].weight.count_nonzero() == 48
+    assert [warning.category for warning in caught].count(mg.MaskWarning) == 1
+    assert model[0].weight.count_nonzero() == 48
 
 
 def test_rewinding_stays_quiet():

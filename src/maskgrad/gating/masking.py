@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad.core.computed import add_stage, remove_stage
+from maskgrad.core.distributed import is_sharded
 from maskgrad.core.names import Match, choose, match
 from maskgrad.core.protocol import Stage
 from maskgrad.core.resolve import addresses_stored_values, disagreement
@@ -75,6 +76,11 @@ def _masking(model: nn.Module, masks: Any, block: Block) -> Iterator[None]:
     stages = {}
     for slot, (first, *others) in match(model, masks).items():
         slot.check_computable()
+        if is_sharded(slot.parameter):
+            raise MaskError(
+                f"{slot.name}: is sharded, but {block.call} needs the whole weight. Call it before "
+                "fully_shard, or use DDP."
+            )
         for other in others:
             if not _interchangeable(first, other, slot):
                 raise disagreement(slot, first, other)

@@ -70,6 +70,7 @@ def test_nothing_stays_attached_to_the_model():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="newer torch has no TorchScript")
 def test_a_scripted_model_keeps_its_buffers():
     model = torch.jit.script(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
     before = copy.deepcopy(model.state_dict())

@@ -60,6 +60,7 @@ READERS_NAMES = {"distributed.md": distributed_names, "frameworks.md": framework
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
     "ignore:`isinstance.treespec, LeafSpec.` is deprecated",
     "ignore:torch.distributed is (disabled|unavailable)",
+    "ignore:TypedStorage is deprecated",
 )
 @pytest.mark.parametrize("page", PAGES)
 def test_code_blocks_run(page, tmp_path, monkeypatch):

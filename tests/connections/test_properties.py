@@ -108,8 +108,8 @@ def test_without_a_header_a_table_reads_back_or_asks(folder, edges, separator, d
     settled = {"separator": separator, "header": False, "inputs": 0, "outputs": 1}
     assert listed(read_in_chunks(path, content, 64, **settled)) == expected
     # `NA 0; 0.0` is also a sound table of two columns, and nothing in it says otherwise.
-    marked = max(sum(mark in "".join(pair) for pair in edges) for mark in ",;|")
-    if separator != " " or marked < len(edges) / 2:
+    rivals = ",;|\t" if separator == " " else "\t".replace(separator, "")
+    if all(sum(mark in "".join(pair) for pair in edges) < len(edges) / 2 for mark in rivals):
         with suppress(mg.MaskError):
             assert listed(mg.Connections.read(path)) == expected
 

@@ -3,7 +3,6 @@
 import math
 import operator
 import reprlib
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from maskgrad import _torch
 from maskgrad.core.changes import state_of
 from maskgrad.core.computed import add_stage, remove_stage
 from maskgrad.core.distributed import is_sharded, whole
@@ -85,8 +85,7 @@ class Scoring:
         """Let the model run without changing a buffer, compiling a graph or involving DDP."""
         with ExitStack() as stack:
             stack.enter_context(scratch_buffers(self.model))
-            if "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(_torch.without_compilation())
             for module in self.model.modules():
                 if isinstance(module, nn.parallel.DistributedDataParallel):
                     # Its broadcast of buffers would hang ranks with unequal numbers of batches.

@@ -17,6 +17,7 @@ LEVELS = [
     {"errors", "_torch"},
     {"kernels"},
     {"core"},
+    {"connections"},
     {"layers", "gating", "losses"},
     {"pruning", "diagnostics", "storage"},
     {"integrations"},

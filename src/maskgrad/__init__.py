@@ -1,5 +1,6 @@
 """`requires_grad` for single elements of PyTorch tensors."""
 
+from maskgrad.connections import Connections
 from maskgrad.core import (
     Masks,
     at,
@@ -17,7 +18,7 @@ from maskgrad.core import (
 from maskgrad.diagnostics import audit, plot, responds, summary
 from maskgrad.errors import MaskError, MaskWarning
 from maskgrad.gating import add_gates, fixed_draw, gates, mask_grad, masked, penalty, remove_gates
-from maskgrad.layers import Connections, SparseEmbedding, SparseLinear, pack, unpack
+from maskgrad.layers import SparseEmbedding, SparseLinear, pack, unpack
 from maskgrad.losses import group_loss, masked_loss, stop_grad
 from maskgrad.pruning import schedules, scores, select
 from maskgrad.storage import load, save

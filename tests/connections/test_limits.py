@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 import maskgrad as mg
-from maskgrad.layers.connections.files import text
+from maskgrad.connections.files import text
 
 MEBIBYTE = 1 << 20
 SETS = {"format": "gmt", "inputs": 2, "duplicates": "first", "max_edges": 4_000_000}

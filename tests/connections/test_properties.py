@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import maskgrad as mg
-from maskgrad.layers.connections.files import table, text
+from maskgrad.connections.files import table, text
 from tests.connections.helpers import listed
 
 NAMES = st.one_of(

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from maskgrad.connections import Axis, Connections, Name, as_array, keys_of, names_of, show
 from maskgrad.core.selection import AxisNames, PositionSelection
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections import Connections
-from maskgrad.layers.connections.axis import Axis, Name, as_array, keys_of, names_of, show
 from maskgrad.layers.conversion import read_weight
 from maskgrad.layers.sparse_layer import SparseLayer
 

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from maskgrad.connections.edges import Axis, EdgeList, keys_of
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import Axis, keys_of
-from maskgrad.layers.connections.edge_list import EdgeList
 
 # A GRU stacks the weights of three gates, and an LSTM those of four.
 _GATE_COUNTS = (3, 4)

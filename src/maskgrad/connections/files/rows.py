@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from maskgrad.connections.edges import show
+from maskgrad.connections.files.options import Options
+from maskgrad.connections.files.text import Line, Text
 from maskgrad.errors import MaskError, warn
-from maskgrad.layers.connections.axis import show
-from maskgrad.layers.connections.files.options import Options
-from maskgrad.layers.connections.files.text import Line, Text
 
 WHITESPACE = " "
 # As many as a spreadsheet has.

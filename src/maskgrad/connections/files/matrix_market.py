@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from maskgrad.connections.edges import Axis, EdgeList, show
+from maskgrad.connections.files.options import Options
+from maskgrad.connections.files.text import Line, Text
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import Axis, show
-from maskgrad.layers.connections.edge_list import EdgeList
-from maskgrad.layers.connections.files.options import Options
-from maskgrad.layers.connections.files.text import Line, Text
 
 BANNER = "%%matrixmarket"
 _KINDS = re.compile(

@@ -2,9 +2,8 @@
 
 import numpy as np
 
+from maskgrad.connections.edges import Axis, EdgeList, Name, key_of, show
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import Axis, Name, key_of, show
-from maskgrad.layers.connections.edge_list import EdgeList
 
 Names = tuple[Name, ...]
 

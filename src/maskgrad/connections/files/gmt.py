@@ -4,14 +4,13 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
+from maskgrad.connections.edges import EdgeList, key_of, show
+from maskgrad.connections.files.collector import Collector
+from maskgrad.connections.files.options import Options
+from maskgrad.connections.files.rows import Dialect, Row, check_comment
+from maskgrad.connections.files.separator import declared_separator, sample_rows
+from maskgrad.connections.files.text import MEMBERS, Text
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import key_of, show
-from maskgrad.layers.connections.edge_list import EdgeList
-from maskgrad.layers.connections.files.collector import Collector
-from maskgrad.layers.connections.files.options import Options
-from maskgrad.layers.connections.files.rows import Dialect, Row, check_comment
-from maskgrad.layers.connections.files.separator import declared_separator, sample_rows
-from maskgrad.layers.connections.files.text import MEMBERS, Text
 
 _FIRST_MEMBER = 2
 _PLACEHOLDERS = ("na", "n/a", "null", "none", "-", ".")

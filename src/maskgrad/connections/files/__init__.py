@@ -5,14 +5,13 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from maskgrad.connections.edges import EdgeList, show
+from maskgrad.connections.files.gmt import read_gmt
+from maskgrad.connections.files.matrix_market import BANNER, read_matrix_market
+from maskgrad.connections.files.options import Options
+from maskgrad.connections.files.table import read_table
+from maskgrad.connections.files.text import Text
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import show
-from maskgrad.layers.connections.edge_list import EdgeList
-from maskgrad.layers.connections.files.gmt import read_gmt
-from maskgrad.layers.connections.files.matrix_market import BANNER, read_matrix_market
-from maskgrad.layers.connections.files.options import Options
-from maskgrad.layers.connections.files.table import read_table
-from maskgrad.layers.connections.files.text import Text
 
 __all__ = ["Options", "read_edges"]
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from maskgrad.connections.edges import show
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import show
 
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACES = r" \xa0\u202f\u2009'\u2019"

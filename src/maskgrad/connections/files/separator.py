@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from maskgrad.connections.files.decimals import is_number
+from maskgrad.connections.files.options import Options
+from maskgrad.connections.files.rows import WHITESPACE, Dialect, Row
+from maskgrad.connections.files.text import Line, Text
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.files.decimals import is_number
-from maskgrad.layers.connections.files.options import Options
-from maskgrad.layers.connections.files.rows import WHITESPACE, Dialect, Row
-from maskgrad.layers.connections.files.text import Line, Text
 
 SEPARATORS = ("\t", ";", ",", "|", WHITESPACE)
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?')

@@ -8,16 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maskgrad.connections import sources
+from maskgrad.connections.alignment import Alignment, on_layer
+from maskgrad.connections.edges import (
+    Choice,
+    Column,
+    EdgeList,
+    Name,
+    check_choice,
+    key_of,
+    names_of,
+)
+from maskgrad.connections.files import Options, read_edges
+from maskgrad.connections.placement import flat_positions
 from maskgrad.core.indexing import Shape
 from maskgrad.core.selection import AxisNames, PositionSelection
 from maskgrad.errors import MaskError, warn
-from maskgrad.layers.connections import sources
-from maskgrad.layers.connections.alignment import Alignment, on_layer
-from maskgrad.layers.connections.axis import Name, key_of, names_of
-from maskgrad.layers.connections.columns import Choice, Column
-from maskgrad.layers.connections.edge_list import EdgeList, check_choice
-from maskgrad.layers.connections.files import Options, read_edges
-from maskgrad.layers.connections.placement import flat_positions
 
 Duplicates = Literal["error", "sum", "first"]
 

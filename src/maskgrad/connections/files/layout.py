@@ -3,10 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import show
-from maskgrad.layers.connections.columns import Choice, Columns, choose_columns
-from maskgrad.layers.connections.files.header import (
+from maskgrad.connections.edges import Choice, Columns, choose_columns, show
+from maskgrad.connections.files.header import (
     check_known_header,
     find_known_header,
     has_row_numbers,
@@ -14,16 +12,17 @@ from maskgrad.layers.connections.files.header import (
     is_unknown_header,
     names_columns,
 )
-from maskgrad.layers.connections.files.options import Options
-from maskgrad.layers.connections.files.rows import MOST_COLUMNS, WHITESPACE, Dialect, Row
-from maskgrad.layers.connections.files.separator import (
+from maskgrad.connections.files.options import Options
+from maskgrad.connections.files.rows import MOST_COLUMNS, WHITESPACE, Dialect, Row
+from maskgrad.connections.files.separator import (
     SEPARATORS,
     declared_separator,
     guess_separator,
     sample_rows,
     usual_width,
 )
-from maskgrad.layers.connections.files.text import Line, Text
+from maskgrad.connections.files.text import Line, Text
+from maskgrad.errors import MaskError
 
 # The line that Markdown and database clients draw under a header.
 _RULE = re.compile(r"[-=:+]{3,}")

@@ -4,16 +4,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from maskgrad.connections.edges import Axis, EdgeList, show
+from maskgrad.connections.files.blocks import Cells, split_block
+from maskgrad.connections.files.collector import Collector
+from maskgrad.connections.files.decimals import Numbers, is_number
+from maskgrad.connections.files.layout import Layout, find_layout
+from maskgrad.connections.files.options import Options
+from maskgrad.connections.files.rows import Row, check_comment
+from maskgrad.connections.files.text import Text
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import Axis, show
-from maskgrad.layers.connections.edge_list import EdgeList
-from maskgrad.layers.connections.files.blocks import Cells, split_block
-from maskgrad.layers.connections.files.collector import Collector
-from maskgrad.layers.connections.files.decimals import Numbers, is_number
-from maskgrad.layers.connections.files.layout import Layout, find_layout
-from maskgrad.layers.connections.files.options import Options
-from maskgrad.layers.connections.files.rows import Row, check_comment
-from maskgrad.layers.connections.files.text import Text
 
 
 def read_table(text: Text, options: Options) -> EdgeList:

@@ -5,10 +5,8 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal
 
+from maskgrad.connections.edges import DUPLICATES, Choice, check_choice, show
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import show
-from maskgrad.layers.connections.columns import Choice
-from maskgrad.layers.connections.edge_list import DUPLICATES, check_choice
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from maskgrad.connections.edges import (
+    Axis,
+    Choice,
+    EdgeList,
+    as_array,
+    axis_of,
+    choose_columns,
+    names_of,
+    show,
+)
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import Axis, as_array, axis_of, names_of, show
-from maskgrad.layers.connections.columns import Choice, choose_columns
-from maskgrad.layers.connections.edge_list import EdgeList
 
 
 def from_sequences(inputs: Any, outputs: Any, values: Any) -> EdgeList:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from maskgrad.layers.connections.axis import AxisBuilder
-from maskgrad.layers.connections.files.blocks import Cells
+from maskgrad.connections.edges import AxisBuilder
+from maskgrad.connections.files.blocks import Cells
 
 _SLOTS_PER_NAME = 32
 _MOST_SLOT_BITS = 24

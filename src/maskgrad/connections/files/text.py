@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from maskgrad.connections.files.decoding import Decoder
+from maskgrad.connections.files.options import Options
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.files.decoding import Decoder
-from maskgrad.layers.connections.files.options import Options
 
 # Large enough to spread the cost of NumPy's calls, and small enough to stay in the cache.
 CHUNK_BYTES = 1 << 18

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from maskgrad.connections.edges.axis import key_of, show
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import key_of, show
 
 Column = str | int
 

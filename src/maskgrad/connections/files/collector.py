@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from maskgrad.layers.connections.axis import AxisBuilder
-from maskgrad.layers.connections.edge_list import EdgeList
-from maskgrad.layers.connections.files.blocks import Cells
-from maskgrad.layers.connections.files.name_cache import NameCache
-from maskgrad.layers.connections.files.options import Options
+from maskgrad.connections.edges import AxisBuilder, EdgeList
+from maskgrad.connections.files.blocks import Cells
+from maskgrad.connections.files.name_cache import NameCache
+from maskgrad.connections.files.options import Options
 
 
 class Collector:

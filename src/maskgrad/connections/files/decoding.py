@@ -3,8 +3,8 @@
 import codecs
 import re
 
+from maskgrad.connections.edges import show
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import show
 
 # The marks of UTF-32 come first, since one begins with a mark of UTF-16.
 _MARKS = (

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maskgrad.layers.connections.files.rows import MOST_COLUMNS, WHITESPACE, Dialect
+from maskgrad.connections.files.rows import MOST_COLUMNS, WHITESPACE, Dialect
 
 WORD_BYTES = 8
 _MOST_WORDS = 32

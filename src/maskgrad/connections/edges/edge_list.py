@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from maskgrad.connections.edges.axis import Axis, show
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import Axis, show
 
 DUPLICATES = ("error", "sum", "first")
 

@@ -2,12 +2,11 @@
 
 import re
 
+from maskgrad.connections.edges import Choice, find_named, show, usual_pairs
+from maskgrad.connections.files.decimals import is_number, is_number_or_missing
+from maskgrad.connections.files.rows import MOST_COLUMNS, WHITESPACE, Row
+from maskgrad.connections.files.separator import usual_width
 from maskgrad.errors import MaskError
-from maskgrad.layers.connections.axis import show
-from maskgrad.layers.connections.columns import Choice, find_named, usual_pairs
-from maskgrad.layers.connections.files.decimals import is_number, is_number_or_missing
-from maskgrad.layers.connections.files.rows import MOST_COLUMNS, WHITESPACE, Row
-from maskgrad.layers.connections.files.separator import usual_width
 
 # Headers that do not say which way an edge runs, but that are hardly the name of a node.
 _HEADER_WORD = re.compile(

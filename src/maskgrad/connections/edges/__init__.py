@@ -1,0 +1,43 @@
+"""Edges as arrays with named axes: what the file readers make and `Connections` holds."""
+
+from maskgrad.connections.edges.axis import (
+    Axis,
+    AxisBuilder,
+    Name,
+    as_array,
+    axis_of,
+    key_of,
+    keys_of,
+    names_of,
+    show,
+)
+from maskgrad.connections.edges.columns import (
+    Choice,
+    Column,
+    Columns,
+    choose_columns,
+    find_named,
+    usual_pairs,
+)
+from maskgrad.connections.edges.edge_list import DUPLICATES, EdgeList, check_choice
+
+__all__ = [
+    "DUPLICATES",
+    "Axis",
+    "AxisBuilder",
+    "Choice",
+    "Column",
+    "Columns",
+    "EdgeList",
+    "Name",
+    "as_array",
+    "axis_of",
+    "check_choice",
+    "choose_columns",
+    "find_named",
+    "key_of",
+    "keys_of",
+    "names_of",
+    "show",
+    "usual_pairs",
+]

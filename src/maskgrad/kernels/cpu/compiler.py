@@ -4,7 +4,6 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numba
 from numba import types
@@ -13,7 +12,6 @@ from maskgrad.kernels.cpu.host import target_features
 from maskgrad.kernels.cpu.launcher import Kernel
 
 _SIGNATURE = types.void(types.CPointer(types.int64))
-_COMPILED_MODULES = ("bitmap", "compiler", "pointers", "tiles", "vectors", "walk")
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 # Numba compiles a helper once for each value of its constant arguments, such as the tile's width.
@@ -21,7 +19,7 @@ helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
 
 
-def kernel_family(define: Callable[..., Any]) -> Callable[..., Kernel]:
+def kernel_family(define: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
     """Turn `define(*constants) -> function` into `get(*constants) -> Kernel`."""
 
     @functools.cache
@@ -44,6 +42,6 @@ def kernel_family(define: Callable[..., Any]) -> Callable[..., Kernel]:
 @functools.cache
 def _build_digest() -> str:
     digest = hashlib.sha256(f"{numba.config.CPU_NAME} {target_features()}".encode())
-    for module in _COMPILED_MODULES:
-        digest.update(Path(__file__).with_stem(module).read_bytes())
+    for module in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(module.read_bytes())
     return digest.hexdigest()[:12]

@@ -13,49 +13,52 @@ import sys
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar, cast
 
 import torch
+from numba.core.ccallback import CFunc
 from torch import Tensor
 
 from maskgrad import _torch
 from maskgrad.kernels.backend import IMPORTING_PROCESS
 
-# The types of a job's fields, besides `int`. The kernel sees pointers; `None` is the null pointer.
+# The types of a job's fields, besides `int`. Python writes a tensor, or None for the null pointer,
+# where the kernel reads a pointer, and no one type describes both.
 Floats = Annotated[Any, "contiguous float32"]
 Indices = Annotated[Any, "contiguous int32"]
 Bytes = Annotated[Any, "contiguous uint8"]
 
-Fields = TypeVar("Fields", bound=tuple[Any, ...])
+Fields = TypeVar("Fields", bound=tuple[object, ...])
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class Kernel:
     """A compiled `void kernel(int64_t *header)`."""
 
-    def __init__(self, compiled: Any) -> None:
+    def __init__(self, compiled: CFunc) -> None:
         self.compiled = compiled  # Owns the machine code.
-        self.address = compiled.address
+        self.address = cast(int, compiled.address)
         self.call = _Kernel(self.address)
 
 
-class Plan(Generic[Fields]):
+class Job(Generic[Fields]):
     """A kernel with the part of its job that is the same for every call, encoded once."""
 
     def __init__(self, kernel: Kernel, fields: Fields, tasks: int) -> None:
         self.kernel, self.fields, self.tasks = kernel, fields, tasks
-        words = (field if isinstance(field, int) else _address(field) for field in fields)
-        self.header = array("q", [0, *words])  # The task counter comes first.
+        self.header = array("q", [0, *map(_word, fields)])  # The task counter comes first.
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _word(field: object) -> int:
+    if isinstance(field, Tensor):
+        return field.data_ptr()
+    return field if isinstance(field, int) else 0
 
 
-def launch(plan: Plan[Any], data: tuple[Tensor | None, ...]) -> None:
+def launch(plan: Job[Fields], data: tuple[Tensor | None, ...]) -> None:
     """Run all tasks of `plan` on `data`, a named tuple of tensors, and wait for them."""
     kernel, tasks = plan.kernel, plan.tasks
-    header = plan.header + array("q", map(_address, data))
+    header = plan.header + array("q", [0 if item is None else item.data_ptr() for item in data])
     address = header.buffer_info()[0]
     threads = torch.get_num_threads()
     if tasks == 1 or threads == 1:
@@ -82,9 +85,9 @@ def find_openmp() -> Callable[..., None] | None:
     return parallel
 
 
-def _launch_portably(kernel: Kernel, header: Any, job: Any, threads: int) -> None:
+def _launch_portably(kernel: Kernel, header: "array[int]", job: object, threads: int) -> None:
     # A helper holds on to the job, whose memory must outlast a wait that Ctrl-C cuts short.
-    def work(job: Any = job) -> None:
+    def work(job: object = job) -> None:
         kernel.call(header.buffer_info()[0])
 
     helpers: list[Future[None]] = []

@@ -5,16 +5,35 @@ Nothing here checks bounds, so every index must come from a validated pattern.
 """
 
 import itertools
-from typing import Any, get_type_hints
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias, TypeVar, get_type_hints
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from maskgrad.kernels.cpu.launcher import Bytes, Floats, Indices
 
-_FIELD_TYPES: dict[Any, Any] = {
+Builder: TypeAlias = ir.IRBuilder
+Values: TypeAlias = Sequence[ir.Value]
+# What Numba wants of an intrinsic: its signature, and a function that emits its instructions.
+Intrinsic: TypeAlias = tuple[Signature, Callable[..., object]]
+
+Element = TypeVar("Element")
+
+
+class Pointer(Protocol[Element]):
+    """A C pointer, as compiled code sees it."""
+
+    def __getitem__(self, index: int) -> Element: ...
+
+    def __setitem__(self, index: int, element: Element) -> None: ...
+
+
+_FIELD_TYPES: dict[object, types.Type] = {
     int: types.int64,
     Bytes: types.CPointer(types.uint8),
     Floats: types.CPointer(types.float32),
@@ -22,66 +41,68 @@ _FIELD_TYPES: dict[Any, Any] = {
 }
 
 
-def _record_type(record: type) -> Any:
+def _record_type(record: type) -> types.Type:
     hints = get_type_hints(record, include_extras=True).values()
     return types.BaseTuple.from_types([_FIELD_TYPES[hint] for hint in hints], record)
 
 
 @intrinsic
-def read_job(_: Any, header: Any, plan_class: Any, data_class: Any) -> Any:
+def read_job(
+    _: Context, header: types.Type, plan_class: types.Type, data_class: types.Type
+) -> Intrinsic:
     """The two named tuples that `launcher.launch` wrote after the task counter."""
     records = [_record_type(record.instance_class) for record in (plan_class, data_class)]
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         slots = itertools.count(1)
 
-        def read(field: Any) -> Any:
+        def read(field: types.Type) -> ir.Value:
             word = builder.load(cgutils.gep(builder, arguments[0], next(slots)))
             if isinstance(field, types.CPointer):
                 return builder.inttoptr(word, context.get_value_type(field))
             return word
 
         job = [context.make_tuple(builder, record, list(map(read, record))) for record in records]
-        return context.make_tuple(builder, signature.return_type, job)
+        return context.make_tuple(builder, types.Tuple(records), job)
 
     return types.Tuple(records)(header, plan_class, data_class), emit
 
 
 @intrinsic
-def claim_task(_: Any, header: Any) -> Any:
+def claim_task(_: Context, header: types.Type) -> Intrinsic:
     """The next task's number; each goes to exactly one thread."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         return builder.atomic_rmw("add", arguments[0], ir.IntType(64)(1), "monotonic")
 
     return types.int64(header), emit
 
 
 @intrinsic
-def advance(_: Any, pointer: Any, count: Any) -> Any:
+def advance(_: Context, pointer: types.Type, count: types.Type) -> Intrinsic:
     """`&pointer[count]`."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         return builder.gep(arguments[0], [arguments[1]])
 
     return pointer(pointer, types.int64), emit
 
 
 @intrinsic
-def is_given(_: Any, pointer: Any) -> Any:
+def is_given(_: Context, pointer: types.Type) -> Intrinsic:
     """Whether the job has this optional buffer."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         return cgutils.is_not_null(builder, arguments[0])
 
     return types.boolean(pointer), emit
 
 
 @intrinsic
-def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
+def prefetch(_: Context, pointer: types.Type, offset: types.Type) -> Intrinsic:
     """Start loading the cache line of `pointer[offset]`, which need not exist."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
         flag = ir.IntType(32)
         address = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])

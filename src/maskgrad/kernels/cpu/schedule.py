@@ -8,7 +8,7 @@ from torch import Tensor
 
 from maskgrad.kernels.compressed import CompressedRows
 from maskgrad.kernels.cpu.host import Host
-from maskgrad.kernels.cpu.walk import LINE_FLOATS, PRODUCT, SAMPLED, SCATTERED, Schedule
+from maskgrad.kernels.cpu.walk import LINE_FLOATS, PRODUCT, SAMPLED, SCATTERED, Tiling
 
 PACK_COST = 10  # Of transposing one vector, in vector loads.
 _MIN_SEGMENT = 16  # A row's entries in a block must repay reloading the row's sums.
@@ -24,7 +24,7 @@ class Split(NamedTuple):
 
 def make_schedule(
     matrix: CompressedRows, samples: int, mode: int, split: Split, host: Host
-) -> Schedule:
+) -> Tiling:
     tile_bytes, column_tiles = 4 * split.tile, 2 if mode & SCATTERED else 1
     blocks = min(
         divide_up(matrix.columns * column_tiles * tile_bytes, int(host.cache_bytes * _CACHE_SHARE)),
@@ -36,7 +36,7 @@ def make_schedule(
     longest = max(end - first for first, end in itertools.pairwise(range_starts.tolist()))
     chunk_rows = _CHUNK_BYTES // tile_bytes
     held_rows = _round_to_line(longest if blocks > 1 else min(longest, chunk_rows))
-    return Schedule(
+    return Tiling(
         samples=samples,
         rows=matrix.rows,
         columns=matrix.columns,

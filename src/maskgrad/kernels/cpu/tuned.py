@@ -11,7 +11,7 @@ from torch import Tensor
 from maskgrad.kernels.compressed import CompressedRows
 from maskgrad.kernels.cpu import bitmap, rules
 from maskgrad.kernels.cpu.host import host
-from maskgrad.kernels.cpu.launcher import Plan, launch
+from maskgrad.kernels.cpu.launcher import Job, launch
 from maskgrad.kernels.cpu.schedule import make_schedule
 from maskgrad.kernels.cpu.walk import (
     PRODUCT,
@@ -20,7 +20,7 @@ from maskgrad.kernels.cpu.walk import (
     TRANSPOSED,
     UNROLLED,
     Operands,
-    Schedule,
+    Tiling,
     walk_kernel,
 )
 
@@ -109,7 +109,7 @@ def _merge(stacked: Tensor | None, parts: int) -> Tensor | None:
     return functools.reduce(Tensor.add_, others, first + second)
 
 
-def _plan(make: Callable[..., Plan[Any]], matrix: CompressedRows, *arguments: int) -> Plan[Any]:
+def _plan(make: Callable[..., Job[Any]], matrix: CompressedRows, *arguments: int) -> Job[Any]:
     """`make(matrix, threads, *arguments)`, remembered with the pattern."""
     plans, threads = matrix.memo.setdefault("plans", {}), torch.get_num_threads()
     key = (make, threads, arguments)
@@ -120,19 +120,19 @@ def _plan(make: Callable[..., Plan[Any]], matrix: CompressedRows, *arguments: in
     return plan
 
 
-def _plan_walk(matrix: CompressedRows, threads: int, samples: int, mode: int) -> Plan[Schedule]:
+def _plan_walk(matrix: CompressedRows, threads: int, samples: int, mode: int) -> Job[Tiling]:
     split = rules.choose_split(matrix, samples, mode, threads, host())
     unrolled = UNROLLED if rules.should_unroll(split.tile, mode, host()) else 0
     kernel = walk_kernel(split.tile, min(split.tile, host().lanes), mode | unrolled)
     schedule = make_schedule(matrix, samples, mode, split, host())
-    return Plan(kernel, schedule, split.groups * split.ranges)
+    return Job(kernel, schedule, split.groups * split.ranges)
 
 
 def _plan_sweep(
     matrix: CompressedRows, threads: int, mode: int, first_row: int, rows: int
-) -> Plan[bitmap.Sweep]:
+) -> Job[bitmap.Sweep]:
     tasks = rules.count_sweep_tasks(rows, matrix.columns, threads)
-    return Plan(bitmap.sweep_kernel(mode), bitmap.make_sweep(matrix, first_row, rows, tasks), tasks)
+    return Job(bitmap.sweep_kernel(mode), bitmap.make_sweep(matrix, first_row, rows, tasks), tasks)
 
 
 def _scratch(floats: int) -> Tensor:

@@ -4,12 +4,17 @@ A `Vector` is LLVM's `<lanes x float>`. It may be wider than a register: LLVM th
 same source serves SSE, AVX2, AVX-512 and NEON. Every `lanes` argument is a compile-time constant.
 """
 
-from typing import Any
+from collections.abc import Iterable
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, register_model
+
+from maskgrad.kernels.cpu.pointers import Builder, Intrinsic, Values
 
 _FLOAT = ir.FloatType()
 _INT32 = ir.IntType(32)
@@ -17,6 +22,8 @@ _vector_intrinsic = intrinsic(prefer_literal=True)
 
 
 class Vector(types.Type):
+    """Numba's type for `lanes` floats that are kept in registers."""
+
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         super().__init__(name=f"Vector{lanes}")
@@ -24,45 +31,53 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: DataModelManager, vector: Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
 
 
-def _emit_load(builder: Any, pointer: Any, offset: Any, lanes: int, kind: Any = _FLOAT) -> Any:
+def _emit_load(
+    builder: Builder, pointer: ir.Value, offset: ir.Value, lanes: int, kind: ir.Type = _FLOAT
+) -> ir.Value:
     address = builder.gep(pointer, [offset])
     return builder.load(builder.bitcast(address, ir.VectorType(kind, lanes).as_pointer()), align=4)
 
 
-def _emit_store(builder: Any, pointer: Any, offset: Any, vector: Any) -> None:
+def _emit_store(builder: Builder, pointer: ir.Value, offset: ir.Value, vector: ir.Value) -> None:
     address = builder.gep(pointer, [offset])
     builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=4)
 
 
-def _emit_shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+def _emit_shuffle(
+    builder: Builder, first: ir.Value, second: ir.Value, lanes: Iterable[int]
+) -> ir.Value:
     lanes = list(lanes)
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
 
 
-def _emit_multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+def _emit_multiply_add(
+    builder: Builder, left: ir.Value, right: ir.Value, addend: ir.Value
+) -> ir.Value:
     signature = ir.FunctionType(left.type, [left.type] * 3)
     name = f"llvm.fmuladd.v{left.type.count}f32"
     function = cgutils.get_or_insert_function(builder.module, signature, name)
     return builder.call(function, [left, right, addend])
 
 
-def _emit_split(builder: Any, vector: Any, lanes: int) -> list[Any]:
+def _emit_split(builder: Builder, vector: ir.Value, lanes: int) -> list[ir.Value]:
     starts = range(0, vector.type.count, lanes)
     return [_emit_shuffle(builder, vector, vector, range(at, at + lanes)) for at in starts]
 
 
-def _emit_fold(builder: Any, vector: Any, lanes: int) -> Any:
+def _emit_fold(builder: Builder, vector: ir.Value, lanes: int) -> ir.Value:
     """Add the halves of `vector` to each other until `lanes` are left."""
     while vector.type.count > lanes:
         vector = builder.fadd(*_emit_split(builder, vector, vector.type.count // 2))
     return vector
 
 
-def _emit_interleave(builder: Any, first: Any, second: Any, run: int) -> tuple[Any, Any]:
+def _emit_interleave(
+    builder: Builder, first: ir.Value, second: ir.Value, run: int
+) -> tuple[ir.Value, ir.Value]:
     """Deal out runs of lanes: the even runs of both vectors in turn, and the odd runs likewise."""
     lanes = first.type.count
     even = [lane - run + lanes if lane & run else lane for lane in range(lanes)]
@@ -71,30 +86,30 @@ def _emit_interleave(builder: Any, first: Any, second: Any, run: int) -> tuple[A
 
 
 @_vector_intrinsic
-def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Any:
+def load(_: Context, pointer: types.Type, offset: types.Type, lanes: types.Type) -> Intrinsic:
     """`pointer[offset : offset + lanes]`."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         return _emit_load(builder, arguments[0], arguments[1], lanes.literal_value)
 
     return Vector(lanes.literal_value)(pointer, types.int64, lanes), emit
 
 
 @_vector_intrinsic
-def store(_: Any, pointer: Any, offset: Any, vector: Any) -> Any:
+def store(_: Context, pointer: types.Type, offset: types.Type, vector: types.Type) -> Intrinsic:
     """`pointer[offset : offset + lanes] = vector`."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
         _emit_store(builder, *arguments)
 
     return types.void(pointer, types.int64, vector), emit
 
 
 @_vector_intrinsic
-def broadcast(_: Any, scalar: Any, lanes: Any) -> Any:
+def broadcast(_: Context, scalar: types.Type, lanes: types.Type) -> Intrinsic:
     """`scalar` in every lane."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         single = builder.insert_element(ir.VectorType(_FLOAT, 1)(None), arguments[0], _INT32(0))
         return _emit_shuffle(builder, single, single, [0] * lanes.literal_value)
 
@@ -102,40 +117,40 @@ def broadcast(_: Any, scalar: Any, lanes: Any) -> Any:
 
 
 @_vector_intrinsic
-def add(_: Any, left: Any, right: Any) -> Any:
+def add(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
     """`left + right`."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         return builder.fadd(*arguments)
 
     return left(left, left), emit
 
 
 @_vector_intrinsic
-def multiply(_: Any, left: Any, right: Any) -> Any:
+def multiply(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
     """`left * right`."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         return builder.fmul(*arguments)
 
     return left(left, left), emit
 
 
 @_vector_intrinsic
-def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
+def multiply_add(_: Context, left: types.Type, right: types.Type, addend: types.Type) -> Intrinsic:
     """`left * right + addend`, fused where the processor can."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         return _emit_multiply_add(builder, *arguments)
 
     return left(left, left, left), emit
 
 
 @_vector_intrinsic
-def partial_dot(_: Any, left: Any, right: Any, lanes: Any) -> Any:
+def partial_dot(_: Context, left: types.Type, right: types.Type, lanes: types.Type) -> Intrinsic:
     """A vector of `lanes` whose sum is the dot product of two wider vectors."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         sides = [_emit_split(builder, side, lanes.literal_value) for side in arguments[:2]]
         first, *others = zip(*sides, strict=True)
         result = builder.fmul(*first)
@@ -147,20 +162,22 @@ def partial_dot(_: Any, left: Any, right: Any, lanes: Any) -> Any:
 
 
 @_vector_intrinsic
-def total(_: Any, vector: Any) -> Any:
+def total(_: Context, vector: types.Type) -> Intrinsic:
     """The sum of the lanes."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         return builder.extract_element(_emit_fold(builder, arguments[0], 1), _INT32(0))
 
     return types.float32(vector), emit
 
 
 @_vector_intrinsic
-def four_totals(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any:
+def four_totals(
+    _: Context, first: types.Type, second: types.Type, third: types.Type, fourth: types.Type
+) -> Intrinsic:
     """A vector of each argument's `total`, in half the shuffles that four calls take."""
 
-    def emit(context: Any, builder: Any, signature: Any, vectors: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, vectors: Values) -> ir.Value:
         pairs = (vectors[:2], vectors[2:])
         if first.lanes == 1:
             low, high = (_emit_shuffle(builder, one, other, [0, 1]) for one, other in pairs)
@@ -172,20 +189,20 @@ def four_totals(_: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any
 
 
 @_vector_intrinsic
-def lane(_: Any, vector: Any, index: Any) -> Any:
+def lane(_: Context, vector: types.Type, index: types.Type) -> Intrinsic:
     """`vector[index]`."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         return builder.extract_element(*arguments)
 
     return types.float32(vector, types.int64), emit
 
 
 @_vector_intrinsic
-def shuffle(_: Any, vector: Any, indices: Any) -> Any:
+def shuffle(_: Context, vector: types.Type, indices: types.Type) -> Intrinsic:
     """`vector[indices[:lanes] % lanes]`, which LLVM makes one instruction where there is one."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         source, pointer = arguments
         order = _emit_load(builder, pointer, _INT32(0), vector.lanes, _INT32)
         order = builder.and_(order, order.type([vector.lanes - 1] * vector.lanes))
@@ -199,10 +216,10 @@ def shuffle(_: Any, vector: Any, indices: Any) -> Any:
 
 
 @_vector_intrinsic
-def keep(_: Any, vector: Any, indices: Any) -> Any:
+def keep(_: Context, vector: types.Type, indices: types.Type) -> Intrinsic:
     """`vector`, with zeros in the lanes whose index is negative."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         order = _emit_load(builder, arguments[1], _INT32(0), vector.lanes, _INT32)
         is_absent = builder.icmp_signed("<", order, order.type(None))
         return builder.select(is_absent, arguments[0].type(None), arguments[0])
@@ -212,15 +229,15 @@ def keep(_: Any, vector: Any, indices: Any) -> Any:
 
 @_vector_intrinsic
 def transpose_square(
-    _: Any,
-    source: Any,
-    source_stride: Any,
-    source_rows: Any,
-    target: Any,
-    target_stride: Any,
-    target_rows: Any,
-    lanes: Any,
-) -> Any:
+    _: Context,
+    source: types.Type,
+    source_stride: types.Type,
+    source_rows: types.Type,
+    target: types.Type,
+    target_stride: types.Type,
+    target_rows: types.Type,
+    lanes: types.Type,
+) -> Intrinsic:
     """Transpose `lanes` by `lanes` floats in registers.
 
     Only the first `source_rows` are read, and the rest count as zeros; only the first `target_rows`
@@ -228,8 +245,8 @@ def transpose_square(
     """
     size = lanes.literal_value
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def locate(row: int, stride: Any, count: Any) -> tuple[Any, Any]:
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
+        def locate(row: int, stride: ir.Value, count: ir.Value) -> tuple[ir.Value, ir.Value]:
             # A missing row is redirected to row 0, which needs neither branches nor masked moves.
             exists = builder.icmp_signed("<", count.type(row), count)
             return exists, builder.select(

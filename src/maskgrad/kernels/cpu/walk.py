@@ -33,7 +33,7 @@ PRODUCT, SAMPLED, TRANSPOSED, SCATTERED, UNROLLED = 1, 2, 4, 8, 16
 LINE_FLOATS = 16
 
 
-class Schedule(NamedTuple):
+class Tiling(NamedTuple):
     """How a walk is cut up. A task is one group of sample tiles and one range of rows."""
 
     samples: int
@@ -70,7 +70,7 @@ def walk_kernel(tile: int, lanes: int, mode: int) -> Any:
     """The kernel for tiles of `tile` samples, in registers of `lanes` floats."""
 
     def walk(header: Any) -> None:
-        plan, data = read_job(header, Schedule, Operands)
+        plan, data = read_job(header, Tiling, Operands)
         task = claim_task(header)
         while task < plan.groups * plan.ranges:
             group, tiles = task // plan.ranges, (plan.samples + tile - 1) // tile
@@ -95,7 +95,7 @@ class _Buffers(NamedTuple):
 
 @inlined
 def _walk_tile(
-    plan: Schedule,
+    plan: Tiling,
     data: Operands,
     task: int,
     sample: int,
@@ -146,7 +146,7 @@ def _walk_tile(
 
 @helper
 def _walk_rows(
-    plan: Schedule,
+    plan: Tiling,
     data: Operands,
     buffers: _Buffers,
     first_row: int,
@@ -203,7 +203,7 @@ def _walk_rows(
 
 @inlined
 def _visit(
-    plan: Schedule,
+    plan: Tiling,
     data: Operands,
     buffers: _Buffers,
     entry: int,
@@ -235,7 +235,7 @@ def _visit(
 
 
 @inlined
-def _add_sample(plan: Schedule, buffers: _Buffers, entry: int, dot: float, mode: int) -> None:
+def _add_sample(plan: Tiling, buffers: _Buffers, entry: int, dot: float, mode: int) -> None:
     if mode & SAMPLED:
         place = plan.order[entry] if mode & TRANSPOSED else entry
         is_first = mode & SCATTERED != 0 or buffers.is_first
@@ -243,7 +243,7 @@ def _add_sample(plan: Schedule, buffers: _Buffers, entry: int, dot: float, mode:
 
 
 @inlined
-def _prefetch_entry(plan: Schedule, stream: Any, entry: int, mode: int) -> None:
+def _prefetch_entry(plan: Tiling, stream: Any, entry: int, mode: int) -> None:
     prefetch(plan.entry_columns, entry)
     if mode & TRANSPOSED:
         prefetch(plan.order, entry)

@@ -1,29 +1,34 @@
 """Which inputs feed which outputs."""
 
 import os
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from maskgrad.connections import sources
 from maskgrad.connections.alignment import Alignment, on_layer
 from maskgrad.connections.edges import (
-    Choice,
     Column,
+    ColumnChoice,
     EdgeList,
     Name,
     check_choice,
     key_of,
     names_of,
 )
-from maskgrad.connections.files import Options, read_edges
+from maskgrad.connections.files import ReadOptions, read_edges
 from maskgrad.connections.placement import flat_positions
+from maskgrad.connections.sources import edges_of_dataframe, edges_of_graph, edges_of_sequences
 from maskgrad.core.indexing import Shape
 from maskgrad.core.selection import AxisNames, PositionSelection
 from maskgrad.errors import MaskError, warn
+
+if TYPE_CHECKING:
+    import networkx as nx
+    import pandas as pd
 
 Duplicates = Literal["error", "sum", "first"]
 
@@ -49,12 +54,12 @@ class Connections(PositionSelection):
     def __init__(
         self,
         *,
-        inputs: Iterable[Any],
-        outputs: Iterable[Any],
-        values: Any = None,
+        inputs: Iterable[Hashable],
+        outputs: Iterable[Hashable],
+        values: ArrayLike | None = None,
         duplicates: Duplicates = "error",
     ) -> None:
-        self._edges = sources.from_sequences(inputs, outputs, values).without_duplicates(duplicates)
+        self._edges = edges_of_sequences(inputs, outputs, values).without_duplicates(duplicates)
 
     @classmethod
     def _of(cls, edges: EdgeList) -> "Connections":
@@ -107,8 +112,8 @@ class Connections(PositionSelection):
             max_bytes: Refuse a file that unpacks to more bytes.
             max_line_length: Refuse a file with more characters in one line.
         """
-        options = Options(
-            Choice(inputs, outputs, values),
+        options = ReadOptions(
+            ColumnChoice(inputs, outputs, values),
             header=header,
             duplicates=duplicates,
             format=format,
@@ -127,20 +132,20 @@ class Connections(PositionSelection):
     @classmethod
     def from_dataframe(
         cls,
-        frame: Any,
+        frame: "pd.DataFrame",
         inputs: Column | None = None,
         outputs: Column | None = None,
         values: Column | Literal[False] | None = None,
         duplicates: Duplicates = "error",
     ) -> "Connections":
         """One edge for each row of a pandas DataFrame. Columns are chosen as in `read`."""
-        edges = sources.from_dataframe(frame, Choice(inputs, outputs, values))
+        edges = edges_of_dataframe(frame, ColumnChoice(inputs, outputs, values))
         return cls._of(edges.without_duplicates(duplicates))
 
     @classmethod
     def from_networkx(
         cls,
-        graph: Any,
+        graph: "nx.Graph",
         values: str | Literal[False] | None = None,
         duplicates: Duplicates = "error",
     ) -> "Connections":
@@ -149,7 +154,7 @@ class Connections(PositionSelection):
         An undirected edge runs both ways. `values` names an attribute of the edges: by default
         `"weight"`, if they have it.
         """
-        return cls._of(sources.from_networkx(graph, values).without_duplicates(duplicates))
+        return cls._of(edges_of_graph(graph, values).without_duplicates(duplicates))
 
     def __len__(self) -> int:
         return len(self._edges)
@@ -193,8 +198,8 @@ class Connections(PositionSelection):
 
     def align(
         self,
-        inputs: Iterable[Any] | None = None,
-        outputs: Iterable[Any] | None = None,
+        inputs: Iterable[Hashable] | None = None,
+        outputs: Iterable[Hashable] | None = None,
         missing: Literal["error", "drop"] = "error",
     ) -> "Connections":
         """The same edges over axes that have exactly these names, in this order.
@@ -232,8 +237,10 @@ class Connections(PositionSelection):
         return self._of(alignment.edges)
 
     def positions(self, shape: Shape, name: str) -> Tensor:
+        """Where the edges lie in a flattened weight of `shape`, in their own order."""
         return torch.from_numpy(flat_positions(self._edges, shape, name))
 
     def aligned_to(self, axis_names: AxisNames, name: str) -> "Connections":
+        """The same edges over the axes of a layer that has these names."""
         outputs, inputs = (None if names is None else tuple(names) for names in axis_names)
         return self._of(on_layer(self._edges, inputs, outputs, name))

@@ -1,13 +1,13 @@
 """Edge lists from what is already in memory. Neither pandas nor NetworkX is imported."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from maskgrad.connections.edges import (
     Axis,
-    Choice,
+    ColumnChoice,
     EdgeList,
     as_array,
     axis_of,
@@ -17,18 +17,23 @@ from maskgrad.connections.edges import (
 )
 from maskgrad.errors import MaskError
 
+if TYPE_CHECKING:
+    import networkx as nx
+    import pandas as pd
 
-def from_sequences(inputs: Any, outputs: Any, values: Any) -> EdgeList:
+
+def edges_of_sequences(inputs: object, outputs: object, values: object) -> EdgeList:
+    """One edge for each position of `inputs` and `outputs`."""
     edges = EdgeList(axis_of(inputs, "inputs"), axis_of(outputs, "outputs"))
     if len(edges.outputs.ids) != len(edges):
         raise MaskError(
             f"inputs has {len(edges):,} entries and outputs has {len(edges.outputs.ids):,}; "
             "expected one of each per edge. Repeat a node for each of its edges."
         )
-    return edges if values is None else with_values(edges, values)
+    return edges if values is None else _with_values(edges, values)
 
 
-def with_values(edges: EdgeList, values: Any) -> EdgeList:
+def _with_values(edges: EdgeList, values: object) -> EdgeList:
     """`values` is one number per edge, or one for all."""
     try:
         given = as_array(values) if isinstance(values, torch.Tensor) else np.asarray(values)
@@ -51,7 +56,8 @@ def with_values(edges: EdgeList, values: Any) -> EdgeList:
     return EdgeList(edges.inputs, edges.outputs, array)
 
 
-def from_dataframe(frame: Any, choice: Choice) -> EdgeList:
+def edges_of_dataframe(frame: "pd.DataFrame", choice: ColumnChoice) -> EdgeList:
+    """One edge for each row."""
     if not hasattr(frame, "columns") or not hasattr(frame, "iloc"):
         raise MaskError(
             f"frame is a {type(frame).__name__}; expected a pandas DataFrame. Pass other columns "
@@ -59,10 +65,11 @@ def from_dataframe(frame: Any, choice: Choice) -> EdgeList:
         )
     choice.check()
     columns = choose_columns([str(label) for label in frame.columns], choice)
-    return from_sequences(*(None if i is None else frame.iloc[:, i] for i in columns))
+    return edges_of_sequences(*(None if i is None else frame.iloc[:, i] for i in columns))
 
 
-def from_networkx(graph: Any, attribute: str | bool | None) -> EdgeList:
+def edges_of_graph(graph: "nx.Graph", attribute: str | bool | None) -> EdgeList:
+    """The graph's edges, both ways if undirected, with `attribute` as their values."""
     if not hasattr(graph, "is_directed"):
         raise MaskError(f"graph is a {type(graph).__name__}; expected a NetworkX graph.")
     names = names_of(list(graph), "list(graph)")
@@ -84,4 +91,4 @@ def from_networkx(graph: Any, attribute: str | bool | None) -> EdgeList:
             f"it: {len(lacking):,} of {len(listed):,}). Set it on every edge, name another with "
             "values=, or pass values=False."
         )
-    return with_values(edges, [edge[2][key] for edge in listed])
+    return _with_values(edges, [edge[2][key] for edge in listed])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maskgrad.core.transfer import trainable
-from maskgrad.diagnostics.graph import leaf_of, leaves, node_of, upstream
+from maskgrad.diagnostics.auditing import leaf_of, leaves, node_of, upstream
 from maskgrad.errors import MaskError
 
 

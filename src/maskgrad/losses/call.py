@@ -8,20 +8,22 @@ from torch import Tensor
 
 from maskgrad.errors import MaskError
 
+Criterion = Callable[..., Tensor]
+
 
 @dataclass
-class Request:
+class LossCall:
     """A criterion and its operands, as the user gave them."""
 
     name: str
-    function: Callable[..., Any]
+    function: Criterion
     options: Mapping[str, Any]
     pred: Tensor
-    targets: Sequence[Any]
+    targets: Sequence[object]
     class_dim: int | None
     reduction: str
 
-    def unreduced(self, *operands: Any) -> Tensor:
+    def unreduced(self, *operands: Tensor) -> Tensor:
         """Call one of torch's losses."""
         return self.function(*operands, **{**self.options, "reduction": "none"})
 
@@ -36,14 +38,16 @@ class Request:
             )
         return axis % rank
 
-    def expect_targets(self, count: int) -> None:
-        """Refuse anything but `count` tensors after the prediction."""
-        if len(self.targets) != count or not all(isinstance(t, Tensor) for t in self.targets):
+    def expect_targets(self, count: int) -> list[Tensor]:
+        """The targets, which must be `count` tensors."""
+        tensors = [target for target in self.targets if isinstance(target, Tensor)]
+        if not len(tensors) == len(self.targets) == count:
             raise MaskError(
                 f"{self.name} takes {count} tensor(s) after the prediction, but got "
                 f"{[type(target).__name__ for target in self.targets]}. Give its other options "
                 "through its module or functools.partial."
             )
+        return tensors
 
     def mismatch(self, target: Tensor, expected: str) -> MaskError:
         """The error for a target that does not line up with the prediction."""
@@ -54,7 +58,7 @@ class Request:
 
 
 @dataclass
-class Call:
+class AlignedLoss:
     """A criterion with operands whose leading axes are the axes of its losses.
 
     Attributes:

@@ -3,19 +3,19 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskgrad.errors import MaskError
 from maskgrad.losses import layouts
-from maskgrad.losses.call import Call, Request
+from maskgrad.losses.call import AlignedLoss, Criterion, LossCall
 from maskgrad.losses.custom import user_function
 from maskgrad.losses.masks import check_shapes
 
 # Function, layout, module, and the module's attributes that are the function's options.
-_LOSSES: list[tuple[Callable[..., Any], Callable[[Request], Call], type[nn.Module], str]] = [
+_LOSSES: list[tuple[Criterion, Callable[[LossCall], AlignedLoss], type[nn.Module], str]] = [
     (F.l1_loss, layouts.self_weighted, nn.L1Loss, ""),
     (F.mse_loss, layouts.self_weighted, nn.MSELoss, ""),
     (F.smooth_l1_loss, layouts.elementwise, nn.SmoothL1Loss, "beta"),
@@ -73,12 +73,12 @@ _MODULES = {module.forward: (function, names.split()) for function, _, module, n
 
 
 def read_request(
-    criterion: Callable[..., Any],
+    criterion: Criterion,
     pred: Tensor,
-    targets: Sequence[Any],
+    targets: Sequence[object],
     class_dim: int | None,
     reduction: str | None,
-) -> Request:
+) -> LossCall:
     """Split a criterion into a function and its options, and settle the reduction."""
     if isinstance(criterion, type) or not callable(criterion):
         raise MaskError(
@@ -99,7 +99,7 @@ def read_request(
         function, names = _MODULES[type(criterion).forward]
         options = {option: getattr(criterion, option) for option in (*names, "reduction")}
         if _layout(function) is layouts.fused_classification:
-            fused: Any = criterion
+            fused = cast("nn.LinearCrossEntropyLoss", criterion)
             linear, classes = fused.linear, (fused.num_classes, *fused.out_features)
             targets = (linear.weight.reshape(*classes, -1), *targets)
             options["linear_bias"] = None if linear.bias is None else linear.bias.reshape(classes)
@@ -109,10 +109,10 @@ def read_request(
         )
     if reduction is None:
         reduction = "sum" if options.get("reduction") == "sum" else "mean"
-    return Request(name, function, options, pred, targets, class_dim, reduction)
+    return LossCall(name, function, options, pred, targets, class_dim, reduction)
 
 
-def prepare(request: Request, masks: Mapping[str, Tensor]) -> Call:
+def prepare(request: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
     """Line the operands up with the losses, and so with `{argument: mask}`."""
     layout = _layout(request.function)
     if layout is None:
@@ -125,12 +125,12 @@ def prepare(request: Request, masks: Mapping[str, Tensor]) -> Call:
     return call
 
 
-def _layout(function: Callable[..., Any]) -> Callable[[Request], Call] | None:
+def _layout(function: Criterion) -> Callable[[LossCall], AlignedLoss] | None:
     # A user's callable object need not be hashable.
     return _LAYOUTS.get(function) if isinstance(function, type(F.mse_loss)) else None
 
 
-def _name(criterion: Callable[..., Any]) -> str:
+def _name(criterion: Criterion) -> str:
     if isinstance(criterion, functools.partial):
         return _name(criterion.func)
     return getattr(criterion, "__name__", type(criterion).__name__)

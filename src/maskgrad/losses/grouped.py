@@ -1,13 +1,15 @@
 """`group_loss`: a loss per class, task or domain from one evaluation of the criterion."""
 
 import numbers
-from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from maskgrad.errors import MaskError
+from maskgrad.losses.call import Criterion
 from maskgrad.losses.criteria import prepare, read_request
 from maskgrad.losses.masks import align, read_tensor, require
 from maskgrad.losses.terms import divide, evaluate, kept, read_masks
@@ -15,36 +17,36 @@ from maskgrad.losses.terms import divide, evaluate, kept, read_masks
 
 @overload
 def group_loss(
-    criterion: Callable[..., Any],
+    criterion: Criterion,
     pred: Tensor,
-    *targets: Any,
-    groups: Any,
+    *targets: object,
+    groups: ArrayLike,
     num_groups: int,
-    keep: Any = None,
-    weight: Any = None,
+    keep: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
     class_dim: int | None = None,
     return_counts: Literal[False] = False,
 ) -> Tensor: ...
 @overload
 def group_loss(
-    criterion: Callable[..., Any],
+    criterion: Criterion,
     pred: Tensor,
-    *targets: Any,
-    groups: Any,
+    *targets: object,
+    groups: ArrayLike,
     num_groups: int,
-    keep: Any = None,
-    weight: Any = None,
+    keep: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
     class_dim: int | None = None,
     return_counts: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
 def group_loss(
-    criterion: Callable[..., Any],
+    criterion: Criterion,
     pred: Tensor,
-    *targets: Any,
-    groups: Any,
+    *targets: object,
+    groups: ArrayLike,
     num_groups: int,
-    keep: Any = None,
-    weight: Any = None,
+    keep: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
     class_dim: int | None = None,
     return_counts: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -84,7 +86,7 @@ def group_loss(
     relays = []
     for place, tensor in enumerate(call.inputs):
         if tensor.requires_grad and torch.is_grad_enabled():
-            call.inputs[place], relay = _Isolate.apply(tensor, groups, num_groups)
+            call.inputs[place], relay = _IsolateGroups.apply(tensor, groups, num_groups)
             relays.append(relay)
     terms = evaluate(call, keep, masks.get("weight"))
 
@@ -101,11 +103,11 @@ def group_loss(
         losses = divide(losses, counts if terms.shares is None else sum_groups(terms.shares, wide))
     losses = losses.to(terms.losses.dtype)
     if relays:
-        losses = _ReportIdle.apply(losses, torch.stack(relays).sum(0))
+        losses = _ReportUnused.apply(losses, torch.stack(relays).sum(0))
     return (losses, counts) if return_counts else losses
 
 
-def _read_groups(value: Any, num_groups: int) -> Tensor:
+def _read_groups(value: object, num_groups: int) -> Tensor:
     if not isinstance(num_groups, numbers.Integral) or num_groups < 1:
         raise MaskError(f"num_groups={num_groups!r}; expected a Python int of at least 1.")
     groups = read_tensor("groups", value)
@@ -114,11 +116,11 @@ def _read_groups(value: Any, num_groups: int) -> Tensor:
     return groups.long()
 
 
-class _Isolate(torch.autograd.Function):
+class _IsolateGroups(torch.autograd.Function):
     """Passes an operand on, and stops the `0 * NaN` of groups that are not back-propagated.
 
     Which groups those are is known only in the backward pass, and only at the other end of the
-    criterion. `_ReportIdle` sends it here as the gradient of a second, empty-handed output.
+    criterion. `_ReportUnused` sends it here as the gradient of a second, empty-handed output.
     """
 
     generate_vmap_rule = True
@@ -128,18 +130,18 @@ class _Isolate(torch.autograd.Function):
         return operand.view_as(operand), groups.new_zeros(num_groups, dtype=torch.float32)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: FunctionCtx, inputs: tuple[Tensor, Tensor, int], output: object) -> None:
         ctx.save_for_backward(inputs[1])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, idle: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor, unused: Tensor) -> tuple[Tensor, None, None]:
         (groups,) = ctx.saved_tensors
-        active = align((idle == 0)[groups.flatten()].view(groups.shape), gradient)
+        active = align((unused == 0)[groups.flatten()].view(groups.shape), gradient)
         return torch.where(active, gradient, gradient.nan_to_num(0, 0, 0)), None, None
 
 
-class _ReportIdle(torch.autograd.Function):
-    """Passes the groups' losses on, and tells `_Isolate` which of them get no gradient."""
+class _ReportUnused(torch.autograd.Function):
+    """Passes the groups' losses on, and tells `_IsolateGroups` which of them get no gradient."""
 
     generate_vmap_rule = True
 
@@ -148,9 +150,9 @@ class _ReportIdle(torch.autograd.Function):
         return losses.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: FunctionCtx, inputs: object, output: object) -> None:
         pass
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, Tensor]:
         return gradient, (gradient == 0).float()

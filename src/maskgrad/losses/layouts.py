@@ -9,17 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskgrad.errors import MaskError
-from maskgrad.losses.call import Call, Request
+from maskgrad.losses.call import AlignedLoss, LossCall
 from maskgrad.losses.masks import fits, is_free_to_read, require
 
 _DEFAULT_IGNORE_INDEX = -100
 
 
-def elementwise(request: Request, targets: int = 1) -> Call:
+def elementwise(request: LossCall, targets: int = 1) -> AlignedLoss:
     """One loss per element."""
-    request.expect_targets(targets)
-    inputs = _broadcast(request, request.targets)
-    call = Call(inputs, request.unreduced, inputs[0].shape)
+    inputs = _broadcast(request, request.expect_targets(targets))
+    call = AlignedLoss(inputs, request.unreduced, inputs[0].shape)
     if request.options.get("reduction") == "batchmean":
         batch_only = request.class_dim is None
         call.pooled = tuple(range(1, request.pred.ndim)) if batch_only else (request.class_axis(),)
@@ -31,7 +30,7 @@ def elementwise(request: Request, targets: int = 1) -> Call:
     return call
 
 
-def self_weighted(request: Request) -> Call:
+def self_weighted(request: LossCall) -> AlignedLoss:
     """`l1_loss` and `mse_loss`, whose mean divides by the sum of their own `weight`."""
     call = elementwise(request)
     weight = request.options.get("weight")
@@ -40,12 +39,12 @@ def self_weighted(request: Request) -> Call:
     return call
 
 
-def ranking(request: Request) -> Call:
+def ranking(request: LossCall) -> AlignedLoss:
     """One loss per element of two scores and a sign."""
     return elementwise(request, targets=2)
 
 
-def gaussian(request: Request) -> Call:
+def gaussian(request: LossCall) -> AlignedLoss:
     """One loss per element, with a variance that may be a number or lack the last axis."""
     pred, options, targets = request.pred, dict(request.options), list(request.targets)
     if "var" in options:
@@ -72,11 +71,11 @@ def gaussian(request: Request) -> Call:
     return call
 
 
-def classification(request: Request) -> Call:
+def classification(request: LossCall) -> AlignedLoss:
     """`cross_entropy` and `nll_loss`: a label, or a row of probabilities, per row of scores."""
-    request.expect_targets(1)
+    (target,) = request.expect_targets(1)
     axis = request.class_axis(default=min(1, request.pred.ndim - 1))
-    scores, target = request.pred.movedim(axis, -1), request.targets[0]
+    scores = request.pred.movedim(axis, -1)
     shape = scores.shape[:-1]
     soft = target.is_floating_point() and target.shape == request.pred.shape
 
@@ -87,15 +86,14 @@ def classification(request: Request) -> Call:
         return request.unreduced(scores, target.movedim(-1, 1) if soft else target)
 
     if soft:
-        return Call([scores, target.movedim(axis, -1)], losses, shape, tolerant=True)
-    call = Call([scores, _labels(request, target, shape)], losses, shape, tolerant=True)
+        return AlignedLoss([scores, target.movedim(axis, -1)], losses, shape, tolerant=True)
+    call = AlignedLoss([scores, _labels(request, target, shape)], losses, shape, tolerant=True)
     return _with_label_options(call, request)
 
 
-def fused_classification(request: Request) -> Call:
+def fused_classification(request: LossCall) -> AlignedLoss:
     """`linear_cross_entropy`, whose second operand is a weight that all rows share."""
-    request.expect_targets(2)
-    weight, target = request.targets
+    weight, target = request.expect_targets(2)
     features = request.pred.movedim(request.class_axis(), -1)
     batch, extra = features.shape[:-1], weight.shape[1:-1]
     shape = (*batch, *extra)
@@ -110,42 +108,41 @@ def fused_classification(request: Request) -> Call:
 
     features = features.reshape(*batch, *[1] * len(extra), features.shape[-1])
     if soft:
-        return Call([features, target.movedim(len(batch), -1)], losses, shape)
-    call = Call([features, _labels(request, target, shape)], losses, shape)
+        return AlignedLoss([features, target.movedim(len(batch), -1)], losses, shape)
+    call = AlignedLoss([features, _labels(request, target, shape)], losses, shape)
     return _with_label_options(call, request)
 
 
-def multi_margin(request: Request) -> Call:
+def multi_margin(request: LossCall) -> AlignedLoss:
     """A label per row of scores."""
     return _per_row(request, vectors=0, scalars=1)
 
 
-def multilabel_margin(request: Request) -> Call:
+def multilabel_margin(request: LossCall) -> AlignedLoss:
     """A row of labels per row of scores."""
     return _per_row(request, vectors=1, scalars=0)
 
 
-def multilabel_soft_margin(request: Request) -> Call:
+def multilabel_soft_margin(request: LossCall) -> AlignedLoss:
     """Likewise, but not flattened, since its own `weight` may have the scores' shape."""
     return replace(multilabel_margin(request), losses=request.unreduced)
 
 
-def cosine(request: Request) -> Call:
+def cosine(request: LossCall) -> AlignedLoss:
     """Two vectors and a sign per loss."""
     return _per_row(request, vectors=1, scalars=1)
 
 
-def triplet(request: Request) -> Call:
+def triplet(request: LossCall) -> AlignedLoss:
     """Three vectors per loss."""
     return _per_row(request, vectors=2, scalars=0)
 
 
-def sequences(request: Request) -> Call:
+def sequences(request: LossCall) -> AlignedLoss:
     """`ctc_loss`: one loss per sequence, with time on the first axis."""
     lengths = [torch.as_tensor(length) for length in request.targets[1:]]
     request = replace(request, targets=[*request.targets[:1], *lengths])
-    request.expect_targets(3)
-    labels = request.targets[0]
+    labels, *_ = request.expect_targets(3)
     if request.pred.ndim != 3 or labels.ndim != 2 or request.class_axis() != 2:
         raise request.mismatch(
             labels,
@@ -161,15 +158,15 @@ def sequences(request: Request) -> Call:
         totals = request.unreduced(scores.transpose(0, 1), labels, steps, length)
         return totals / length.clamp(min=1).to(totals) if request.reduction == "mean" else totals
 
-    return Call([request.pred.transpose(0, 1), labels, *lengths], losses, shape)
+    return AlignedLoss([request.pred.transpose(0, 1), labels, *lengths], losses, shape)
 
 
-def _per_row(request: Request, vectors: int, scalars: int) -> Call:
-    request.expect_targets(vectors + scalars)
+def _per_row(request: LossCall, vectors: int, scalars: int) -> AlignedLoss:
+    targets = request.expect_targets(vectors + scalars)
     axis = request.class_axis()
-    inputs = [t.movedim(axis, -1) for t in _broadcast(request, request.targets[:vectors])]
+    inputs = [t.movedim(axis, -1) for t in _broadcast(request, targets[:vectors])]
     shape = inputs[0].shape[:-1]
-    for scalar in request.targets[vectors:]:
+    for scalar in targets[vectors:]:
         if scalar.ndim and not fits(scalar.shape, shape):
             raise request.mismatch(scalar, f"one value per row, in shape {tuple(shape)}")
         inputs.append(scalar.expand(shape))
@@ -177,10 +174,10 @@ def _per_row(request: Request, vectors: int, scalars: int) -> Call:
     def losses(*inputs: Tensor) -> Tensor:
         return request.unreduced(*[_rows(tensor, shape) for tensor in inputs]).reshape(shape)
 
-    return Call(inputs, losses, shape)
+    return AlignedLoss(inputs, losses, shape)
 
 
-def _broadcast(request: Request, targets: Sequence[Tensor]) -> list[Tensor]:
+def _broadcast(request: LossCall, targets: Sequence[Tensor]) -> list[Tensor]:
     """Expand the operands to one shape, refusing the likes of `(N, 1)` against `(N,)`."""
     shape = list(request.pred.shape)
     for target in targets:
@@ -196,7 +193,7 @@ def _rows(tensor: Tensor, leading: Sequence[int]) -> Tensor:
     return tensor.reshape(math.prod(leading), *tensor.shape[len(leading) :])
 
 
-def _labels(request: Request, target: Tensor, shape: Sequence[int]) -> Tensor:
+def _labels(request: LossCall, target: Tensor, shape: Sequence[int]) -> Tensor:
     if target.is_floating_point() or tuple(target.shape) != tuple(shape):
         raise request.mismatch(
             target,
@@ -206,7 +203,7 @@ def _labels(request: Request, target: Tensor, shape: Sequence[int]) -> Tensor:
     return target.long()
 
 
-def _with_label_options(call: Call, request: Request) -> Call:
+def _with_label_options(call: AlignedLoss, request: LossCall) -> AlignedLoss:
     ignored, class_weights = request.options.get("ignore_index"), request.options.get("weight")
     call.valid = call.inputs[1] != (_DEFAULT_IGNORE_INDEX if ignored is None else ignored)
     if class_weights is not None:

@@ -1,7 +1,6 @@
 """Reads and lines up `keep`, `weight` and `groups`, never waiting for an accelerator."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ def require(condition: Tensor, message: str) -> None:
         raise MaskError(message)
 
 
-def read_tensor(argument: str, value: Any) -> Tensor:
+def read_tensor(argument: str, value: object) -> Tensor:
     """Read a tensor, an array, a pandas column or a nested list of real numbers."""
     if not isinstance(value, Tensor) and hasattr(value, "__array__"):
         # A copy, since torch takes neither read-only arrays nor negative strides.
@@ -44,7 +43,7 @@ def read_tensor(argument: str, value: Any) -> Tensor:
     return tensor
 
 
-def read_mask(argument: str, value: Any) -> Tensor:
+def read_mask(argument: str, value: object) -> Tensor:
     """Read booleans, or numbers that are all 0 or 1 as in an attention mask."""
     mask = read_tensor(argument, value)
     if mask.dtype == torch.bool:

@@ -1,25 +1,25 @@
 """`masked_loss`: one mean or sum over the kept losses, of a batch, several batches or ranks."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from maskgrad.errors import MaskError
+from maskgrad.losses.call import Criterion
 from maskgrad.losses.criteria import prepare, read_request
 from maskgrad.losses.masks import read_tensor, require
-from maskgrad.losses.terms import Terms, divide, evaluate, kept, read_masks
+from maskgrad.losses.terms import UnreducedLosses, divide, evaluate, kept, read_masks
 
 
 def masked_loss(
-    criterion: Callable[..., Any],
+    criterion: Criterion,
     pred: Tensor,
-    *targets: Any,
-    keep: Any,
-    weight: Any = None,
+    *targets: object,
+    keep: ArrayLike | None,
+    weight: ArrayLike | None = None,
     class_dim: int | None = None,
     reduction: str | None = None,
     total: float | Tensor | None = None,
@@ -88,7 +88,7 @@ def masked_loss(
     return _mean_over_ranks(summed, divisor, process_group)
 
 
-def _divisor(terms: Terms) -> Tensor:
+def _divisor(terms: UnreducedLosses) -> Tensor:
     shares = terms.keep if terms.shares is None else terms.shares
     sizes = zip(shares.shape, terms.losses.shape, strict=True)
     repeats = math.prod([whole for size, whole in sizes if size == 1])

@@ -6,26 +6,25 @@ behind it. So dropped operands are swapped for harmless ones before the criterio
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from maskgrad import _torch
 from maskgrad.core import bits
-from maskgrad.losses.call import Call
+from maskgrad.losses.call import AlignedLoss
 from maskgrad.losses.masks import align, read_mask, read_tensor
 
 # Inside the domain of every torch loss: a probability for predictions; a probability, sign, count
 # or variance for targets. Integers, which are labels and lengths, become 0.
 _SAFE_PREDICTION = 0.5
 _SAFE_TARGET = 1
-# A sieve as wide as the gradient spares `&` a widened copy of the gradient's size.
+# A bit mask as wide as the gradient spares `&` a widened copy of the gradient's size.
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
-class Terms:
+class UnreducedLosses:
     """The parts of a masked mean. `keep` and `shares` may have axes of size 1.
 
     Attributes:
@@ -40,7 +39,7 @@ class Terms:
     dtype: torch.dtype
 
 
-def read_masks(keep: Any, weight: Any, device: torch.device) -> dict[str, Tensor]:
+def read_masks(keep: object, weight: object, device: torch.device) -> dict[str, Tensor]:
     """Those of `keep` and `weight` that were given, as tensors by argument name."""
     masks = {}
     if keep is not None:
@@ -50,7 +49,7 @@ def read_masks(keep: Any, weight: Any, device: torch.device) -> dict[str, Tensor
     return masks
 
 
-def kept(call: Call, masks: Mapping[str, Tensor]) -> Tensor | None:
+def kept(call: AlignedLoss, masks: Mapping[str, Tensor]) -> Tensor | None:
     """What neither the user nor the criterion drops, or None for everything."""
     keep = masks.get("keep")
     if call.valid is None:
@@ -58,7 +57,7 @@ def kept(call: Call, masks: Mapping[str, Tensor]) -> Tensor | None:
     return call.valid if keep is None else keep & call.valid
 
 
-def evaluate(call: Call, keep: Tensor | None, weight: Tensor | None) -> Terms:
+def evaluate(call: AlignedLoss, keep: Tensor | None, weight: Tensor | None) -> UnreducedLosses:
     """Call the criterion, once."""
     inputs = call.inputs if keep is None else _stand_ins(call, keep)
     raw = call.losses(*inputs)
@@ -76,7 +75,7 @@ def evaluate(call: Call, keep: Tensor | None, weight: Tensor | None) -> Terms:
         weight = torch.where(keep, weight.to(dtype), 0)
         losses = losses * weight
         shares = weight if shares is None else shares * weight
-    return Terms(losses, keep, shares, raw.dtype if raw.is_floating_point() else dtype)
+    return UnreducedLosses(losses, keep, shares, raw.dtype if raw.is_floating_point() else dtype)
 
 
 def divide(total: Tensor, divisor: Tensor) -> Tensor:
@@ -85,7 +84,7 @@ def divide(total: Tensor, divisor: Tensor) -> Tensor:
     return torch.where(empty, 0, total / torch.where(empty, 1, divisor))
 
 
-def _stand_ins(call: Call, keep: Tensor) -> list[Tensor]:
+def _stand_ins(call: AlignedLoss, keep: Tensor) -> list[Tensor]:
     stand_ins = []
     for place, tensor in enumerate(call.inputs):
         if place == 0 and call.tolerant and _can_clean_afterwards():

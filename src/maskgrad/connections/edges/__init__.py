@@ -12,8 +12,8 @@ from maskgrad.connections.edges.axis import (
     show,
 )
 from maskgrad.connections.edges.columns import (
-    Choice,
     Column,
+    ColumnChoice,
     Columns,
     choose_columns,
     find_named,
@@ -25,8 +25,8 @@ __all__ = [
     "DUPLICATES",
     "Axis",
     "AxisBuilder",
-    "Choice",
     "Column",
+    "ColumnChoice",
     "Columns",
     "EdgeList",
     "Name",

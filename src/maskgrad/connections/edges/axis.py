@@ -7,7 +7,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -36,6 +36,7 @@ def key_of(name: Name) -> str:
 
 
 def keys_of(names: Iterable[Name]) -> list[str]:
+    """`key_of` each name, quickly where all are ASCII."""
     texts = list(map(str, names))
     return texts if all(map(str.isascii, texts)) else list(map(key_of, texts))
 
@@ -50,6 +51,7 @@ class Axis:
 
     @property
     def size(self) -> int | None:
+        """The number of positions, if names or a file give it."""
         return self.declared_size if self.names is None else len(self.names)
 
     @property
@@ -58,9 +60,11 @@ class Axis:
         return int(self.ids.max(initial=-1)) + 1 if self.size is None else self.size
 
     def take(self, edges: np.ndarray) -> "Axis":
+        """The same axis with only these edges, given by index or by mask."""
         return Axis(self.ids[edges], self.names, self.declared_size)
 
     def label(self, edge: int) -> Name:
+        """The name, or else the id, of one edge."""
         position = int(self.ids[edge])
         return position if self.names is None else self.names[position]
 
@@ -87,19 +91,20 @@ class AxisBuilder:
     """Numbers names as they arrive in batches, so that each distinct name is held once."""
 
     def __init__(self) -> None:
-        self._codes: dict[Any, int] = defaultdict(itertools.count().__next__)
+        self._codes: dict[Name, int] = defaultdict(itertools.count().__next__)
         self._batches = [np.empty(0, np.int32)]
 
-    def codes(self, labels: Sequence[Any]) -> np.ndarray:
+    def codes(self, labels: Sequence[Name]) -> np.ndarray:
         """A number for each label. Any that is new joins the axis, even if it gets no edge."""
         return np.fromiter(map(self._codes.__getitem__, labels), np.int32, len(labels))
 
     def extend(self, codes: np.ndarray) -> None:
+        """Append edges, by the `codes` of their labels."""
         self._batches.append(codes)
 
-    def build(self, clean: Callable[[Any], Name]) -> Axis:
+    def build(self, *, strip: bool = False) -> Axis:
         """Sort the names, so that the order of the edges cannot change what a position means."""
-        names = list(map(clean, self._codes))
+        names = [str(name).strip() for name in self._codes] if strip else list(self._codes)
         keys = keys_of(names)
         # The sort is stable, so the first spelling of a name leads its run.
         ranked = sorted(range(len(keys)), key=keys.__getitem__)
@@ -116,7 +121,7 @@ class AxisBuilder:
         return Axis(positions[np.concatenate(self._batches)], tuple(distinct.tolist()))
 
 
-def axis_of(labels: Any, argument: str) -> Axis:
+def axis_of(labels: object, argument: str) -> Axis:
     """Read one label per edge: integers are ids, and anything else is a name."""
     if isinstance(labels, torch.Tensor):
         labels = as_array(labels)
@@ -125,22 +130,22 @@ def axis_of(labels: Any, argument: str) -> Axis:
         # A pandas integer column with gaps converts to floats.
         if array.ndim == 1 and array.dtype.kind in "iu":
             return _axis_of_ids(array, argument)
-    labels = _as_list(labels, argument)
-    kinds = set(map(type, labels))
+    listed = _as_list(labels, argument)
+    kinds = set(map(type, listed))
     if not kinds:
         return Axis(np.empty(0, np.int64))
     if all(issubclass(kind, numbers.Integral) and kind is not bool for kind in kinds):
-        return _axis_of_ids(np.array(labels, object), argument)
-    if kinds != {str}:
-        labels = _as_names(labels, argument)
+        return _axis_of_ids(np.array(listed, object), argument)
+    # Strings are checked below, once for each distinct name instead of for each edge.
+    names = cast(list[Name], listed) if kinds == {str} else _as_names(listed, argument)
     builder = AxisBuilder()
-    builder.extend(builder.codes(labels))
-    axis = builder.build(lambda name: name)
-    _as_names(axis.names or (), argument, where=labels.index)
+    builder.extend(builder.codes(names))
+    axis = builder.build()
+    _as_names(axis.names or (), argument, where=listed.index)
     return axis
 
 
-def names_of(labels: Any, argument: str) -> tuple[Name, ...]:
+def names_of(labels: object, argument: str) -> tuple[Name, ...]:
     """Read the names of an axis, one per position."""
     names = tuple(_as_names(_as_list(labels, argument), argument))
     first: dict[str, int] = {}
@@ -159,7 +164,7 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().to("cpu", dtype, copy=True).numpy()
 
 
-def _as_list(labels: Any, argument: str) -> list[Any]:
+def _as_list(labels: object, argument: str) -> list[object]:
     unordered = isinstance(labels, (set, frozenset, Mapping))
     flat = getattr(labels, "ndim", 1) == 1
     if (
@@ -176,7 +181,7 @@ def _as_list(labels: Any, argument: str) -> list[Any]:
 
 
 def _as_names(
-    labels: Sequence[Any], argument: str, where: Callable[[Any], int] | None = None
+    labels: Sequence[object], argument: str, where: Callable[[object], int] | None = None
 ) -> list[Name]:
     names: list[Name] = []
     for position, label in enumerate(labels):

@@ -23,14 +23,20 @@ USUAL_VALUES = "weight"
 _SUFFIX = re.compile(r"(?:node|root)?(?:id|name)?s?")
 
 
-class Choice(NamedTuple):
+class ColumnChoice(NamedTuple):
     """What the user asked for. None is 'find it', and `values=False` is 'read none'."""
 
     inputs: Column | None
     outputs: Column | None
     values: Column | Literal[False] | None
 
+    @property
+    def names(self) -> list[str]:
+        """The columns that were chosen by name."""
+        return [column for column in self if isinstance(column, str)]
+
     def check(self) -> None:
+        """Refuse anything but names and positions."""
         for argument, column in self._asdict().items():
             if column is None or (column is False and argument == "values"):
                 continue
@@ -56,7 +62,7 @@ def find_named(header: Sequence[str], name: str) -> list[int]:
     return exact or [i for i, cell in enumerate(header) if folded and _fold(cell) == folded]
 
 
-def find_usual(header: Sequence[str], word: str) -> list[int]:
+def _find_usual(header: Sequence[str], word: str) -> list[int]:
     return find_named(header, word) or [
         position
         for position, cell in enumerate(map(_fold, header))
@@ -65,10 +71,11 @@ def find_usual(header: Sequence[str], word: str) -> list[int]:
 
 
 def usual_pairs(header: Sequence[str]) -> list[tuple[str, str]]:
-    return [pair for pair in USUAL_PAIRS if all(find_usual(header, word) for word in pair)]
+    """Those of source/target, from/to and the like that the header holds."""
+    return [pair for pair in USUAL_PAIRS if all(_find_usual(header, word) for word in pair)]
 
 
-def choose_columns(header: Sequence[str], choice: Choice) -> Columns:
+def choose_columns(header: Sequence[str], choice: ColumnChoice) -> Columns:
     """Apply the choice to a table. One without a header has `""` for every column."""
     inputs, outputs, values = (
         None if column is None or column is False else _position(header, column, argument)
@@ -77,7 +84,7 @@ def choose_columns(header: Sequence[str], choice: Choice) -> Columns:
     if inputs is None or outputs is None:
         inputs, outputs = _complete(header, inputs, outputs, values)
     if choice.values is None:
-        found = [i for i in find_usual(header, USUAL_VALUES) if i not in (inputs, outputs)]
+        found = [i for i in _find_usual(header, USUAL_VALUES) if i not in (inputs, outputs)]
         values = _only(found, header, "values") if found else None
     if len({inputs, outputs, values}) < 3:
         raise MaskError(
@@ -91,7 +98,7 @@ def _complete(
     header: Sequence[str], inputs: int | None, outputs: int | None, values: int | None
 ) -> tuple[int, int]:
     given = outputs if inputs is None else inputs
-    pairs = [[find_usual(header, word) for word in pair] for pair in usual_pairs(header)]
+    pairs = [[_find_usual(header, word) for word in pair] for pair in usual_pairs(header)]
     if given is None:
         if len(pairs) == 1:
             return _only(pairs[0][0], header, "inputs"), _only(pairs[0][1], header, "outputs")

@@ -12,6 +12,7 @@ DUPLICATES = ("error", "sum", "first")
 
 
 def check_choice(argument: str, value: object, choices: tuple[object, ...]) -> None:
+    """Refuse a value that is not one of `choices`. Types count, so 1 is not True."""
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         expected = ", ".join(map(repr, choices))
         raise MaskError(f"{argument}={show(value)} is not known; pass one of {expected}.")
@@ -29,10 +30,12 @@ class EdgeList:
         return len(self.inputs.ids)
 
     def take(self, edges: np.ndarray) -> "EdgeList":
+        """Only these edges, given by index or by mask."""
         values = None if self.values is None else self.values[edges]
         return EdgeList(self.inputs.take(edges), self.outputs.take(edges), values)
 
     def describe(self, edge: int) -> str:
+        """One edge, for a message."""
         return f"{show(self.inputs.label(edge))} -> {show(self.outputs.label(edge))}"
 
     def table(self) -> dict[str, np.ndarray]:

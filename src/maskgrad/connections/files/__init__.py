@@ -8,32 +8,33 @@ from pathlib import Path
 from maskgrad.connections.edges import EdgeList, show
 from maskgrad.connections.files.gmt import read_gmt
 from maskgrad.connections.files.matrix_market import BANNER, read_matrix_market
-from maskgrad.connections.files.options import Options
+from maskgrad.connections.files.options import ReadOptions
 from maskgrad.connections.files.table import read_table
-from maskgrad.connections.files.text import Text
+from maskgrad.connections.files.text import TextFile
 from maskgrad.errors import MaskError
 
-__all__ = ["Options", "read_edges"]
+__all__ = ["ReadOptions", "read_edges"]
 
-_READERS: dict[str, Callable[[Text, Options], EdgeList]] = {
+_READERS: dict[str, Callable[[TextFile, ReadOptions], EdgeList]] = {
     "table": read_table,
     "gmt": read_gmt,
     "mtx": read_matrix_market,
 }
 
 
-def read_edges(path: str | os.PathLike[str], options: Options) -> EdgeList:
+def read_edges(path: str | os.PathLike[str], options: ReadOptions) -> EdgeList:
+    """Read a file of any format. Every error starts with its path."""
     if not isinstance(path, (str, os.PathLike)):
         raise MaskError(f"path is {show(path)}; expected a file's path, as a string or a Path.")
     path = Path(path)
     try:
-        with closing(Text(path, options)) as text:
+        with closing(TextFile(path, options)) as text:
             return _READERS[options.format or _format_of(path, text)](text, options)
     except MaskError as error:
         raise MaskError(f"{path}: {error}") from None
 
 
-def _format_of(path: Path, text: Text) -> str:
+def _format_of(path: Path, text: TextFile) -> str:
     if any(line.lstrip().lower().startswith(BANNER) for _, line in text.head()[:5]):
         return "mtx"
     # Browsers and editors add endings of their own, as in sets.gmt.txt.

@@ -29,6 +29,7 @@ class Cells:
         return len(self.starts)
 
     def take(self, rows: np.ndarray) -> "Cells":
+        """Only these rows."""
         return Cells(self.data, self.starts[rows], self.lengths[rows], self.quote)
 
     def words(self) -> np.ndarray | None:

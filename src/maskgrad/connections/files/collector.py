@@ -7,11 +7,13 @@ import numpy as np
 from maskgrad.connections.edges import AxisBuilder, EdgeList
 from maskgrad.connections.files.blocks import Cells
 from maskgrad.connections.files.name_cache import NameCache
-from maskgrad.connections.files.options import Options
+from maskgrad.connections.files.options import ReadOptions
 
 
-class Collector:
-    def __init__(self, options: Options) -> None:
+class EdgeCollector:
+    """Numbers the names at both ends as they arrive, and enforces `max_edges`."""
+
+    def __init__(self, options: ReadOptions) -> None:
         self.inputs = AxisBuilder()
         self.outputs = AxisBuilder()
         self._caches = NameCache(self.inputs), NameCache(self.outputs)
@@ -22,6 +24,7 @@ class Collector:
     def add(
         self, inputs: list[str] | Cells, outputs: list[str] | Cells, lines: Sequence[int]
     ) -> None:
+        """Append edges, with the line of each."""
         if not lines:
             return
         self._count += len(lines)
@@ -32,6 +35,7 @@ class Collector:
         self._lines.append(lines if isinstance(lines, range) else np.array(lines))
 
     def line_of(self, edge: int) -> int:
+        """The line on which an edge stood."""
         for lines in self._lines:
             if edge < len(lines):
                 break
@@ -39,4 +43,5 @@ class Collector:
         return int(lines[edge])
 
     def build(self, values: np.ndarray | None = None) -> EdgeList:
-        return EdgeList(self.inputs.build(str.strip), self.outputs.build(str.strip), values)
+        """All the edges, over sorted axes."""
+        return EdgeList(self.inputs.build(strip=True), self.outputs.build(strip=True), values)

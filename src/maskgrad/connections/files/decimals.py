@@ -35,14 +35,16 @@ def readings(cell: str) -> dict[str, float]:
 
 
 def is_number(cell: str) -> bool:
+    """Whether the cell is a number under either decimal mark."""
     return bool(readings(cell))
 
 
 def is_number_or_missing(cell: str) -> bool:
+    """Whether the cell is a number, or stands for one as `NA` does."""
     return cell.lower() in _MISSING or is_number(cell)
 
 
-class Numbers:
+class NumberColumn:
     """Parses batches of cells, and holds the whole column to one decimal mark.
 
     A cell such as `1,250` fits both marks. It is read with its own mark as the decimal one, and
@@ -59,12 +61,14 @@ class Numbers:
         self._saw_bare_integer = False
 
     def add(self, cells: list[str], lines: Sequence[int]) -> None:
+        """Parse the next cells of the column."""
         values = self._parse_plain(cells, lines)
         if values is None:
             values = np.array(list(map(self._parse, cells, lines)), np.float64)
         self._batches.append(values)
 
     def finish(self) -> np.ndarray:
+        """All the values, unless the decimal mark is still in doubt."""
         seen = {**self._doubtful, **self._certain}
         if len(seen) == 2:
             (line, cell), (other_line, other) = sorted(seen.values())

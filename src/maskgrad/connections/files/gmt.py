@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from maskgrad.connections.edges import EdgeList, key_of, show
-from maskgrad.connections.files.collector import Collector
-from maskgrad.connections.files.options import Options
-from maskgrad.connections.files.rows import Dialect, Row, check_comment
+from maskgrad.connections.files.collector import EdgeCollector
+from maskgrad.connections.files.options import ReadOptions
+from maskgrad.connections.files.rows import Dialect, TableRow, check_comment
 from maskgrad.connections.files.separator import declared_separator, sample_rows
-from maskgrad.connections.files.text import MEMBERS, Text
+from maskgrad.connections.files.text import MEMBERS, TextFile
 from maskgrad.errors import MaskError
 
 _FIRST_MEMBER = 2
@@ -19,15 +19,15 @@ _HEADERS = ("gene", "genes", "members", "gene symbols")
 _MANY_SETS = 10
 
 
-def read_gmt(text: Text, options: Options) -> EdgeList:
+def read_gmt(text: TextFile, options: ReadOptions) -> EdgeList:
     """Each member is an input, and each set an output."""
     label, first_member = _columns(options)
     text.counted = MEMBERS
     dialect, sample = _find_sets(text, options)
     filler = _filler(sample) if first_member is None else None
     start = first_member or _FIRST_MEMBER + (filler is not None)
-    collector = Collector(options)
-    seen: dict[str, Row] = {}
+    collector = EdgeCollector(options)
+    seen: dict[str, TableRow] = {}
     for row in _sets(text, dialect, options):
         if len(row.cells) < _FIRST_MEMBER or not row.cell(label):
             raise MaskError(
@@ -38,7 +38,7 @@ def read_gmt(text: Text, options: Options) -> EdgeList:
         if filler is not None and _loose(row.cell(_FIRST_MEMBER)) != _loose(filler):
             raise _filler_or_member(filler, f"other sets, but not on line {row.line}")
         name = row.cells[label]
-        earlier = seen.setdefault(key_of(name), Row(row.line, row.cells[:_FIRST_MEMBER]))
+        earlier = seen.setdefault(key_of(name), TableRow(row.line, row.cells[:_FIRST_MEMBER]))
         if earlier.line != row.line:
             _check_repeat(earlier, row, label, options)
         members = list(filter(None, row.cells[start:]))
@@ -53,7 +53,7 @@ def read_gmt(text: Text, options: Options) -> EdgeList:
     return edges.without_duplicates(options.duplicates, collector.line_of)
 
 
-def _columns(options: Options) -> tuple[int, int | None]:
+def _columns(options: ReadOptions) -> tuple[int, int | None]:
     inputs, outputs, values = options.choice
     from_members = inputs is None or (not isinstance(inputs, str) and inputs >= _FIRST_MEMBER)
     if not from_members or outputs not in (None, 0, 1) or not (values is None or values is False):
@@ -65,7 +65,7 @@ def _columns(options: Options) -> tuple[int, int | None]:
     return int(outputs or 0), None if inputs is None else int(inputs)
 
 
-def _find_sets(text: Text, options: Options) -> tuple[Dialect, list[Row]]:
+def _find_sets(text: TextFile, options: ReadOptions) -> tuple[Dialect, list[TableRow]]:
     """The dialect and the first sets, with `text` advanced past any title and header."""
     declared = declared_separator(text, options)
     head = text.head()
@@ -87,7 +87,7 @@ def _find_sets(text: Text, options: Options) -> tuple[Dialect, list[Row]]:
     return dialect, sets
 
 
-def _sets(text: Text, dialect: Dialect, options: Options) -> Iterator[Row]:
+def _sets(text: TextFile, dialect: Dialect, options: ReadOptions) -> Iterator[TableRow]:
     for first, block in text:
         for row, comment in dialect.rows(first, block, text):
             if comment is None:
@@ -96,7 +96,7 @@ def _sets(text: Text, dialect: Dialect, options: Options) -> Iterator[Row]:
                 check_comment(row, comment, options)
 
 
-def _filler(rows: list[Row]) -> str | None:
+def _filler(rows: list[TableRow]) -> str | None:
     """The text that stands in every set where its first member should, as in Reactome's files."""
     members = {cell for row in rows for cell in row.cells[_FIRST_MEMBER + 1 :] if cell}
     if not members:
@@ -128,7 +128,7 @@ def _filler_or_member(text: str, where: str) -> MaskError:
     )
 
 
-def _check_repeat(earlier: Row, row: Row, label: int, options: Options) -> None:
+def _check_repeat(earlier: TableRow, row: TableRow, label: int, options: ReadOptions) -> None:
     """Only a set whose name and id both repeat is the same set, to merge with `duplicates=`."""
     same = earlier.cells == row.cells[:_FIRST_MEMBER]
     if same and options.duplicates != "error":

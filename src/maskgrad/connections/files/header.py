@@ -2,9 +2,9 @@
 
 import re
 
-from maskgrad.connections.edges import Choice, find_named, show, usual_pairs
+from maskgrad.connections.edges import ColumnChoice, find_named, show, usual_pairs
 from maskgrad.connections.files.decimals import is_number, is_number_or_missing
-from maskgrad.connections.files.rows import MOST_COLUMNS, WHITESPACE, Row
+from maskgrad.connections.files.rows import MOST_COLUMNS, WHITESPACE, TableRow
 from maskgrad.connections.files.separator import usual_width
 from maskgrad.errors import MaskError
 
@@ -19,16 +19,16 @@ _HEADER_WORD = re.compile(
 _SEARCHED_ROWS = 50
 
 
-def names_columns(row: Row, choice: Choice) -> bool:
+def names_columns(row: TableRow, choice: ColumnChoice) -> bool:
     """Whether `row` holds the columns that the user named, or else a usual pair."""
     if not 2 <= row.filled_width <= MOST_COLUMNS:
         return False
-    if named := [column for column in choice if isinstance(column, str)]:
-        return all(find_named(row.cells, name) for name in named)
+    if choice.names:
+        return all(find_named(row.cells, name) for name in choice.names)
     return bool(usual_pairs(row.cells))
 
 
-def find_known_header(rows: list[Row], choice: Choice, separator: str) -> int | None:
+def find_known_header(rows: list[TableRow], choice: ColumnChoice, separator: str) -> int | None:
     """The index of the row that names the columns, if one does."""
     for index, row in enumerate(rows[:_SEARCHED_ROWS]):
         if not names_columns(row, choice):
@@ -44,7 +44,7 @@ def find_known_header(rows: list[Row], choice: Choice, separator: str) -> int | 
     return None
 
 
-def check_known_header(rows: list[Row], index: int, *, by_name: bool) -> None:
+def check_known_header(rows: list[TableRow], index: int, *, by_name: bool) -> None:
     """A flow network may have an edge from a node 'source' to a node 'target'."""
     header, above, below = rows[index], rows[:index], rows[index + 1 :]
     names = {cell for row in below if row.cells != header.cells for cell in row.cells}
@@ -63,7 +63,7 @@ def check_known_header(rows: list[Row], index: int, *, by_name: bool) -> None:
         raise _header_or_edge(header)
 
 
-def is_unknown_header(row: Row, below: list[Row]) -> bool:
+def is_unknown_header(row: TableRow, below: list[TableRow]) -> bool:
     """Whether a first row with no usual pair is a header. Raises where it may be either."""
     if not row.cell(0) and has_row_numbers(below):
         return True
@@ -86,7 +86,7 @@ def is_unknown_header(row: Row, below: list[Row]) -> bool:
     return False
 
 
-def has_row_numbers(rows: list[Row]) -> bool:
+def has_row_numbers(rows: list[TableRow]) -> bool:
     """Whether the first column counts the rows, from 0 as pandas does or from 1 as R does."""
     counted = [row.cell(0) for row in rows]
     return bool(rows) and any(
@@ -94,7 +94,7 @@ def has_row_numbers(rows: list[Row]) -> bool:
     )
 
 
-def is_numeric(rows: list[Row], column: int, share: float = 0.5) -> bool:
+def is_numeric(rows: list[TableRow], column: int, share: float = 0.5) -> bool:
     """Whether a column holds numbers, so that a cell that is none is a fault to report."""
     cells = [row.cell(column) for row in rows]
     fitting = sum(map(is_number_or_missing, cells))
@@ -105,12 +105,12 @@ def _is_header_word(cell: str) -> bool:
     return len(cell) < 50 and bool(_HEADER_WORD.fullmatch(cell.lower()))
 
 
-def _shape(row: Row) -> list[bool]:
+def _shape(row: TableRow) -> list[bool]:
     """Which of the filled cells are numbers."""
     return [is_number(cell) for cell in row.cells if cell]
 
 
-def _stands_out(row: Row, below: list[Row]) -> bool:
+def _stands_out(row: TableRow, below: list[TableRow]) -> bool:
     """Whether both names are words, above nothing but codes such as TP53 or R-HSA-73843."""
 
     def is_code(cell: str) -> bool:
@@ -120,13 +120,13 @@ def _stands_out(row: Row, below: list[Row]) -> bool:
     return len(below) > 2 and codes_below and not any(map(is_code, row.cells[:2]))
 
 
-def _numbers_columns(row: Row, below: list[Row]) -> bool:
+def _numbers_columns(row: TableRow, below: list[TableRow]) -> bool:
     """Whether the row is `0,1,...` above names, as pandas writes it for unnamed columns."""
     counts = row.cells == [str(column) for column in range(len(row.cells))]
     return counts and bool(below) and not (is_numeric(below, 0) and is_numeric(below, 1))
 
 
-def _header_or_edge(row: Row) -> MaskError:
+def _header_or_edge(row: TableRow) -> MaskError:
     return MaskError(
         f"The row {show(row.cells)} on line {row.line} may be the header or an edge. Pass "
         "header=True or header=False."

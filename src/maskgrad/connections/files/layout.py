@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from maskgrad.connections.edges import Choice, Columns, choose_columns, show
+from maskgrad.connections.edges import ColumnChoice, Columns, choose_columns, show
 from maskgrad.connections.files.header import (
     check_known_header,
     find_known_header,
@@ -12,8 +12,8 @@ from maskgrad.connections.files.header import (
     is_unknown_header,
     names_columns,
 )
-from maskgrad.connections.files.options import Options
-from maskgrad.connections.files.rows import MOST_COLUMNS, WHITESPACE, Dialect, Row
+from maskgrad.connections.files.options import ReadOptions
+from maskgrad.connections.files.rows import MOST_COLUMNS, WHITESPACE, Dialect, TableRow
 from maskgrad.connections.files.separator import (
     SEPARATORS,
     declared_separator,
@@ -21,7 +21,7 @@ from maskgrad.connections.files.separator import (
     sample_rows,
     usual_width,
 )
-from maskgrad.connections.files.text import Line, Text
+from maskgrad.connections.files.text import Line, TextFile
 from maskgrad.errors import MaskError
 
 # The line that Markdown and database clients draw under a header.
@@ -30,7 +30,9 @@ _SENTENCE = re.compile(r"\bfrom +(?!weight)\w+ +to +\w", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
+    """How to split the rows of a table, and which of their cells to read."""
+
     dialect: Dialect
     # A name for each column, which is "" where the file gives none.
     header: list[str]
@@ -44,7 +46,7 @@ class Layout:
         return max(column or 0 for column in self.columns) + 1
 
 
-def find_layout(text: Text, options: Options) -> Layout:
+def find_layout(text: TextFile, options: ReadOptions) -> TableLayout:
     """Work out the layout, and advance `text` past the title and the header."""
     declared = declared_separator(text, options)
     head = text.head()
@@ -59,11 +61,11 @@ def find_layout(text: Text, options: Options) -> Layout:
                 f"The row on line {row.line} has more than {MOST_COLUMNS:,} cells; expected a "
                 "table with one edge a row. Pass format='gmt' if it has one set a row."
             )
-    header: Row | None
+    header: TableRow | None
     if known:
         above, header, body = rows[: known[1]], rows[known[1]], rows[known[1] + 1 :]
     else:
-        above, body = split_off_titles(rows, head, options)
+        above, body = _split_off_titles(rows, head, options)
         header = _commented_header(head, body, dialect, options)
         if header is None and _starts_with_header(body, options):
             header, body = body[0], body[1:]
@@ -84,12 +86,12 @@ def find_layout(text: Text, options: Options) -> Layout:
         raise MaskError(f"{error} The table starts on line {(header or body[0]).line}.") from None
     _check_not_row_numbers(names, columns, body)
     text.skip_to(_line_after(last_skipped))
-    return Layout(dialect, names, columns)
+    return TableLayout(dialect, names, columns)
 
 
-def split_off_titles(
-    rows: list[Row], head: list[Line], options: Options
-) -> tuple[list[Row], list[Row]]:
+def _split_off_titles(
+    rows: list[TableRow], head: list[Line], options: ReadOptions
+) -> tuple[list[TableRow], list[TableRow]]:
     """The rows above a table that has no known header, and the table."""
     width = usual_width(rows)
     if not width:
@@ -106,7 +108,7 @@ def split_off_titles(
         set_apart = not filled_lines.issuperset(range(row.line, rows[start].line))
         if set_apart or (row.filled_width == 1 and not names.intersection(words)):
             continue
-        if options.header or any(isinstance(column, str) for column in options.choice):
+        if options.header or options.choice.names:
             return rows[:index], rows[index:]
         raise MaskError(
             f"The row {show(row.cells)} on line {row.line} has {row.filled_width} cells, and the "
@@ -116,7 +118,9 @@ def split_off_titles(
     return rows[:start], rows[start:]
 
 
-def _known_header(samples: dict[str, list[Row]], options: Options) -> tuple[str, int] | None:
+def _known_header(
+    samples: dict[str, list[TableRow]], options: ReadOptions
+) -> tuple[str, int] | None:
     """The separator under which a row names the columns, and the index of that row."""
     found = {
         separator: index
@@ -128,14 +132,13 @@ def _known_header(samples: dict[str, list[Row]], options: Options) -> tuple[str,
     # Names are matched without punctuation, so tabs also find the header 'source,<tab>target'.
     separator = guess_separator({mark: samples[mark][index:] for mark, index in found.items()})
     if not (options.header and found[separator] == 0):
-        by_name = any(isinstance(column, str) for column in options.choice)
-        check_known_header(samples[separator], found[separator], by_name=by_name)
+        check_known_header(samples[separator], found[separator], by_name=bool(options.choice.names))
     return separator, found[separator]
 
 
 def _commented_header(
-    head: list[Line], body: list[Row], dialect: Dialect, options: Options
-) -> Row | None:
+    head: list[Line], body: list[TableRow], dialect: Dialect, options: ReadOptions
+) -> TableRow | None:
     """A header such as `# source target`, as SNAP and `numpy.savetxt` write it."""
     if options.header is False:
         return None
@@ -151,14 +154,13 @@ def _commented_header(
     return None
 
 
-def _starts_with_header(rows: list[Row], options: Options) -> bool:
+def _starts_with_header(rows: list[TableRow], options: ReadOptions) -> bool:
     if options.header is not None:
         return options.header
-    by_name = any(isinstance(column, str) for column in options.choice)
-    return by_name or is_unknown_header(rows[0], rows[1:])
+    return bool(options.choice.names) or is_unknown_header(rows[0], rows[1:])
 
 
-def _header_names(header: Row, body: list[Row], separator: str) -> list[str]:
+def _header_names(header: TableRow, body: list[TableRow], separator: str) -> list[str]:
     names = header.cells[: header.filled_width]
     if body and all(row.filled_width == len(names) + 1 for row in body):
         # R writes no name above its row numbers. Between commas, the extra cell may instead be
@@ -170,7 +172,7 @@ def _header_names(header: Row, body: list[Row], separator: str) -> list[str]:
     return names
 
 
-def _headerless_choice(rows: list[Row], width: int, choice: Choice) -> Choice:
+def _headerless_choice(rows: list[TableRow], width: int, choice: ColumnChoice) -> ColumnChoice:
     """Input, output and value come in that order, after the row numbers if there are any."""
     first = 0
     if choice[:2] == (None, None):
@@ -197,7 +199,7 @@ def _headerless_choice(rows: list[Row], width: int, choice: Choice) -> Choice:
     return choice
 
 
-def _starts_with_names(rows: list[Row], has_values: bool, may_be_numbered: bool) -> bool:
+def _starts_with_names(rows: list[TableRow], has_values: bool, may_be_numbered: bool) -> bool:
     """Whether the first two of several columns are the ends of the edges."""
     if has_values:
         return not may_be_numbered
@@ -206,7 +208,7 @@ def _starts_with_names(rows: list[Row], has_values: bool, may_be_numbered: bool)
     return bool(first & second) and not third & (first | second) and not has_row_numbers(rows)
 
 
-def _check_not_row_numbers(header: list[str], columns: Columns, body: list[Row]) -> None:
+def _check_not_row_numbers(header: list[str], columns: Columns, body: list[TableRow]) -> None:
     if 0 in columns and any(header) and not header[0] and has_row_numbers(body):
         raise MaskError(
             f"Column 0 has no name and counts the rows from line {body[0].line} on; expected a "
@@ -214,5 +216,5 @@ def _check_not_row_numbers(header: list[str], columns: Columns, body: list[Row])
         )
 
 
-def _line_after(row: Row | None) -> int:
+def _line_after(row: TableRow | None) -> int:
     return 0 if row is None else row.line + 1 + sum(cell.count("\n") for cell in row.cells)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from maskgrad.connections.edges import Axis, EdgeList, show
-from maskgrad.connections.files.options import Options
-from maskgrad.connections.files.text import Line, Text
+from maskgrad.connections.files.options import ReadOptions
+from maskgrad.connections.files.text import Line, TextFile
 from maskgrad.errors import MaskError
 
 BANNER = "%%matrixmarket"
@@ -25,7 +25,7 @@ _FIELDS = {
 }
 
 
-def read_matrix_market(text: Text, options: Options) -> EdgeList:
+def read_matrix_market(text: TextFile, options: ReadOptions) -> EdgeList:
     """Rows are outputs and columns are inputs, as in a weight."""
     try:
         import scipy.io
@@ -63,7 +63,7 @@ def read_matrix_market(text: Text, options: Options) -> EdgeList:
     return edges.without_duplicates(options.duplicates, lambda edge: int(lines[edge]))
 
 
-def _is_transposed(options: Options) -> bool:
+def _is_transposed(options: ReadOptions) -> bool:
     inputs, outputs, values = options.choice
     if values is False or values in (None, 2):
         if inputs in (None, 1) and outputs in (None, 0):
@@ -76,7 +76,7 @@ def _is_transposed(options: Options) -> bool:
     )
 
 
-def _preamble(text: Text) -> tuple[str, Line]:
+def _preamble(text: TextFile) -> tuple[str, Line]:
     """The banner and the line that gives the size, with `text` advanced past them."""
     lines = [line for line in text.head() if line[1].strip()]
     number, first = lines[0] if lines else (1, "")
@@ -111,7 +111,7 @@ def _size(line: Line, storage: str, symmetry: str) -> tuple[tuple[int, int], int
 
 
 def _entries(
-    text: Text, fields: list[str], count: int, size_line: int
+    text: TextFile, fields: list[str], count: int, size_line: int
 ) -> tuple[list[bytes], np.ndarray]:
     """The entries and their lines. SciPy alone reads `1 2 3,5` as 3, and skips what follows."""
     entry = re.compile(r"(?m)^[ \t]*" + r"[ \t]+".join(fields) + r"[ \t]*\n")

@@ -24,6 +24,7 @@ class NameCache:
         self._words = np.full((1, 1), ~np.uint64(0))
 
     def codes(self, cells: Cells) -> np.ndarray:
+        """What `AxisBuilder.codes` gives for the cells' strings."""
         words = cells.words()
         if words is None:
             return self._builder.codes(cells.strings())

@@ -5,13 +5,15 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal
 
-from maskgrad.connections.edges import DUPLICATES, Choice, check_choice, show
+from maskgrad.connections.edges import DUPLICATES, ColumnChoice, check_choice, show
 from maskgrad.errors import MaskError
 
 
 @dataclass(frozen=True)
-class Options:
-    choice: Choice
+class ReadOptions:
+    """See `Connections.read`. `choice` holds its `inputs`, `outputs` and `values`."""
+
+    choice: ColumnChoice
     header: bool | None
     duplicates: str
     format: str | None
@@ -50,6 +52,7 @@ class Options:
             self._check_encoding(self.encoding)
 
     def check_edge_count(self, count: int, line: int) -> None:
+        """Refuse more than `max_edges` edges."""
         if count > self.max_edges:
             raise MaskError(
                 f"There are more than max_edges={self.max_edges:,} edges, as of line {line}. "

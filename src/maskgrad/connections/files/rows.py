@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from maskgrad.connections.edges import show
-from maskgrad.connections.files.options import Options
-from maskgrad.connections.files.text import Line, Text
+from maskgrad.connections.files.options import ReadOptions
+from maskgrad.connections.files.text import Line, TextFile
 from maskgrad.errors import MaskError, warn
 
 WHITESPACE = " "
@@ -18,7 +18,9 @@ _CODE_FENCE = "```"
 _QUOTE_REMEDY = "Mend the quotes, or pass quote=None if they are part of the names."
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
+    """The stripped cells of a row, and the line on which it starts."""
+
     line: int
     cells: list[str]
 
@@ -29,6 +31,7 @@ class Row(NamedTuple):
         return 0 if last is None else len(self.cells) - self.cells[::-1].index(last)
 
     def cell(self, column: int) -> str:
+        """A cell, which is empty past the end of the row."""
         return self.cells[column] if column < len(self.cells) else ""
 
 
@@ -39,7 +42,7 @@ class Dialect:
     unclosed one, and its limit on the size of a cell is global.
     """
 
-    def __init__(self, separator: str, options: Options) -> None:
+    def __init__(self, separator: str, options: ReadOptions) -> None:
         self.separator = separator
         self.quote = options.quote
         self._limit = options.max_line_length
@@ -59,6 +62,7 @@ class Dialect:
         self._not_a_row = re.compile(f"\n[{filler}]*[\n{re.escape(self._marks)}]")
 
     def is_comment(self, line: str) -> bool:
+        """Whether the line starts with a comment mark or a Markdown code fence."""
         return line.lstrip().startswith((*self._marks, _CODE_FENCE))
 
     def has_blank_or_comment(self, block: str, first_bytes: bytes) -> bool:
@@ -67,11 +71,11 @@ class Dialect:
             return False
         return bool(self._not_a_row.search("\n" + block))
 
-    def split(self, line: Line, following: Iterator[Line]) -> tuple[Row, list[str]]:
+    def split(self, line: Line, following: Iterator[Line]) -> tuple[TableRow, list[str]]:
         """The stripped cells, and the lines they span: a quoted cell runs on into `following`."""
         number, text = line
         if not self.quote or self.quote not in text:
-            return Row(number, [cell.strip() for cell in self._split_plain(text)]), [text]
+            return TableRow(number, [cell.strip() for cell in self._split_plain(text)]), [text]
         cells, spanned = [], [text]
         position = size = 0
         if self.separator == WHITESPACE:
@@ -100,10 +104,10 @@ class Dialect:
                     f"{show(text[position:])}; expected a separator. {_QUOTE_REMEDY}"
                 )
             if end[1] is None:
-                return Row(number, cells), spanned
+                return TableRow(number, cells), spanned
             position = end.end()
 
-    def rows(self, first: int, block: str, text: Text) -> Iterator[tuple[Row, str | None]]:
+    def rows(self, first: int, block: str, text: TextFile) -> Iterator[tuple[TableRow, str | None]]:
         """Each row that starts in `block` and is not blank, with its line if that is a comment."""
         lines = deque(_numbered(first, block))
         end = first + len(lines)
@@ -122,12 +126,12 @@ class Dialect:
             # A quoted cell ran on into a later block, whose other lines are still to be read.
             text.put_back(lines[0][0], "".join(f"{line}\n" for _, line in lines))
 
-    def split_leniently(self, line: Line) -> Row:
+    def split_leniently(self, line: Line) -> TableRow:
         """For comments and titles, whose quotes need not pair up."""
         try:
             return self.split(line, iter(()))[0]
         except MaskError:
-            return Row(line[0], [line[1].strip()])
+            return TableRow(line[0], [line[1].strip()])
 
     def _split_plain(self, text: str) -> list[str]:
         if self.separator != WHITESPACE:
@@ -138,7 +142,7 @@ class Dialect:
         within = f" within max_line_length={self._limit:,} characters" * (size > self._limit)
         return MaskError(f"A quote on line {number} is not closed{within}. {_QUOTE_REMEDY}")
 
-    def _warn_of_swallowed_rows(self, row: Row, spanned: list[str]) -> None:
+    def _warn_of_swallowed_rows(self, row: TableRow, spanned: list[str]) -> None:
         """Two ditto marks or inch signs pair up as quotes, and hide the rows between them."""
         if all(len(self._split_plain(line)) == len(row.cells) for line in spanned):
             warn(
@@ -147,7 +151,7 @@ class Dialect:
             )
 
 
-def check_comment(row: Row, comment: str, options: Options) -> None:
+def check_comment(row: TableRow, comment: str, options: ReadOptions) -> None:
     """Refuse a comment that would also be a valid row: `#tag` may be a name."""
     mark, after = comment.lstrip()[0], comment.lstrip()[1:2]
     # '% change' is a likelier name than '# change'.
@@ -163,7 +167,7 @@ def _numbered(first: int, block: str) -> Iterator[Line]:
     return enumerate(block.split("\n")[:-1], first)
 
 
-def _drained(lines: deque[Line], text: Text) -> Iterator[Line]:
+def _drained(lines: deque[Line], text: TextFile) -> Iterator[Line]:
     """Take from `lines`, and refill them from `text` whenever they run out."""
     while True:
         if not lines:

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Iterator
 
 from maskgrad.connections.files.decimals import is_number
-from maskgrad.connections.files.options import Options
-from maskgrad.connections.files.rows import WHITESPACE, Dialect, Row
-from maskgrad.connections.files.text import Line, Text
+from maskgrad.connections.files.options import ReadOptions
+from maskgrad.connections.files.rows import WHITESPACE, Dialect, TableRow
+from maskgrad.connections.files.text import Line, TextFile
 from maskgrad.errors import MaskError
 
 SEPARATORS = ("\t", ";", ",", "|", WHITESPACE)
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?')
 
 
-def declared_separator(text: Text, options: Options) -> str | None:
+def declared_separator(text: TextFile, options: ReadOptions) -> str | None:
     """The user's separator, or that of a first line such as `sep=;`, which is then consumed."""
     for number, line in text.head()[:1]:
         if hint := _EXCEL_HINT.fullmatch(line.rstrip(" ")):
@@ -23,9 +23,9 @@ def declared_separator(text: Text, options: Options) -> str | None:
     return options.separator
 
 
-def sample_rows(head: list[Line], dialect: Dialect) -> list[Row]:
+def sample_rows(head: list[Line], dialect: Dialect) -> list[TableRow]:
     """The rows of a file's head, without comments. Faults are left for the real pass to report."""
-    rows: list[Row] = []
+    rows: list[TableRow] = []
     position = 0
 
     def following() -> Iterator[Line]:
@@ -42,19 +42,19 @@ def sample_rows(head: list[Line], dialect: Dialect) -> list[Row]:
         try:
             row, _ = dialect.split(line, following())
         except MaskError:
-            row, position = Row(line[0], [line[1].strip()]), start
+            row, position = TableRow(line[0], [line[1].strip()]), start
         if any(row.cells):
             rows.append(row)
     return rows
 
 
-def usual_width(rows: list[Row]) -> int:
+def usual_width(rows: list[TableRow]) -> int:
     """The commonest width of the rows that could be edges, or 0. Titles lose a tie."""
     widths = Counter(row.filled_width for row in reversed(rows) if row.filled_width > 1)
     return widths.most_common(1)[0][0] if widths else 0
 
 
-def guess_separator(samples: dict[str, list[Row]]) -> str:
+def guess_separator(samples: dict[str, list[TableRow]]) -> str:
     """The separator of a table whose header gives no clue."""
     counts = {mark: sum(len(row.cells) > 1 for row in rows) for mark, rows in samples.items()}
     likely = [mark for mark, rows in samples.items() if counts[mark] >= max(len(rows) / 2, 1)]
@@ -80,7 +80,7 @@ def guess_separator(samples: dict[str, list[Row]]) -> str:
     return best[0] if best else likely[-1]
 
 
-def _cuts_quotes(samples: dict[str, list[Row]], mark: str) -> bool:
+def _cuts_quotes(samples: dict[str, list[TableRow]], mark: str) -> bool:
     """Whether `mark` splits a pair of quotes that spaces would respect, as in `A "b, c"`."""
     cut = any(sum(cell.count('"') % 2 for cell in row.cells) > 1 for row in samples[mark])
     spaced, marked = (
@@ -90,13 +90,13 @@ def _cuts_quotes(samples: dict[str, list[Row]], mark: str) -> bool:
     return cut and spaced < marked
 
 
-def _commas_are_decimal(rows: list[Row]) -> bool:
+def _commas_are_decimal(rows: list[TableRow]) -> bool:
     """Whether there are commas after the two names, and only inside numbers."""
     cells = [cell for row in rows for cell in row.cells[2:] if "," in cell]
     return bool(cells) and all(is_number(cell) and not cell.endswith(",") for cell in cells)
 
 
-def _pads(rows: list[Row], mark: str) -> bool:
+def _pads(rows: list[TableRow], mark: str) -> bool:
     """Whether tabs only stand beside `mark`, as in `A,<tab>B`."""
     return all(
         left.endswith(mark) or right.startswith(mark) or not (left and right)
@@ -105,13 +105,13 @@ def _pads(rows: list[Row], mark: str) -> bool:
     )
 
 
-def _is_ragged(samples: dict[str, list[Row]], mark: str) -> bool:
+def _is_ragged(samples: dict[str, list[TableRow]], mark: str) -> bool:
     if WHITESPACE not in samples or _odd_rows(samples[WHITESPACE]):
         return False
     # Tabs alone leave rows of several widths, where an empty cell would leave them of one.
     return len({len(row.cells) for row in samples[mark]}) > 1
 
 
-def _odd_rows(rows: list[Row]) -> int:
+def _odd_rows(rows: list[TableRow]) -> int:
     widths = Counter(len(row.cells) for row in rows)
     return len(rows) - max(widths.values(), default=0)

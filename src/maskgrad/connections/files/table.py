@@ -6,20 +6,21 @@ import numpy as np
 
 from maskgrad.connections.edges import Axis, EdgeList, show
 from maskgrad.connections.files.blocks import Cells, split_block
-from maskgrad.connections.files.collector import Collector
-from maskgrad.connections.files.decimals import Numbers, is_number
-from maskgrad.connections.files.layout import Layout, find_layout
-from maskgrad.connections.files.options import Options
-from maskgrad.connections.files.rows import Row, check_comment
-from maskgrad.connections.files.text import Text
+from maskgrad.connections.files.collector import EdgeCollector
+from maskgrad.connections.files.decimals import NumberColumn, is_number
+from maskgrad.connections.files.layout import TableLayout, find_layout
+from maskgrad.connections.files.options import ReadOptions
+from maskgrad.connections.files.rows import TableRow, check_comment
+from maskgrad.connections.files.text import TextFile
 from maskgrad.errors import MaskError
 
 
-def read_table(text: Text, options: Options) -> EdgeList:
+def read_table(text: TextFile, options: ReadOptions) -> EdgeList:
+    """Read regular blocks of lines a column at a time, and the others row by row."""
     layout = find_layout(text, options)
     inputs, outputs, values = layout.columns
-    collector = Collector(options)
-    numbers = Numbers(options.decimal, layout.dialect.separator)
+    collector = EdgeCollector(options)
+    numbers = NumberColumn(options.decimal, layout.dialect.separator)
     for first, block in text:
         cells = split_block(block, layout.dialect)
         if cells is not None and _fit(cells, layout):
@@ -38,14 +39,14 @@ def read_table(text: Text, options: Options) -> EdgeList:
     return edges.without_duplicates(options.duplicates, collector.line_of)
 
 
-def _fit(columns: list[Cells], layout: Layout) -> bool:
+def _fit(columns: list[Cells], layout: TableLayout) -> bool:
     beyond = columns[len(layout.header) :]
     return len(columns) >= layout.least_width and not any(cells.lengths.any() for cells in beyond)
 
 
 def _checked_rows(
-    rows: Iterable[tuple[Row, str | None]], layout: Layout, options: Options
-) -> list[Row]:
+    rows: Iterable[tuple[TableRow, str | None]], layout: TableLayout, options: ReadOptions
+) -> list[TableRow]:
     least, width, values = layout.least_width, len(layout.header), layout.columns.values
     checked = []
     for row, comment in rows:
@@ -65,7 +66,7 @@ def _checked_rows(
     return checked
 
 
-def _check_names(edges: EdgeList, layout: Layout, collector: Collector) -> None:
+def _check_names(edges: EdgeList, layout: TableLayout, collector: EdgeCollector) -> None:
     if not len(edges):
         raise MaskError("The file lists no edges below its header. Export it again.")
     for role, axis in (("input", edges.inputs), ("output", edges.outputs)):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from maskgrad.connections.files.decoding import Decoder
-from maskgrad.connections.files.options import Options
+from maskgrad.connections.files.options import ReadOptions
 from maskgrad.errors import MaskError
 
 # Large enough to spread the cost of NumPy's calls, and small enough to stay in the cache.
@@ -38,10 +38,10 @@ _OTHER_CONTAINERS = {
 Line = tuple[int, str]
 
 
-class Text:
+class TextFile:
     """Iterates over `(number of the first line, block)`. Each line of a block ends in `\\n`."""
 
-    def __init__(self, path: Path, options: Options) -> None:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
         self._path = path
         self._options = options
         self._unread = self._read_blocks()
@@ -57,9 +57,11 @@ class Text:
         return self._held.popleft() if self._held else next(self._unread)
 
     def close(self) -> None:
+        """Close the file."""
         self._unread.close()
 
     def put_back(self, number: int, block: str) -> None:
+        """Have `block`, which starts on line `number`, be read next."""
         if block:
             self._held.appendleft((number, block))
 

@@ -1,36 +1,37 @@
 """`stale-graph` and `unregistered`: tensors that a module keeps outside its parameters."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad._torch import is_view_of_leaf
+from maskgrad.diagnostics.auditing.graph import leaves, node_of
 from maskgrad.diagnostics.auditing.report import Finding
-from maskgrad.diagnostics.auditing.step import Step
+from maskgrad.diagnostics.auditing.step import TracedStep
 from maskgrad.diagnostics.auditing.values import contents
-from maskgrad.diagnostics.graph import leaves, node_of
 
 
 def loose_attributes(model: nn.Module) -> dict[str, Tensor | nn.Module]:
     """By name, the modules and tensors that require grad which `model` holds but does not list."""
     known = set(map(id, (*model.parameters(), *model.modules())))
-    found: dict[str, Any] = {}
+    found: dict[str, Tensor | nn.Module] = {}
     for path, module in model.named_modules():
         buffers = dict(_torch.own_buffers(module).items())
         for attribute, value in {**buffers, **vars(module)}.items():
             for subscripts, item in contents(value):
-                wanted = isinstance(item, nn.Module) or (
-                    isinstance(item, Tensor) and item.requires_grad
-                )
-                if wanted and id(item) not in known:
+                if id(item) in known:
+                    continue
+                if isinstance(item, nn.Module) or (isinstance(item, Tensor) and item.requires_grad):
                     known.add(id(item))
                     found[f"{path}.{attribute}{subscripts}".lstrip(".")] = item
     return found
 
 
-def check_registered(step: Step, attributes: Mapping[str, Tensor | nn.Module]) -> Iterator[Finding]:
+def check_registered(
+    step: TracedStep, attributes: Mapping[str, Tensor | nn.Module]
+) -> Iterator[Finding]:
+    """Find what trains, or is meant to, although `parameters()` does not list it."""
     registered = set(map(id, step.parameters.values()))
     effect = "so parameters(), state_dict() and .to() miss it"
     for name, value in attributes.items():
@@ -64,7 +65,7 @@ def check_registered(step: Step, attributes: Mapping[str, Tensor | nn.Module]) -
 
 
 def check_stale(
-    step: Step, attributes: Mapping[str, Tensor | nn.Module], *, carried: bool = False
+    step: TracedStep, attributes: Mapping[str, Tensor | nn.Module], *, carried: bool = False
 ) -> Iterator[Finding]:
     """`carried` says that the attributes were left by the run before this one."""
     names = {id(value): name for name, value in attributes.items()}

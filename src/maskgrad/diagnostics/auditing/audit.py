@@ -1,7 +1,6 @@
 """`audit`: runs a step under watch, and puts every check to it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +18,8 @@ from maskgrad.diagnostics.auditing.optimizers import check_drift, check_membersh
 from maskgrad.diagnostics.auditing.output import measure_output
 from maskgrad.diagnostics.auditing.report import CODES, Finding, Report
 from maskgrad.diagnostics.auditing.sandbox import Sandbox
-from maskgrad.diagnostics.auditing.step import Step
-from maskgrad.diagnostics.auditing.values import Level
+from maskgrad.diagnostics.auditing.step import TracedStep
+from maskgrad.diagnostics.auditing.values import GradLevel
 from maskgrad.diagnostics.auditing.zero_grad import explain_zero
 from maskgrad.errors import MaskError
 
@@ -29,7 +28,7 @@ _MAX_RUNS = 8
 
 def audit(
     model: nn.Module,
-    closure: Callable[[], Any],
+    closure: Callable[[], object],
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
 ) -> Report:
     """Explain one training step: what gets no gradient, a zero or a NaN one, and why.
@@ -55,14 +54,14 @@ def audit(
         held = [parameter for each in optimizers for parameter in parameters_of(each)]
         sandbox.open([*model.parameters(), *held])
         attributes = loose_attributes(model)
-        step = Step(model, closure, sandbox)
+        step = TracedStep(model, closure, sandbox)
         output = measure_output(step.losses, *step.output) if step.output else None
         findings = [
             *check_finite(step),
             *check_stale(step, attributes),
             *check_registered(step, attributes),
-            *explain_absent(step, _trainable_at(step, Level.ABSENT)),
-            *explain_zero(step, _trainable_at(step, Level.ZERO)),
+            *explain_absent(step, _trainable_at(step, GradLevel.ABSENT)),
+            *explain_zero(step, _trainable_at(step, GradLevel.ZERO)),
         ]
         if not (step.parameters or any(loss.requires_grad for loss in step.losses)):
             findings.append(nothing_trains(type(model).__name__))
@@ -78,7 +77,7 @@ def audit(
 
 
 def _look_ahead(
-    step: Step, sandbox: Sandbox, findings: list[Finding], left_behind: dict[str, Tensor]
+    step: TracedStep, sandbox: Sandbox, findings: list[Finding], left_behind: dict[str, Tensor]
 ) -> list[Finding]:
     """Run further steps, to drop the findings that pass and add those that only then appear.
 
@@ -88,19 +87,19 @@ def _look_ahead(
     doubts = {finding for finding in findings if _may_pass(step, finding)}
     reported = {finding.name for finding in findings if finding.code == "stale-graph"}
     for _ in range(_MAX_RUNS - 1):
-        is_blocked = any(step.level(finding.name) == Level.ZERO for finding in doubts)
+        is_blocked = any(step.level(finding.name) == GradLevel.ZERO for finding in doubts)
         nudged = is_blocked and sandbox.nudge_zeros()
         if not (nudged or (doubts and step.was_random) or left_behind):
             break
         step = step.again()
-        passed = {finding for finding in doubts if step.level(finding.name) > Level.ZERO}
+        passed = {finding for finding in doubts if step.level(finding.name) > GradLevel.ZERO}
         stale = [f for f in check_stale(step, left_behind, carried=True) if f.name not in reported]
         findings = [finding for finding in findings if finding not in passed] + stale
         doubts, left_behind = doubts - passed, {}
     return findings
 
 
-def _trainable_at(step: Step, level: Level) -> dict[str, Tensor]:
+def _trainable_at(step: TracedStep, level: GradLevel) -> dict[str, Tensor]:
     return {
         name: parameter
         for name, parameter in step.parameters.items()
@@ -110,13 +109,13 @@ def _trainable_at(step: Step, level: Level) -> dict[str, Tensor]:
     }
 
 
-def _may_pass(step: Step, finding: Finding) -> bool:
+def _may_pass(step: TracedStep, finding: Finding) -> bool:
     if finding.code == "no-grad" and finding.name in step.parameters:
         return id(step.parameters[finding.name]) not in step.trace.first_uses
     return finding.code == "zero-grad"
 
 
-def _check_arguments(model: nn.Module, closure: Any, optimizer: Any) -> list[Optimizer]:
+def _check_arguments(model: nn.Module, closure: object, optimizer: object) -> list[Optimizer]:
     check_module(model)
     if not callable(closure):
         raise MaskError(
@@ -124,7 +123,8 @@ def _check_arguments(model: nn.Module, closure: Any, optimizer: Any) -> list[Opt
             "and returns the loss, such as lambda: criterion(model(x), y)."
         )
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    if optimizer is not None and not all(isinstance(each, Optimizer) for each in given):
+    optimizers = [each for each in given if isinstance(each, Optimizer)]
+    if optimizer is not None and len(optimizers) < len(given):
         raise MaskError(
             f"optimizer: got a {type(optimizer).__name__}, expected a torch.optim.Optimizer or a "
             "list of them."
@@ -134,4 +134,4 @@ def _check_arguments(model: nn.Module, closure: Any, optimizer: Any) -> list[Opt
             raise MaskError(f"{name}: has no values yet. Initialise the model before the audit.")
         if is_sharded(tensor):
             raise MaskError(f"{name}: is sharded. Audit the model before fully_shard.")
-    return [] if optimizer is None else list(given)
+    return optimizers

@@ -8,21 +8,22 @@ from functools import partial
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from maskgrad.diagnostics.auditing.values import Level, level
-from maskgrad.diagnostics.graph import leaf_of, node_of, upstream
+from maskgrad.diagnostics.auditing.graph import leaf_of, node_of, upstream
+from maskgrad.diagnostics.auditing.values import GradLevel, level
 
 
-class Flow:
+class GradientFlow:
     """The graphs of one or more backward passes, and the most that went along each edge."""
 
     def __init__(self) -> None:
         self.nodes: set[Node] = set()
         self._senders: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
-        self._received: dict[Node, Level] = defaultdict(lambda: Level.ABSENT)
-        self._sent: dict[tuple[Node, int], Level] = defaultdict(lambda: Level.ABSENT)
+        self._received: dict[Node, GradLevel] = defaultdict(lambda: GradLevel.ABSENT)
+        self._sent: dict[tuple[Node, int], GradLevel] = defaultdict(lambda: GradLevel.ABSENT)
 
     @contextmanager
     def watching(self, roots: Sequence[Node]) -> Iterator[None]:
+        """Record the backward passes from `roots` that run inside the block."""
         for node in upstream(roots, self.nodes):
             for place, (receiver, _) in enumerate(node.next_functions):
                 if receiver is not None:
@@ -33,19 +34,19 @@ class Flow:
                     hooks.enter_context(node.register_hook(partial(self._record, node)))
             yield
 
-    def senders(self, leaf: Tensor) -> dict[Node, Level]:
+    def senders(self, leaf: Tensor) -> dict[Node, GradLevel]:
         """The nodes next to a leaf, and what each sent it before its hooks ran."""
         return {edge[0]: self._sent[edge] for edge in self._senders[node_of(leaf)]}
 
-    def source(self, leaf: Tensor, state: Level) -> Node | None:
+    def source(self, leaf: Tensor, state: GradLevel) -> Node | None:
         """The nearest node that turned a sound gradient into the `state` that reached `leaf`."""
         queue, seen = [node_of(leaf)], set()
         for node in queue:
             for sender, place in self._senders[node]:
-                sent = max(self._sent[sender, place], Level.ZERO)
+                sent = max(self._sent[sender, place], GradLevel.ZERO)
                 if sent == state and sender not in seen:
-                    if self._received[sender] == Level.FINITE or (
-                        state == Level.NON_FINITE and self._received[sender] != state
+                    if self._received[sender] == GradLevel.FINITE or (
+                        state == GradLevel.NON_FINITE and self._received[sender] != state
                     ):
                         return sender
                     seen.add(sender)
@@ -55,6 +56,6 @@ class Flow:
     def _record(
         self, node: Node, sent: Sequence[Tensor | None], received: Sequence[Tensor | None]
     ) -> None:
-        self._received[node] = max(self._received[node], *map(level, received), Level.ABSENT)
+        self._received[node] = max(self._received[node], *map(level, received), GradLevel.ABSENT)
         for place, gradient in enumerate(sent):
             self._sent[node, place] = max(self._sent[node, place], level(gradient))

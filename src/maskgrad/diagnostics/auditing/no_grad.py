@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from maskgrad.diagnostics.auditing.graph import leaves, upstream
 from maskgrad.diagnostics.auditing.report import Finding
-from maskgrad.diagnostics.auditing.step import Step
-from maskgrad.diagnostics.auditing.trace import Cut
-from maskgrad.diagnostics.graph import leaves, upstream
+from maskgrad.diagnostics.auditing.step import TracedStep
+from maskgrad.diagnostics.auditing.trace import GraphCut
 
 _CODE = "no-grad"
 # By the reason of a cut: what it does, and the remedy.
@@ -42,7 +42,8 @@ _CUTS = {
 _OR_FREEZE = "If it is not meant to train, say so with mg.freeze."
 
 
-def explain_absent(step: Step, parameters: Mapping[str, Tensor]) -> Iterator[Finding]:
+def explain_absent(step: TracedStep, parameters: Mapping[str, Tensor]) -> Iterator[Finding]:
+    """A finding for each of `parameters`, which got no gradient."""
     cuts = _blamed_cuts(step) if parameters else {}
     wrapped = {id(leaf): site for _, site, node in step.wrapped if node for leaf in leaves([node])}
     for name, parameter in parameters.items():
@@ -68,6 +69,7 @@ def explain_absent(step: Step, parameters: Mapping[str, Tensor]) -> Iterator[Fin
 
 
 def nothing_trains(name: str) -> Finding:
+    """The finding for a model that is wholly frozen."""
     return Finding(
         _CODE,
         name,
@@ -76,12 +78,12 @@ def nothing_trains(name: str) -> Finding:
     )
 
 
-def _reaching(step: Step) -> int:
+def _reaching(step: TracedStep) -> int:
     """The cuts whose values reach the loss."""
     return functools.reduce(operator.or_, map(step.trace.cuts_behind, step.losses), 0)
 
 
-def _blamed_cuts(step: Step) -> dict[int, int]:
+def _blamed_cuts(step: TracedStep) -> dict[int, int]:
     """By the `id` of a leaf, the cut that best explains why its values count but get no gradient.
 
     Most cuts are harmless, such as those for a metric. So those come first whose values are known
@@ -100,7 +102,7 @@ def _blamed_cuts(step: Step) -> dict[int, int]:
     return blamed
 
 
-def _describe(step: Step, cut: Cut, reenters_model: bool) -> str:
+def _describe(step: TracedStep, cut: GraphCut, reenters_model: bool) -> str:
     effect = f"{cut.site} {_CUTS[cut.reason][0]}"
     if cut.site.module is None and not reenters_model:
         return f"The graph is cut in the loss itself: {effect}."

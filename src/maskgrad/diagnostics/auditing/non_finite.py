@@ -7,24 +7,25 @@ from collections.abc import Iterator
 
 from maskgrad.diagnostics.auditing.origins import Origin
 from maskgrad.diagnostics.auditing.report import Finding
-from maskgrad.diagnostics.auditing.sites import Site
-from maskgrad.diagnostics.auditing.step import Step
-from maskgrad.diagnostics.auditing.values import Level
+from maskgrad.diagnostics.auditing.sites import CallSite
+from maskgrad.diagnostics.auditing.step import TracedStep
+from maskgrad.diagnostics.auditing.values import GradLevel
 
 _CODE = "non-finite"
 
 
-def check_finite(step: Step) -> Iterator[Finding]:
+def check_finite(step: TracedStep) -> Iterator[Finding]:
+    """A finding for each origin of a NaN or inf in the loss, or else in the gradients."""
     origins = step.trace.origins
     in_loss = dict.fromkeys(filter(None, map(origins.of, step.losses)))
     for origin in in_loss:
         yield _forward(origin, "It reaches the loss.", hidden=False)
     if in_loss:
         return
-    victims: dict[Origin | Site | None, list[str]] = {}
+    victims: dict[Origin | CallSite | None, list[str]] = {}
     for name, parameter in step.parameters.items():
-        if step.level(name) == Level.NON_FINITE:
-            site = step.trace.sites.of(step.flow.source(parameter, Level.NON_FINITE))
+        if step.level(name) == GradLevel.NON_FINITE:
+            site = step.trace.sites.of(step.flow.source(parameter, GradLevel.NON_FINITE))
             # A reentrant checkpoint hides its nodes, but not what its forward pass computed.
             seen = site or step.trace.first_uses.get(id(parameter))
             victims.setdefault((seen and origins.at.get(seen)) or site, []).append(name)

@@ -12,14 +12,15 @@ from torch.optim import Optimizer
 from maskgrad.core.optimizer_state import parameters_of
 from maskgrad.core.stages import helper_modules
 from maskgrad.core.transfer import trainable
+from maskgrad.diagnostics.auditing.graph import leaves, node_of
 from maskgrad.diagnostics.auditing.report import Finding
-from maskgrad.diagnostics.auditing.step import Step
-from maskgrad.diagnostics.graph import leaves, node_of
+from maskgrad.diagnostics.auditing.step import TracedStep
 
 
 def check_membership(
-    model: nn.Module, step: Step, optimizers: Sequence[Optimizer]
+    model: nn.Module, step: TracedStep, optimizers: Sequence[Optimizer]
 ) -> Iterator[Finding]:
+    """Find trainable parameters that no optimizer holds, and held ones that the model lacks."""
     held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
     of_gates = {id(parameter) for gate in helper_modules(model) for parameter in gate.parameters()}
     missing = {
@@ -65,7 +66,8 @@ def check_membership(
                 )
 
 
-def check_drift(step: Step, optimizers: Sequence[Optimizer]) -> Iterator[Finding]:
+def check_drift(step: TracedStep, optimizers: Sequence[Optimizer]) -> Iterator[Finding]:
+    """Find elements whose gradient is masked by hand, and that the next step moves anyway."""
     groups = {
         id(parameter): (optimizer, group)
         for optimizer in optimizers
@@ -105,7 +107,7 @@ def _zeroed_by_hooks(parameter: Tensor) -> Tensor:
     return torch.as_tensor(zeroed, device=parameter.device)
 
 
-def _detached_elements(step: Step) -> dict[int, Tensor]:
+def _detached_elements(step: TracedStep) -> dict[int, Tensor]:
     """By a parameter's `id`, the elements that the step reads as they are, but detached."""
     found, own = {}, set(map(id, step.parameters.values()))
     for mixed in step.trace.rejoined:

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from maskgrad.diagnostics.auditing.sites import Site
+from maskgrad.diagnostics.auditing.sites import CallSite
 from maskgrad.diagnostics.auditing.values import contents, worst_value
 
 _ROWS_SHOWN = 8
@@ -29,12 +28,12 @@ class Origin:
     """
 
     value: str
-    site: Site | None = None
+    site: CallSite | None = None
     stored: str | None = None
     description: str = ""
     deliberate: bool = False
     cause: "Origin | None" = None
-    entry: Site | None = None
+    entry: CallSite | None = None
 
 
 class Origins:
@@ -43,9 +42,9 @@ class Origins:
     def __init__(self, model: nn.Module) -> None:
         stored = (*model.named_parameters(), *model.named_buffers())
         self._names = {id(tensor): name for name, tensor in stored}
-        self._made: Any = WeakIdKeyDictionary()
+        self._made = WeakIdKeyDictionary()
         self._given: dict[int, tuple[Tensor, Origin]] = {}
-        self.at: dict[Site, Origin] = {}
+        self.at: dict[CallSite, Origin] = {}
 
     def of(self, tensor: Tensor) -> Origin | None:
         """None if the tensor is finite now."""
@@ -53,7 +52,7 @@ class Origins:
         if value is None:
             return None
         made = self._made.get(tensor)
-        if isinstance(made, Site):  # Written to unseen since, through a view or by a kernel.
+        if isinstance(made, CallSite):  # Written to unseen since, through a view or by a kernel.
             made = self._made[tensor] = Origin(value, made)
         if made is not None:
             return made
@@ -66,16 +65,16 @@ class Origins:
 
     def follow(
         self,
-        site: Site,
+        site: CallSite,
         operands: list[Tensor],
-        arguments: Any,
+        arguments: object,
         outputs: list[Tensor],
         overwritten: dict[int, Origin | None],
     ) -> None:
         """Account for an operation. `overwritten` has, by `id`, what its target held before."""
         for output in outputs:
             value = worst_value(output)
-            made: Origin | Site = site
+            made: Origin | CallSite = site
             if value is not None:
                 sources = [
                     overwritten[id(operand)] if id(operand) in overwritten else self.of(operand)
@@ -89,7 +88,7 @@ class Origins:
 
 
 def _blame(
-    site: Site, output: Tensor, value: str, sources: list[Origin | None], arguments: Any
+    site: CallSite, output: Tensor, value: str, sources: list[Origin | None], arguments: object
 ) -> Origin:
     accidents = [source for source in sources if source and not source.deliberate]
     if accidents:

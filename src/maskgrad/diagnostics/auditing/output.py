@@ -1,17 +1,17 @@
 """How much gradient reaches the kept and the masked elements of an output."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from maskgrad.diagnostics.auditing.report import OutputGradient
 from maskgrad.errors import MaskError
-from maskgrad.losses.masks import fits, read_mask
+from maskgrad.losses import fits, read_mask
 
 
-def measure_output(losses: Sequence[Tensor], output: Any, keep: Any) -> OutputGradient:
+def measure_output(losses: Sequence[Tensor], output: object, keep: object) -> OutputGradient:
+    """Split the gradient of `losses` at `output` by the mask `keep`."""
     if not isinstance(output, Tensor):
         raise MaskError(
             f"closure: returned a {type(output).__name__} after the loss, expected "

@@ -62,6 +62,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
+        """Whether there are no findings."""
         return not self.findings
 
     def __repr__(self) -> str:

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from maskgrad._torch import without_compilation
 from maskgrad.core.scratch import scratch_buffers
 
+_Container = dict | list | deque
 _CONTAINERS = (dict, OrderedDict, list, deque)
 # Large enough that a product of several such values still shows in half precision.
 _NUDGE = 0.01
@@ -51,6 +52,7 @@ class Sandbox(ExitStack):
             leaf.grad = None
 
     def zero_grad(self) -> None:
+        """Clear the gradients of the run before."""
         for leaf in self._leaves.values():
             leaf.grad = None
 
@@ -85,7 +87,7 @@ class Sandbox(ExitStack):
             torch.get_device_module(device).set_rng_state(on_device, device)
 
 
-def _refill(container: Any, contents: Any) -> None:
+def _refill(container: _Container, contents: _Container) -> None:
     container.clear()
     if isinstance(container, dict):
         container.update(contents)

@@ -10,11 +10,11 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from maskgrad._torch import next_node_number, node_number
-from maskgrad.diagnostics.graph import leaf_of
+from maskgrad.diagnostics.auditing.graph import leaf_of
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     """One call of a torch function, which made the autograd nodes numbered `first` to `end - 1`.
 
     `module` is None outside the model, which is usually in the loss.
@@ -28,6 +28,7 @@ class Site:
 
     @property
     def name(self) -> str:
+        """What a finding about this call is named after."""
         return self.module or "loss"
 
     def __str__(self) -> str:
@@ -35,15 +36,15 @@ class Site:
         return f"`{self.operation}` {place} ({self.line})"
 
 
-class Sites:
+class CallSites:
     """The sites of one run of a closure, in order."""
 
     def __init__(self, model: nn.Module) -> None:
         self._names = {id(module): name for name, module in model.named_modules()}
         self._names[id(model)] = type(model).__name__
-        self._sites: list[Site] = []
+        self._sites: list[CallSite] = []
 
-    def add(self, operation: str, first: int) -> Site:
+    def add(self, operation: str, first: int) -> CallSite:
         """Record the call that has just returned.
 
         The Python stack tells the module, so the model needs no hooks, and methods other than
@@ -62,11 +63,11 @@ class Sites:
             if module is None and code.co_varnames[:1] == ("self",):
                 module = self._names.get(id(frame.f_locals.get("self")))
             frame = frame.f_back
-        site = Site(operation, module, line or "inside torch", first, next_node_number())
+        site = CallSite(operation, module, line or "inside torch", first, next_node_number())
         self._sites.append(site)
         return site
 
-    def of(self, node: Node | None) -> Site | None:
+    def of(self, node: Node | None) -> CallSite | None:
         """Where a node was made, if that was in this run."""
         if node is None or leaf_of(node) is not None:
             return None

@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,16 +9,16 @@ from torch.autograd.graph import Node
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from maskgrad._torch import is_view_of_leaf
-from maskgrad.diagnostics.auditing.flow import Flow
+from maskgrad.diagnostics.auditing.flow import GradientFlow
+from maskgrad.diagnostics.auditing.graph import leaf_of, leaves, node_of
 from maskgrad.diagnostics.auditing.sandbox import Sandbox
-from maskgrad.diagnostics.auditing.sites import Site
-from maskgrad.diagnostics.auditing.trace import Trace
-from maskgrad.diagnostics.auditing.values import Level, level, tensors_in
-from maskgrad.diagnostics.graph import leaf_of, leaves, node_of
+from maskgrad.diagnostics.auditing.sites import CallSite
+from maskgrad.diagnostics.auditing.trace import ForwardTrace, Tensors
+from maskgrad.diagnostics.auditing.values import GradLevel, level
 from maskgrad.errors import MaskError
 
 
-class Step:
+class TracedStep:
     """One watched run.
 
     Attributes:
@@ -34,20 +33,20 @@ class Step:
         before_edits: By name, where `.grad` was not zero after the closure's own `backward()`.
     """
 
-    def __init__(self, model: nn.Module, closure: Callable[[], Any], sandbox: Sandbox) -> None:
-        self.flow = Flow()
+    def __init__(self, model: nn.Module, closure: Callable[[], object], sandbox: Sandbox) -> None:
+        self.flow = GradientFlow()
         self.losses: list[Tensor] = []
-        self.output: tuple[Any, ...] = ()
-        self.stale: dict[Node, tuple[Tensor, Site | None]] = {}
+        self.output: tuple[object, ...] = ()
+        self.stale: dict[Node, tuple[Tensor, CallSite | None]] = {}
         self.behind_stale: set[int] = set()
         self.before_edits: dict[str, Tensor] = {}
         self._model, self._closure, self._sandbox = model, closure, sandbox
-        self._levels: dict[str, Level] = {}
+        self._levels: dict[str, GradLevel] = {}
 
         sandbox.callback(self._close)
         sandbox.zero_grad()
         random_state, before = sandbox.random_state(), dict(model.named_parameters())
-        self.trace = Trace(model, sandbox.adopt, self._intercept_backward)
+        self.trace = ForwardTrace(model, sandbox.adopt, self._intercept_backward)
         with register_optimizer_step_pre_hook(_refuse_step):
             with self.trace:
                 returned = closure()
@@ -67,30 +66,29 @@ class Step:
         ]
         self.wrapped.sort(key=lambda entry: entry[1].first)
 
-    def level(self, name: str) -> Level:
+    def level(self, name: str) -> GradLevel:
         """What the backward pass left in a parameter's `.grad`."""
-        return self._levels.get(name, Level.ABSENT)
+        return self._levels.get(name, GradLevel.ABSENT)
 
-    def again(self) -> "Step":
+    def again(self) -> "TracedStep":
         """The next run. This one is closed first, so that only one graph is alive at a time."""
         arguments = self._model, self._closure, self._sandbox
         self._close()
-        return Step(*arguments)
+        return TracedStep(*arguments)
 
     def _close(self) -> None:
         # The trace refers back to this step, so the graph would wait for the garbage collector.
         vars(self).clear()
 
-    def _intercept_backward(self, function: Any, arguments: Any, keywords: dict[str, Any]) -> None:
-        seeds = keywords.get("gradient", keywords.get("grad_tensors"))
-        self._backward(tensors_in(arguments[0]), seeds, keywords.get("inputs"))
+    def _intercept_backward(self, losses: list[Tensor], seeds: Tensors, inputs: Tensors) -> None:
+        self._backward(losses, seeds, inputs)
         self.before_edits = {
             name: parameter.grad != 0
             for name, parameter in self._model.named_parameters()
             if parameter.grad is not None and not parameter.grad.is_sparse
         }
 
-    def _backward(self, losses: Sequence[Tensor], seeds: Any, inputs: Any = None) -> None:
+    def _backward(self, losses: Sequence[Tensor], seeds: Tensors, inputs: Tensors = None) -> None:
         self.losses += losses
         if all(loss.requires_grad for loss in losses):
             roots = [node_of(loss) for loss in losses]
@@ -119,7 +117,7 @@ class Step:
         self.behind_stale = set(map(id, leaves(self.stale)))
 
 
-def _as_loss(returned: Any) -> Tensor:
+def _as_loss(returned: object) -> Tensor:
     if isinstance(returned, Tensor) and returned.numel() == 1:
         return returned
     if isinstance(returned, float):  # Cut off by `.item()`, which the checks will say.
@@ -131,7 +129,7 @@ def _as_loss(returned: Any) -> Tensor:
     )
 
 
-def _refuse_step(*_: Any) -> None:
+def _refuse_step(*_: object) -> None:
     raise MaskError(
         "closure: stepped an optimizer, which an audit could not undo. End it before "
         "optimizer.step(), and pass the optimizer to mg.audit instead."

@@ -1,6 +1,6 @@
 """Watches a forward pass for what autograd does not record: where tensors leave its graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from maskgrad._torch import in_custom_function, next_node_number, node_number
 from maskgrad.diagnostics.auditing.origins import Origins
-from maskgrad.diagnostics.auditing.sites import Site, Sites
+from maskgrad.diagnostics.auditing.sites import CallSite, CallSites
 from maskgrad.diagnostics.auditing.values import address, tensors_in
+
+Tensors = Tensor | Sequence[Tensor] | None
 
 _TO_PYTHON = {"item", "tolist", "numpy", "__array__", "__float__", "__int__", "__complex__"}
 _DETACHING = {"detach", "detach_", "data"}
@@ -25,18 +27,18 @@ _LIKE_ANOTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 
 @dataclass
-class Cut:
+class GraphCut:
     """An operation whose operands are in the graph and whose result is not.
 
     `reason` is "detach", "python", "no_grad", "function" or "operation".
     """
 
-    site: Site
+    site: CallSite
     reason: str
     sources: list[Tensor | Node]
 
 
-class Trace(TorchFunctionMode):
+class ForwardTrace(TorchFunctionMode):
     """Follows each tensor's values, through cuts too. A set of cuts is an int with a bit for each.
 
     Attributes:
@@ -49,19 +51,22 @@ class Trace(TorchFunctionMode):
     """
 
     def __init__(
-        self, model: nn.Module, on_leaf: Callable[[Tensor], None], on_backward: Callable[..., None]
+        self,
+        model: nn.Module,
+        on_leaf: Callable[[Tensor], None],
+        on_backward: Callable[[list[Tensor], Tensors, Tensors], None],
     ) -> None:
         super().__init__()
-        self.sites = Sites(model)
+        self.sites = CallSites(model)
         self.origins = Origins(model)
-        self.cuts: list[Cut] = []
+        self.cuts: list[GraphCut] = []
         self.escaped = self.reentered = self._detached = 0
-        self.first_uses: dict[int, Site] = {}
-        self.older: dict[Node, tuple[Tensor, Site | None]] = {}
+        self.first_uses: dict[int, CallSite] = {}
+        self.older: dict[Node, tuple[Tensor, CallSite | None]] = {}
         self.rejoined: list[Tensor] = []
         self._start = next_node_number()
         self._shapes = {parameter.shape for parameter in model.parameters()}
-        self._allocations: dict[int, tuple[Site, Node | None]] = {}
+        self._allocations: dict[int, tuple[CallSite, Node | None]] = {}
         self._cuts_behind = WeakIdKeyDictionary()
         self._on_leaf, self._on_backward = on_leaf, on_backward
 
@@ -69,23 +74,29 @@ class Trace(TorchFunctionMode):
         """The cuts that this tensor's values came through."""
         return self._cuts_behind.get(tensor, 0)
 
-    def allocation(self, leaf: Tensor) -> tuple[Site, Node | None] | None:
+    def allocation(self, leaf: Tensor) -> tuple[CallSite, Node | None] | None:
         """The operation that filled a leaf's memory and its node, if that was in this run.
 
         `nn.Parameter(x)` and `Variable(x)` are no torch functions, and show only by this.
         """
         return self._allocations.get(address(leaf))
 
-    def note_if_older(self, tensor: Tensor, node: Node | None, site: Site | None) -> None:
+    def note_if_older(self, tensor: Tensor, node: Node | None, site: CallSite | None) -> None:
+        """Add `tensor` to `older` if its node was made before this trace began."""
         if node is not None and node_number(node) < self._start:
             self.older.setdefault(node, (tensor, site))
 
     def __torch_function__(
-        self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
-    ) -> Any:
+        self,
+        function: Callable[..., object],
+        types: object,
+        arguments: Sequence[object] = (),
+        keywords: dict[str, Any] | None = None,
+    ) -> object:
         keywords = keywords or {}
         if function in (Tensor.backward, torch.autograd.backward):
-            return self._on_backward(function, arguments, keywords)
+            seeds = keywords.get("gradient", keywords.get("grad_tensors"))
+            return self._on_backward(tensors_in(arguments[0]), seeds, keywords.get("inputs"))
         name = _name(function)
         operands = tensors_in((arguments, keywords))
         for operand in operands:
@@ -116,7 +127,7 @@ class Trace(TorchFunctionMode):
     def _follow(
         self,
         name: str,
-        site: Site,
+        site: CallSite,
         operands: list[Tensor],
         attached: list[tuple[Tensor, Node | None]],
         outputs: list[Tensor],
@@ -139,7 +150,7 @@ class Trace(TorchFunctionMode):
         elif attached:
             bit = 1 << len(self.cuts)
             sources = [node or operand for operand, node in attached]
-            self.cuts.append(Cut(site, _reason(name), sources))
+            self.cuts.append(GraphCut(site, _reason(name), sources))
             behind |= bit
             if name in _DETACHING:
                 self._detached |= bit
@@ -157,7 +168,7 @@ class Trace(TorchFunctionMode):
         return not tensor.is_nested and tensor.shape in self._shapes
 
 
-def _name(function: Callable[..., Any]) -> str:
+def _name(function: Callable[..., object]) -> str:
     name = getattr(function, "__name__", str(function))
     if name == "__get__":  # A property, such as `.data`.
         return getattr(function.__self__, "__name__", name)  # type: ignore[attr-defined]

@@ -4,7 +4,6 @@ import enum
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from maskgrad import _torch
 _MAX_NESTING = 4
 
 
-class Level(enum.IntEnum):
+class GradLevel(enum.IntEnum):
     """How much of a gradient there is."""
 
     ABSENT = 0
@@ -23,13 +22,14 @@ class Level(enum.IntEnum):
     NON_FINITE = 3
 
 
-def level(gradient: Tensor | None) -> Level:
+def level(gradient: Tensor | None) -> GradLevel:
+    """Classify a gradient."""
     if gradient is None:
-        return Level.ABSENT
+        return GradLevel.ABSENT
     low, high = _extremes(gradient)
     if not (math.isfinite(low) and math.isfinite(high)):
-        return Level.NON_FINITE
-    return Level.ZERO if low == high == 0 else Level.FINITE
+        return GradLevel.NON_FINITE
+    return GradLevel.ZERO if low == high == 0 else GradLevel.FINITE
 
 
 def worst_value(tensor: Tensor) -> str | None:
@@ -40,7 +40,7 @@ def worst_value(tensor: Tensor) -> str | None:
     return "inf" if high == math.inf else "-inf" if low == -math.inf else None
 
 
-def contents(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+def contents(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
     """Everything inside nested lists, tuples and dicts, with the subscripts that lead to it."""
     if depth < _MAX_NESTING and isinstance(value, list | tuple | deque | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -49,7 +49,8 @@ def contents(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, 
         yield path, value
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: object) -> list[Tensor]:
+    """The tensors among the `contents` of a value."""
     return [item for _, item in contents(value) if isinstance(item, Tensor)]
 
 

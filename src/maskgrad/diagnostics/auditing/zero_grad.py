@@ -5,19 +5,20 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from maskgrad.diagnostics.auditing.report import Finding
-from maskgrad.diagnostics.auditing.sites import Site
-from maskgrad.diagnostics.auditing.step import Step
-from maskgrad.diagnostics.auditing.values import Level
+from maskgrad.diagnostics.auditing.sites import CallSite
+from maskgrad.diagnostics.auditing.step import TracedStep
+from maskgrad.diagnostics.auditing.values import GradLevel
 
 _CODE = "zero-grad"
 _STEPPED = ("round", "floor", "ceil", "trunc", "sign", "sgn")
 _FLAT = ("relu", "clamp", "clip", "hard", "sigmoid", "tanh", "softmax", "threshold")
 
 
-def explain_zero(step: Step, parameters: Mapping[str, Tensor]) -> Iterator[Finding]:
+def explain_zero(step: TracedStep, parameters: Mapping[str, Tensor]) -> Iterator[Finding]:
+    """A finding for each of `parameters`, whose gradient is all zero."""
     for name, parameter in parameters.items():
         senders = step.flow.senders(parameter)
-        if any(sent > Level.ZERO for sent in senders.values()):
+        if any(sent > GradLevel.ZERO for sent in senders.values()):
             yield Finding(
                 _CODE,
                 name,
@@ -27,7 +28,7 @@ def explain_zero(step: Step, parameters: Mapping[str, Tensor]) -> Iterator[Findi
                 "mg.unfreeze or mg.unprune.",
             )
             continue
-        site = step.trace.sites.of(step.flow.source(parameter, Level.ZERO))
+        site = step.trace.sites.of(step.flow.source(parameter, GradLevel.ZERO))
         # A bias just before a softmax or a batch norm, like an attention key's, cancels out of
         # its own layer's sound gradient. It is redundant, and whether it is exactly zero is luck.
         is_bias = "bias" in name.rpartition(".")[2]
@@ -36,7 +37,7 @@ def explain_zero(step: Step, parameters: Mapping[str, Tensor]) -> Iterator[Findi
             yield Finding(_CODE, name, f"Its gradient is all zero.{where}", _fix(site))
 
 
-def _fix(site: Site | None) -> str:
+def _fix(site: CallSite | None) -> str:
     operation = site.operation if site else ""
     if operation.startswith(_STEPPED):
         return "That function is flat. Let the gradient through with x + (f(x) - x).detach()."

@@ -162,8 +162,8 @@ def test_nan_reaches_only_connected_units(density, batch):
 @pytest.mark.parametrize("density", [0.05, 0.6, 0.97])
 def test_dense_fall_back_over_several_blocks(density, monkeypatch):
     monkeypatch.setattr("maskgrad.kernels.dense._BLOCK_ELEMENTS", 1)
-    for module in ("stock", "cpu.tuned"):
-        monkeypatch.setattr(f"maskgrad.kernels.{module}.prefers_dense", lambda *_: True)
+    monkeypatch.setattr(stock, "_CROSSOVER_DENSITY", 0)
+    monkeypatch.setattr("maskgrad.kernels.cpu.linear.should_go_dense", lambda *_: True)
     problem = make_problem(600, 35, 30, density)
     check(problem)
     problem.x[0, 3] = torch.inf

@@ -36,6 +36,15 @@ class CompressedRows:
     def density(self) -> float:
         return self.entries / max(self.rows * self.columns, 1)
 
+    @cached_property
+    def narrow_columns(self) -> Tensor:
+        """`entry_columns` as int16 if they fit."""
+        return self.read_columns(torch.int16 if self.columns <= 2**15 else self.starts.dtype)
+
+    def read_columns(self, dtype: torch.dtype) -> Tensor:
+        """The column of each entry, in a new tensor that is not kept."""
+        return self.entry_columns.to(dtype, copy=True)
+
     def entry_rows(self) -> Tensor:
         return torch.repeat_interleave(self.starts.diff(), output_size=self.entries)
 

@@ -20,11 +20,12 @@ def define_operator(
 ) -> Callable[..., Any]:
     """Make `torch.ops.maskgrad.<name of compute>`, and return the fastest way to call it.
 
-    Every operator's last three arguments are a pattern's positions, rows and columns, and the
-    others are tensors. Their names and signatures are part of the format of exported programs.
+    Its tensors come before its other arguments. The names and signatures of operators are part of
+    the format of exported programs.
     """
     name = compute.__name__
-    _LIBRARY.define(name + torch.library.infer_schema(compute, mutates_args=()))
+    schema = torch.library.infer_schema(compute, mutates_args=())
+    _LIBRARY.define(name + schema)
     _LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.maskgrad, name).default
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
@@ -40,8 +41,10 @@ def define_operator(
         f"Sparse{name.title().replace('_', '')}", (torch.autograd.Function,), methods
     )
 
+    tensors = sum("Tensor" in argument for argument in schema.split("->")[0].split(","))
+
     def call(*inputs: Any) -> Any:
-        if not may_skip_dispatcher(*inputs[:-2]):
+        if not may_skip_dispatcher(*inputs[:tensors]):
             return operator(*inputs)
         return function.apply(*inputs) if torch.is_grad_enabled() else compute(*inputs)
 

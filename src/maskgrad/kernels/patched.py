@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from maskgrad._torch import is_needed
-from maskgrad.kernels.compute import working_dtype
 from maskgrad.kernels.operators import define_operator
 from maskgrad.kernels.pattern import Pattern
-from maskgrad.kernels.products import is_autocast, linear_backward
+from maskgrad.kernels.precision import is_autocast, working_dtype
+from maskgrad.kernels.products import linear_backward
 
 
 def patched_product(
@@ -36,11 +36,12 @@ def patched_product(
         x = x.to(torch.get_autocast_dtype(x.device.type))
     product = _patched_linear if transpose else _patched_matmul
     batch = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    y = product(batch, values, bias, matrix, places, pattern.positions, *pattern.shape)
+    y = product(batch, values, bias, matrix, places, pattern.data, *pattern.shape)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
 def patch_(matrix: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """Write `values` to the flat `places` of the contiguous `matrix`, and return it."""
     if matrix.is_inference() and not torch.is_inference_mode_enabled():
         with torch.inference_mode():
             return patch_(matrix, places, values)

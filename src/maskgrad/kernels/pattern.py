@@ -27,14 +27,39 @@ class Pattern:
         check_positions(positions, self.rows, self.columns, name)
         # Autograd could not save an inference tensor, and its edits would go uncounted.
         with torch.inference_mode(False):
-            self.positions = positions.to("cpu", torch.int64, copy=True)
+            self.data = positions.to("cpu", torch.int64, copy=True)
+
+    @classmethod
+    def from_data(cls, data: Tensor, shape: Sequence[int], name: str = "pattern") -> "Pattern":
+        """The pattern whose `data` this is, checked. It shares the tensor's memory and device."""
+        pattern = cls.__new__(cls)
+        pattern.rows, pattern.columns = (int(size) for size in shape)
+        check_positions(data, pattern.rows, pattern.columns, name)
+        with torch.inference_mode(False):
+            pattern.data = data.clone() if data.is_inference() else data.detach()
+        return pattern
+
+    def to(self, device: torch.device | str) -> "Pattern":
+        """The same pattern with its `data` on `device`. The meta device would lose it, so stays."""
+        with torch.inference_mode(False):
+            data = self.data if torch.device(device).type == "meta" else self.data.to(device)
+        if data is self.data:
+            return self
+        moved = Pattern.__new__(Pattern)
+        vars(moved).update(vars(self), data=data)
+        return moved
+
+    @property
+    def positions(self) -> Tensor:
+        """The flat positions, as int64 on the CPU. They are derived anew by each read."""
+        return self.data.cpu().long()
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.columns
 
     def __len__(self) -> int:
-        return len(self.positions)
+        return len(self.data)
 
     def __repr__(self) -> str:
         return f"Pattern({len(self)} of {self.rows} x {self.columns})"
@@ -54,7 +79,7 @@ class Pattern:
         return flat.index_put((self.positions.to(values.device),), values).view(self.shape)
 
     def check_values(self, values: Tensor) -> None:
-        check_shape("values", values, (self.positions.shape[0],))
+        check_shape("values", values, (self.data.shape[0],))
 
 
 def check_shape(name: str, tensor: Tensor, expected: tuple[int, ...]) -> None:

@@ -14,6 +14,7 @@ from maskgrad.errors import MaskError
 from maskgrad.kernels import compute
 from maskgrad.kernels.operators import define_operator
 from maskgrad.kernels.pattern import Pattern
+from maskgrad.kernels.precision import is_autocast, working_dtype
 
 _WORK_WORTH_SKIPPING = 1 << 22
 
@@ -39,7 +40,7 @@ def linear(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None = No
         y = y if bias is None else y + bias
         y = y if y.is_complex() else y.to(x.dtype)
     else:
-        y = _linear(batch, values, bias, pattern.positions, pattern.rows, pattern.columns)
+        y = _linear(batch, values, bias, pattern.data, pattern.rows, pattern.columns)
     if is_autocast(x):
         y = y.to(torch.get_autocast_dtype(x.device.type))
     return y if x.dim() == 2 else y.view(*x.shape[:-1], pattern.rows)
@@ -60,19 +61,8 @@ def sampled_product(x: Tensor, grad: Tensor, pattern: Pattern) -> Tensor:
     grad = _as_batch("the output gradient", grad, pattern.rows)
     if x.is_complex() or grad.is_complex() or is_transforming():
         rows, columns = (axis.to(x.device) for axis in pattern.coordinates())
-        return (grad[:, rows].to(compute.working_dtype(grad.dtype)) * x[:, columns].conj()).sum(0)
-    return linear_backward(grad, x, None, pattern.positions, pattern.rows, pattern.columns)[1]
-
-
-def is_autocast(x: Tensor) -> bool:
-    """Whether autocast would lower the precision of a dense product with `x`."""
-    device = "cpu" if x.is_cpu else x.device.type
-    return (
-        (device == "cpu" or torch.amp.is_autocast_available(device))
-        and torch.is_autocast_enabled(device)
-        and x.is_floating_point()
-        and x.dtype != torch.float64
-    )
+        return (grad[:, rows].to(working_dtype(grad.dtype)) * x[:, columns].conj()).sum(0)
+    return linear_backward(grad, x, None, pattern.data, pattern.rows, pattern.columns)[1]
 
 
 def _as_batch(name: str, tensor: Tensor, features: int) -> Tensor:
@@ -118,7 +108,7 @@ def _differentiate_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_x, grad_values = _pull_back(grad, x, values, (positions, *ctx.shape))
     grad_bias = None
     if ctx.needs_input_grad[2]:
-        grad_bias = grad.sum(0, dtype=compute.working_dtype(grad.dtype))
+        grad_bias = grad.sum(0, dtype=working_dtype(grad.dtype))
     return grad_x, grad_values, grad_bias, None, None, None
 
 
@@ -135,7 +125,7 @@ def _pull_back(
 def _fake_backward(
     grad: Tensor, x: Any, values: Any, positions: Tensor, rows: int, columns: int
 ) -> tuple[Tensor, Tensor]:
-    dtype = compute.working_dtype(grad.dtype)
+    dtype = working_dtype(grad.dtype)
     return (
         grad.new_empty((0,) if values is None else (grad.shape[0], columns), dtype=dtype),
         grad.new_empty((0,) if x is None else positions.shape, dtype=dtype),

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from maskgrad._torch import is_transforming
 from maskgrad.errors import MaskError
-from maskgrad.kernels.compressed import CompressedRows, compress
-from maskgrad.kernels.compute import check_device, working_dtype
+from maskgrad.kernels.compressed import compress
+from maskgrad.kernels.compute import check_device
+from maskgrad.kernels.interfaces import LOOKUP
 from maskgrad.kernels.operators import define_operator
 from maskgrad.kernels.pattern import Pattern, check_shape
+from maskgrad.kernels.precision import working_dtype
 
 
 def lookup(ids: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
@@ -30,49 +32,21 @@ def lookup(ids: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
         )
     if is_transforming():
         return torch.nn.functional.embedding(ids, pattern.to_dense(values))
-    return _gather_rows(values, ids, pattern.positions, pattern.rows, pattern.columns)
+    return _gather_rows(values, ids, pattern.data, pattern.rows, pattern.columns)
 
 
 def gather_rows(values: Tensor, ids: Tensor, positions: Tensor, rows: int, columns: int) -> Tensor:
     matrix = compress(positions, rows, columns, values.device)
     check_shape("values", values, (matrix.entries,))
     check_device("values", values, ids)
-    entries, offsets = _find_entries(matrix, ids)
-    dense = values.new_zeros(*ids.shape, columns)
-    dense.view(-1).scatter_(0, offsets, values.index_select(0, entries))
-    return dense
+    return LOOKUP.choose(matrix, values, ids).gather(matrix, values, ids)
 
 
 def scatter_rows(grad: Tensor, ids: Tensor, positions: Tensor, rows: int, columns: int) -> Tensor:
     """The adjoint of `gather_rows`: each entry's sum over the looked-up rows that hold it."""
     matrix = compress(positions, rows, columns, grad.device)
     check_shape("the output gradient", grad, (*ids.shape, columns))
-    entries, offsets = _find_entries(matrix, ids)
-    # Indexing reads an expanded or transposed gradient where it lies; flattening would copy it.
-    if grad.is_contiguous():
-        terms = grad.view(-1).index_select(0, offsets)
-    else:
-        terms = grad.reshape(ids.numel(), columns)[offsets // columns, offsets % columns]
-    terms = terms.to(working_dtype(grad.dtype))
-    return terms.new_zeros(matrix.entries).index_add_(0, entries, terms)
-
-
-def _find_entries(matrix: CompressedRows, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """The entries of the rows `ids`, one row after another, and their flat places in the output."""
-    ids = ids.reshape(-1).long()
-    if len(ids):
-        lowest, highest = map(int, ids.aminmax())
-        if lowest < 0 or highest >= matrix.rows:
-            raise MaskError(
-                f"ids holds {lowest if lowest < 0 else highest}, but the table's rows are 0 to "
-                f"{matrix.rows - 1}. Pass ids in that range."
-            )
-    ends = matrix.starts[ids + 1]
-    counts = (ends - matrix.starts[ids]).long()
-    owners = torch.repeat_interleave(counts)
-    entries = (ends - counts.cumsum(0)).index_select(0, owners)
-    entries += torch.arange(len(owners), device=ids.device)
-    return entries, owners.mul_(matrix.columns).add_(matrix.entry_columns.index_select(0, entries))
+    return LOOKUP.choose(matrix, grad, ids).scatter(matrix, grad, ids)
 
 
 def _fake_gather(values: Tensor, ids: Tensor, _: Tensor, rows: int, columns: int) -> Tensor:

@@ -10,24 +10,36 @@ import warnings
 import torch
 from torch import Tensor
 
+from maskgrad.errors import MaskError
+from maskgrad.kernels import dense
 from maskgrad.kernels.compressed import CompressedRows
+from maskgrad.kernels.interfaces import (
+    BLOCKS,
+    LINEAR,
+    LOOKUP,
+    BlockKernels,
+    Gradients,
+    LinearKernels,
+    LookupKernels,
+)
+from maskgrad.kernels.precision import working_dtype
 
 _CROSSOVER_DENSITY = 0.25  # Measured on a CPU, where it varies little with the batch.
 _GATHERED_ELEMENTS = 1 << 22
 
 
-def prefers_dense(matrix: CompressedRows, samples: int) -> bool:
-    return matrix.density > _CROSSOVER_DENSITY
+def _prefers_dense(matrix: CompressedRows, batch: Tensor) -> bool:
+    return matrix.density > _CROSSOVER_DENSITY and dense.may_multiply_zeros(matrix, batch)
 
 
-def forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+def _forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
     product = _multiply(matrix, x.t().contiguous(), values)
     return product if bias is None else product.add_(bias)
 
 
-def backward(
+def _backward(
     matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
+) -> Gradients:
     grad_by_feature = grad.t().contiguous()
     grad_x = grad_values = None
     if values is not None:
@@ -40,14 +52,51 @@ def backward(
     return grad_x, grad_values
 
 
-def expand(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
+def _expand(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
     entries, offsets = _block_entries(matrix, first_row, len(block))
     block.zero_().view(-1).scatter_(0, offsets, values[entries])
 
 
-def collect(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
+def _collect(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
     entries, offsets = _block_entries(matrix, first_row, len(block))
     torch.gather(block.view(-1), 0, offsets, out=values[entries])
+
+
+def _gather_rows(matrix: CompressedRows, values: Tensor, ids: Tensor) -> Tensor:
+    entries, offsets = _find_entries(matrix, ids)
+    rows = values.new_zeros(*ids.shape, matrix.columns)
+    rows.view(-1).scatter_(0, offsets, values.index_select(0, entries))
+    return rows
+
+
+def _scatter_rows(matrix: CompressedRows, grad: Tensor, ids: Tensor) -> Tensor:
+    entries, offsets = _find_entries(matrix, ids)
+    columns = matrix.columns
+    # Indexing reads an expanded or transposed gradient where it lies; flattening would copy it.
+    if grad.is_contiguous():
+        terms = grad.view(-1).index_select(0, offsets)
+    else:
+        terms = grad.reshape(ids.numel(), columns)[offsets // columns, offsets % columns]
+    terms = terms.to(working_dtype(grad.dtype))
+    return terms.new_zeros(matrix.entries).index_add_(0, entries, terms)
+
+
+def _find_entries(matrix: CompressedRows, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The entries of the rows `ids`, one row after another, and their flat places in the output."""
+    ids = ids.reshape(-1).long()
+    if len(ids):
+        lowest, highest = map(int, ids.aminmax())
+        if lowest < 0 or highest >= matrix.rows:
+            raise MaskError(
+                f"ids holds {lowest if lowest < 0 else highest}, but the table's rows are 0 to "
+                f"{matrix.rows - 1}. Pass ids in that range."
+            )
+    ends = matrix.starts[ids + 1]
+    counts = (ends - matrix.starts[ids]).long()
+    owners = torch.repeat_interleave(counts)
+    entries = (ends - counts.cumsum(0)).index_select(0, owners)
+    entries += torch.arange(len(owners), device=ids.device)
+    return entries, owners.mul_(matrix.columns).add_(matrix.entry_columns.index_select(0, entries))
 
 
 def sample_by_gathering(matrix: CompressedRows, by_row: Tensor, by_column: Tensor) -> Tensor:
@@ -99,3 +148,9 @@ def _block_entries(matrix: CompressedRows, first_row: int, rows: int) -> tuple[s
         )
         matrix.memo[key] = entries, offsets
     return matrix.memo[key]
+
+
+LINEAR.register(dense.KERNELS, serves=_prefers_dense, priority=1, stock=True)
+LINEAR.register(LinearKernels(_forward, _backward), stock=True)
+LOOKUP.register(LookupKernels(_gather_rows, _scatter_rows), stock=True)
+BLOCKS.register(BlockKernels(_expand, _collect), stock=True)

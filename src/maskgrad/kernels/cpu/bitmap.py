@@ -13,7 +13,7 @@ from torch import Tensor
 
 from maskgrad.kernels.compressed import CompressedRows
 from maskgrad.kernels.cpu.compiler import inlined, kernel_family
-from maskgrad.kernels.cpu.launcher import Bytes, Floats, Indices
+from maskgrad.kernels.cpu.launcher import Bytes, Floats, Indices, Plan, launch
 from maskgrad.kernels.cpu.pointers import advance, claim_task, is_given, read_job
 from maskgrad.kernels.cpu.vectors import add, broadcast, keep, load, multiply, shuffle, store, total
 
@@ -53,6 +53,44 @@ def make_sweep(matrix: CompressedRows, first_row: int, rows: int, tasks: int) ->
         matrix.memo["bitmap"] = bitmap.index_add_(0, places, (1 << (columns & 7)).byte())
     pattern = (matrix.starts, matrix.entry_columns, matrix.memo["bitmap"])
     return Sweep(tasks, first_row, rows, matrix.columns, *pattern, *_shuffle_tables())
+
+
+def forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+    """The product with one sample."""
+    y = x.new_empty(1, matrix.rows)
+    launch(_plan(matrix, FORWARD, 0, matrix.rows), Arrays(values, x, bias, y))
+    return y
+
+
+def backward(
+    matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients for one sample."""
+    mode = INPUT_GRADIENT * (values is not None) | VALUE_GRADIENT * (x is not None)
+    plan = _plan(matrix, mode, 0, matrix.rows)
+    grad_x = None if values is None else grad.new_zeros(plan.tasks, matrix.columns)
+    grad_values = None if x is None else grad.new_empty(matrix.entries)
+    launch(plan, Arrays(values, x, None, grad, grad_x, grad_values))
+    return None if grad_x is None else grad_x.sum(0, keepdim=True), grad_values
+
+
+def expand(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
+    """Fill a block of dense rows."""
+    launch(_plan(matrix, EXPAND, first_row, len(block)), Arrays(values, block))
+
+
+def collect(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
+    """Write the entries of a block of dense rows to `values`."""
+    launch(_plan(matrix, COLLECT, first_row, len(block)), Arrays(dense=block, grad_values=values))
+
+
+def _plan(matrix: CompressedRows, mode: int, first_row: int, rows: int) -> Plan[Sweep]:
+    tasks = min(torch.get_num_threads(), rows) if rows * matrix.columns > 160_000 else 1
+    key = ("bitmap", mode, first_row, rows, tasks)
+    if key not in matrix.memo:
+        sweep = make_sweep(matrix, first_row, rows, tasks)
+        matrix.memo[key] = Plan(sweep_kernel(mode), sweep, tasks)
+    return matrix.memo[key]
 
 
 @functools.cache

@@ -1,0 +1,20 @@
+"""Which dtype a product is computed in."""
+
+import torch
+from torch import Tensor
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Half precision is widened: sums lose less, and the float32 kernels serve it."""
+    return dtype if dtype.itemsize >= 4 else torch.float32
+
+
+def is_autocast(x: Tensor) -> bool:
+    """Whether autocast would lower the precision of a dense product with `x`."""
+    device = "cpu" if x.is_cpu else x.device.type
+    return (
+        (device == "cpu" or torch.amp.is_autocast_available(device))
+        and torch.is_autocast_enabled(device)
+        and x.is_floating_point()
+        and x.dtype != torch.float64
+    )

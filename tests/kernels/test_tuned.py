@@ -158,7 +158,7 @@ def test_threads_get_equal_work_on_a_skewed_pattern():
 
 @pytest.mark.parametrize("machine", HOSTS)
 def test_rules_follow_the_registers_the_batch_and_the_density(machine):
-    sparse, filled = (matrix_of(make_problem(512, 512, 1, d).pattern) for d in (0.05, 0.8))
+    sparse = matrix_of(make_problem(512, 512, 1, 0.05).pattern)
     for mode in (PRODUCT, PRODUCT | SAMPLED | TRANSPOSED):
         split = rules.choose_split(sparse, 4096, mode, 8, machine)
         assert split.tile == 8 * machine.lanes
@@ -166,9 +166,6 @@ def test_rules_follow_the_registers_the_batch_and_the_density(machine):
     for samples in range(1, 70):
         if rules.should_scatter(sparse, samples, machine):
             assert rules.choose_split(sparse, samples, SCATTERED, 8, machine).tile >= samples
-    assert rules.should_go_dense(filled, 512, machine)
-    assert not rules.should_go_dense(sparse, 512, machine)
-    assert not rules.should_go_dense(filled, 1, machine)
 
 
 def run_python(code, **environment):

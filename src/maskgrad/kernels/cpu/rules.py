@@ -9,11 +9,6 @@ from maskgrad.kernels.cpu.host import Host
 from maskgrad.kernels.cpu.schedule import PACK_COST, Split, divide_up, row_tiles
 from maskgrad.kernels.cpu.walk import LINE_FLOATS, SAMPLED, SCATTERED, TRANSPOSED
 
-_SWEEP_DENSITY = 0.4
-_CROSSOVER_DENSITY = 0.42  # With many samples, against a BLAS that uses the same registers.
-# What does not grow with the batch, as a number of samples.
-_SPARSE_OVERHEAD, _DENSE_OVERHEAD = 8, 20
-
 _TILES = (1, 4, 8, 16, 32, 64, 128)
 # With 16 registers the fused kernel then rereads its paired samples from the stack, which costs
 # less than a narrower tile's extra sums across lanes.
@@ -29,20 +24,6 @@ _SHARING_COST = 30  # Of a cache line that two threads write to.
 _LAUNCH_COST = 10_000  # Of waking the other threads.
 
 
-def should_go_dense(matrix: CompressedRows, samples: int, host: Host) -> bool:
-    """Whether expanding the values and calling BLAS would beat the sparse kernels."""
-    if samples == 1 or matrix.density == 1:
-        return samples > 1
-    # Both costs are for one element, relative to dense arithmetic with many samples.
-    sparse = matrix.density * (samples + _SPARSE_OVERHEAD) * host.blas_lanes / host.lanes
-    return sparse > _CROSSOVER_DENSITY * (samples + _DENSE_OVERHEAD)
-
-
-def should_sweep(matrix: CompressedRows, samples: int) -> bool:
-    """Whether the bitmap kernel would beat the tiled one."""
-    return samples == 1 and matrix.density > _SWEEP_DENSITY
-
-
 def should_scatter(matrix: CompressedRows, samples: int, host: Host) -> bool:
     """Whether the input gradient should scatter, which only a batch of one tile can."""
     return samples <= min(2 * host.lanes, _widest_tile(matrix, host))
@@ -51,10 +32,6 @@ def should_scatter(matrix: CompressedRows, samples: int, host: Host) -> bool:
 def should_unroll(tile: int, mode: int, host: Host) -> bool:
     """LLVM spills registers when it interleaves four entries of a wide fused tile."""
     return row_tiles(mode) == 1 or 4 * tile < host.lanes * host.registers
-
-
-def count_sweep_tasks(rows: int, columns: int, threads: int) -> int:
-    return min(threads, rows) if rows * columns // 8 > 2 * _LAUNCH_COST else 1
 
 
 def choose_split(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from maskgrad.kernels.compressed import CompressedRows
-from maskgrad.kernels.cpu import bitmap, rules
+from maskgrad.kernels.cpu import rules
 from maskgrad.kernels.cpu.host import host
 from maskgrad.kernels.cpu.launcher import Job, launch
 from maskgrad.kernels.cpu.schedule import make_schedule
@@ -29,52 +29,19 @@ _KEPT_PLANS = 1024
 _per_thread = threading.local()
 
 
-def prefers_dense(matrix: CompressedRows, samples: int) -> bool:
-    return rules.should_go_dense(matrix, samples, host())
-
-
 def forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    samples = x.shape[0]
-    if not rules.should_sweep(matrix, samples):
-        return _walk(matrix, samples, PRODUCT, x, None, values, bias)[0]
-    y = _empty(1, matrix.rows)
-    plan = _plan(_plan_sweep, matrix, bitmap.FORWARD, 0, matrix.rows)
-    launch(plan, bitmap.Arrays(values, x, bias, y))
-    return y
+    return _walk(matrix, x.shape[0], PRODUCT, x, None, values, bias)[0]
 
 
 def backward(
     matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
     samples, mode = grad.shape[0], 0 if x is None else SAMPLED
-    if rules.should_sweep(matrix, samples):
-        return _sweep_backward(matrix, grad, x, values)
     if values is None:
         return _walk(matrix, samples, mode, x, grad, None)
     if rules.should_scatter(matrix, samples, host()):
         return _walk(matrix, samples, mode | SCATTERED, x, grad, values)
     return _walk(matrix.transposed, samples, mode | PRODUCT | TRANSPOSED, grad, x, values)
-
-
-def expand(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
-    plan = _plan(_plan_sweep, matrix, bitmap.EXPAND, first_row, len(block))
-    launch(plan, bitmap.Arrays(values, block))
-
-
-def collect(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
-    plan = _plan(_plan_sweep, matrix, bitmap.COLLECT, first_row, len(block))
-    launch(plan, bitmap.Arrays(dense=block, grad_values=values))
-
-
-def _sweep_backward(
-    matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
-    mode = bitmap.INPUT_GRADIENT * (values is not None) | bitmap.VALUE_GRADIENT * (x is not None)
-    plan = _plan(_plan_sweep, matrix, mode, 0, matrix.rows)
-    grad_x = None if values is None else _empty(plan.tasks, matrix.columns).zero_()
-    grad_values = None if x is None else _empty(matrix.entries)
-    launch(plan, bitmap.Arrays(values, x, None, grad, grad_x, grad_values))
-    return _merge(grad_x, plan.tasks), grad_values
 
 
 def _walk(
@@ -126,13 +93,6 @@ def _plan_walk(matrix: CompressedRows, threads: int, samples: int, mode: int) ->
     kernel = walk_kernel(split.tile, min(split.tile, host().lanes), mode | unrolled)
     schedule = make_schedule(matrix, samples, mode, split, host())
     return Job(kernel, schedule, split.groups * split.ranges)
-
-
-def _plan_sweep(
-    matrix: CompressedRows, threads: int, mode: int, first_row: int, rows: int
-) -> Job[bitmap.Sweep]:
-    tasks = rules.count_sweep_tasks(rows, matrix.columns, threads)
-    return Job(bitmap.sweep_kernel(mode), bitmap.make_sweep(matrix, first_row, rows, tasks), tasks)
 
 
 def _scratch(floats: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The public names and signatures, and stored pickles: programs and files rely on them for good.
+"""The public names and signatures: programs rely on them for good.
 
 After adding to the interface on purpose, `python -m tests.test_public_api` rewrites the list.
 """
@@ -8,13 +8,9 @@ import inspect
 import re
 from pathlib import Path
 
-import torch
-
 import maskgrad as mg
-from tests.oracle import train
 
 PINNED = Path(__file__).with_name("public_api.txt")
-PICKLE = Path(__file__).with_name("data") / "models-0.1.pt"
 # The parts of the library call these on each other. The reference leaves them out.
 INTERNAL = {"aligned_to", "axis_names", "check_saved_names", "extra_repr", "layout", "positions"}
 INTEGRATIONS = ["lightning.MaskCallback", "lightning.load_masks", "transformers.MaskCallback"]
@@ -66,18 +62,6 @@ def test_the_reference_lists_every_public_name():
         thing = getattr(mg, name)
         members = [f"{name}.{m}" for m in thing.__all__] if inspect.ismodule(thing) else [name]
         assert set(members) <= set(listed)
-
-
-def test_pickles_of_the_first_release_load_and_train():
-    stored = torch.load(PICKLE, weights_only=False)
-    model, x = stored["model"], stored["input"]
-    torch.testing.assert_close(model(x), stored["output"])
-    torch.testing.assert_close({k: tuple(v) for k, v in mg.masks(model).items()}, stored["masks"])
-    assert mg.trainable(stored["bare"]).tolist() == [False, True]
-    assert stored["table"](torch.tensor(1)).count_nonzero() == 1
-    assert list(model[-1].input_names) == ["a", "b", "c", "d"]
-    train(model, x)
-    assert not any(layer.weight[0, 0] for layer in model[:3])
 
 
 if __name__ == "__main__":

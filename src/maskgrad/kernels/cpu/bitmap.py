@@ -13,7 +13,7 @@ from torch import Tensor
 
 from maskgrad.kernels.compressed import CompressedRows
 from maskgrad.kernels.cpu.compiler import inlined, kernel_family
-from maskgrad.kernels.cpu.launcher import Bytes, Floats, Indices, Plan, launch
+from maskgrad.kernels.cpu.launcher import Bytes, Floats, Indices, Job, launch
 from maskgrad.kernels.cpu.pointers import advance, claim_task, is_given, read_job
 from maskgrad.kernels.cpu.vectors import add, broadcast, keep, load, multiply, shuffle, store, total
 
@@ -84,12 +84,12 @@ def collect(matrix: CompressedRows, values: Tensor, first_row: int, block: Tenso
     launch(_plan(matrix, COLLECT, first_row, len(block)), Arrays(dense=block, grad_values=values))
 
 
-def _plan(matrix: CompressedRows, mode: int, first_row: int, rows: int) -> Plan[Sweep]:
+def _plan(matrix: CompressedRows, mode: int, first_row: int, rows: int) -> Job[Sweep]:
     tasks = min(torch.get_num_threads(), rows) if rows * matrix.columns > 160_000 else 1
     key = ("bitmap", mode, first_row, rows, tasks)
     if key not in matrix.memo:
         sweep = make_sweep(matrix, first_row, rows, tasks)
-        matrix.memo[key] = Plan(sweep_kernel(mode), sweep, tasks)
+        matrix.memo[key] = Job(sweep_kernel(mode), sweep, tasks)
     return matrix.memo[key]
 
 

@@ -25,6 +25,9 @@ EDGES = [(1, 0, 0.5), (0, 2, -2.0)]
         MATRIX.replace("\n", " \r").encode("utf-16"),
         MATRIX.replace("\n", "\n\n").replace(" ", "\t").rstrip(),
         MATRIX.replace("0.5", "+.5E+0\n% more").upper(),
+        MATRIX[1:],
+        MATRIX.replace("%%", "%% "),
+        MATRIX.replace("real", "double"),
     ],
 )
 def test_saved_forms_give_the_same_edges(read, content):
@@ -42,6 +45,13 @@ def test_what_scipy_writes(read, symmetry, store):
     assert sorted(listed(read(file.getvalue(), "m.mtx"))) == expected
 
 
+@pytest.mark.parametrize("store", [np.array, scipy.sparse.coo_array])
+@pytest.mark.parametrize("dtype", [np.uint32, np.uint64])
+def test_unsigned_integers(read, store, dtype):
+    scipy.io.mmwrite(file := io.BytesIO(), store(np.array([[0, 3, 0], [2**32 - 1, 0, 0]], dtype)))
+    assert sorted(listed(read(file.getvalue(), "m.mtx"))) == [(0, 1, 2**32 - 1), (1, 0, 3)]
+
+
 def test_patterns_and_direction(read):
     content = BANNER.replace("real", "pattern") + "3 4 1\n1 2\n"
     assert listed(read(content, "m.mtx")) == [(1, 0)]
@@ -55,6 +65,7 @@ def test_patterns_and_direction(read):
         ("", "banner"),
         (BANNER, "cut short"),
         (MATRIX.replace("real", "complex"), "line 1.*banner"),
+        (MATRIX.replace("real", "unsigned-integer").replace("0.5", "5"), "line 5"),
         (MATRIX.replace("general", "symmetric"), "line 3"),
         (MATRIX.replace("0.5", "0,5"), "line 4.*decimal point"),
         (MATRIX.replace("0.5", "0.5 7"), "line 4"),

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from maskgrad.connections.edges import EdgeList, show
 from maskgrad.connections.files.gmt import read_gmt
+from maskgrad.connections.files.lookalikes import check_is_data
 from maskgrad.connections.files.matrix_market import BANNER, read_matrix_market
 from maskgrad.connections.files.options import ReadOptions
 from maskgrad.connections.files.table import read_table
-from maskgrad.connections.files.text import TextFile
+from maskgrad.connections.files.text import Line, TextFile
 from maskgrad.errors import MaskError
 
 __all__ = ["ReadOptions", "read_edges"]
@@ -29,13 +30,15 @@ def read_edges(path: str | os.PathLike[str], options: ReadOptions) -> EdgeList:
     path = Path(path)
     try:
         with closing(TextFile(path, options)) as text:
-            return _READERS[options.format or _format_of(path, text)](text, options)
+            head = text.head()
+            check_is_data(head)
+            return _READERS[options.format or _format_of(path, head)](text, options)
     except MaskError as error:
         raise MaskError(f"{path}: {error}") from None
 
 
-def _format_of(path: Path, text: TextFile) -> str:
-    if any(line.lstrip().lower().startswith(BANNER) for _, line in text.head()[:5]):
+def _format_of(path: Path, head: list[Line]) -> str:
+    if any(BANNER.match(line.lstrip()) for _, line in head[:5]):
         return "mtx"
     # Browsers and editors add endings of their own, as in sets.gmt.txt.
     endings = [ending.lower() for ending in path.suffixes if ending.lower() not in (".gz", ".txt")]

@@ -68,18 +68,18 @@ def is_unknown_header(row: TableRow, below: list[TableRow]) -> bool:
     if not row.cell(0) and has_row_numbers(below):
         return True
     seen = {cell for other in below for cell in other.cells[:2]}
-    wordy = not any(map(_is_header_word, seen))
-    words = sum(map(_is_header_word, row.cells)) if wordy else 0
+    wordy = not any(map(is_header_word, seen))
+    words = sum(map(is_header_word, row.cells)) if wordy else 0
     above_numbers = [
         column
         for column, cell in enumerate(row.cells)
         if not is_number_or_missing(cell) and is_numeric(below, column, share=1)
     ]
-    if words > 1 or any(_is_header_word(row.cells[column]) for column in above_numbers):
+    if words > 1 or any(is_header_word(row.cells[column]) for column in above_numbers):
         return True
     if seen.intersection(row.cells[:2]):
         return False
-    in_names = wordy and any(map(_is_header_word, row.cells[:2]))
+    in_names = wordy and any(map(is_header_word, row.cells[:2]))
     over_values = any(column > 1 for column in above_numbers) or above_numbers[:2] == [0, 1]
     if in_names or over_values or _stands_out(row, below) or _numbers_columns(row, below):
         raise _header_or_edge(row)
@@ -101,7 +101,8 @@ def is_numeric(rows: list[TableRow], column: int, share: float = 0.5) -> bool:
     return any(map(is_number, cells)) and fitting >= share * len(cells)
 
 
-def _is_header_word(cell: str) -> bool:
+def is_header_word(cell: str) -> bool:
+    """Whether a cell is a word such as `gene` or `node_1`, which hardly names a node."""
     return len(cell) < 50 and bool(_HEADER_WORD.fullmatch(cell.lower()))
 
 

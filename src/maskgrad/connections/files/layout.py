@@ -4,14 +4,15 @@ import re
 from dataclasses import dataclass
 
 from maskgrad.connections.edges import ColumnChoice, Columns, choose_columns, show
+from maskgrad.connections.files.comments import commented_header, commented_labels, holds_values
 from maskgrad.connections.files.header import (
     check_known_header,
     find_known_header,
     has_row_numbers,
     is_numeric,
     is_unknown_header,
-    names_columns,
 )
+from maskgrad.connections.files.lookalikes import check_not_matrix
 from maskgrad.connections.files.options import ReadOptions
 from maskgrad.connections.files.rows import MOST_COLUMNS, WHITESPACE, Dialect, TableRow
 from maskgrad.connections.files.separator import (
@@ -26,7 +27,6 @@ from maskgrad.errors import MaskError
 
 # The line that Markdown and database clients draw under a header.
 _RULE = re.compile(r"[-=:+]{3,}")
-_SENTENCE = re.compile(r"\bfrom +(?!weight)\w+ +to +\w", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,14 @@ def find_layout(text: TextFile, options: ReadOptions) -> TableLayout:
                 f"The row on line {row.line} has more than {MOST_COLUMNS:,} cells; expected a "
                 "table with one edge a row. Pass format='gmt' if it has one set a row."
             )
+    commented = commented_header(head, rows, dialect, options) if rows else None
+    check_not_matrix(rows, options.choice, has_header=bool(known or commented))
     header: TableRow | None
     if known:
         above, header, body = rows[: known[1]], rows[known[1]], rows[known[1] + 1 :]
     else:
         above, body = _split_off_titles(rows, head, options)
-        header = _commented_header(head, body, dialect, options)
+        header = commented_header(head, body, dialect, options)
         if header is None and _starts_with_header(body, options):
             header, body = body[0], body[1:]
     last_skipped = header or (above[-1] if above else None)
@@ -75,6 +77,15 @@ def find_layout(text: TextFile, options: ReadOptions) -> TableLayout:
     if header is None:
         names = [""] * usual_width(body)
         choice = _headerless_choice(body, len(names), options.choice)
+        labels = commented_labels(head, body, dialect, options)
+        by_position = choice.values if options.choice.values is None else None
+        if isinstance(by_position, int) and not holds_values(
+            by_position, labels, body, options.choice
+        ):
+            choice = choice._replace(values=False)
+        if is_numeric(body, 2):
+            # Words above numbers are no edge that has been commented out.
+            last_skipped = last_skipped or next((row for row, sure in labels if sure), None)
     else:
         names = _header_names(header, body, separator)
         choice = options.choice
@@ -134,24 +145,6 @@ def _known_header(
     if not (options.header and found[separator] == 0):
         check_known_header(samples[separator], found[separator], by_name=bool(options.choice.names))
     return separator, found[separator]
-
-
-def _commented_header(
-    head: list[Line], body: list[TableRow], dialect: Dialect, options: ReadOptions
-) -> TableRow | None:
-    """A header such as `# source target`, as SNAP and `numpy.savetxt` write it."""
-    if options.header is False:
-        return None
-    above = [line for line in head if line[0] < body[0].line and dialect.is_comment(line[1])]
-    for number, line in above[-1:]:
-        if _SENTENCE.search(line):
-            break
-        for splitter in (dialect, Dialect(WHITESPACE, options)):
-            row = splitter.split_leniently((number, line.lstrip()[1:]))
-            fits = row.filled_width == usual_width(body)
-            if fits and names_columns(row, options.choice):
-                return row
-    return None
 
 
 def _starts_with_header(rows: list[TableRow], options: ReadOptions) -> bool:

@@ -12,15 +12,21 @@ from maskgrad.connections.files.options import ReadOptions
 from maskgrad.connections.files.text import Line, TextFile
 from maskgrad.errors import MaskError
 
-BANNER = "%%matrixmarket"
+# Some collections of graphs write the banner with one percent sign.
+BANNER = re.compile(
+    r"%%matrixmarket|%%? ?matrixmarket\s+matrix\s+(?:coordinate|array)", re.IGNORECASE
+)
 _KINDS = re.compile(
-    f"{BANNER} matrix (coordinate (?:real|integer|pattern)|array (?:real|integer)) "
-    "(general|symmetric|skew-symmetric)"
+    "%%? ?matrixmarket matrix (coordinate|array(?! pattern)) "
+    "(real|double|integer|unsigned-integer|pattern) (general|symmetric|skew-symmetric)"
 )
 _INDEX = r"[0-9]{1,18}"
+_REAL = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _FIELDS = {
-    "real": [r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"],
+    "real": [_REAL],
+    "double": [_REAL],
     "integer": [r"[-+]?[0-9]+"],
+    "unsigned-integer": [r"\+?[0-9]+"],
     "pattern": [],
 }
 
@@ -33,14 +39,14 @@ def read_matrix_market(text: TextFile, options: ReadOptions) -> EdgeList:
     except ImportError:
         raise ImportError("Matrix Market needs SciPy: pip install 'maskgrad[scipy]'") from None
     transposed = _is_transposed(options)
-    banner, size_line = _preamble(text)
-    storage, field, symmetry = banner.split()[2:]
+    (storage, field, symmetry), size_line = _preamble(text)
     shape, count = _size(size_line, storage, symmetry)
     options.check_edge_count(count, size_line[0])
     fields = [_INDEX] * 2 * (storage == "coordinate") + _FIELDS[field]
     body, lines = _entries(text, fields, count, size_line[0])
     # Reading integers as real numbers spares them SciPy's limit of 64 bits.
-    preamble = f"%%MatrixMarket matrix {storage} {field.replace('integer', 'real')} {symmetry}\n"
+    parsed_as = "pattern" if field == "pattern" else "real"
+    preamble = f"%%MatrixMarket matrix {storage} {parsed_as} {symmetry}\n"
     data = b"".join([f"{preamble}{' '.join(size_line[1].split())}\n".encode(), *body])
     try:
         matrix = scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(data), spmatrix=False))
@@ -76,12 +82,12 @@ def _is_transposed(options: ReadOptions) -> bool:
     )
 
 
-def _preamble(text: TextFile) -> tuple[str, Line]:
-    """The banner and the line that gives the size, with `text` advanced past them."""
+def _preamble(text: TextFile) -> tuple[tuple[str, ...], Line]:
+    """The words of the banner and the line that gives the size, with `text` advanced past them."""
     lines = [line for line in text.head() if line[1].strip()]
     number, first = lines[0] if lines else (1, "")
-    banner = " ".join(first.lower().split())
-    if not _KINDS.fullmatch(banner):
+    banner = _KINDS.fullmatch(" ".join(first.lower().split()))
+    if not banner:
         raise MaskError(
             f"On line {number} there is {show(first)}; expected a banner such as '%%MatrixMarket "
             "matrix coordinate real general', of real, integer or pattern entries. Pass skip= to "
@@ -90,7 +96,7 @@ def _preamble(text: TextFile) -> tuple[str, Line]:
     for line in lines[1:]:
         if not line[1].lstrip().startswith("%"):
             text.skip_to(line[0] + 1)
-            return banner, line
+            return banner.groups(), line
     raise MaskError(f"No size follows the banner on line {number}. The file is cut short.")
 
 

@@ -5,6 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from maskgrad.connections.edges import Axis, EdgeList, show
+from maskgrad.connections.files.attribute_rows import (
+    has_attribute_rows,
+    read_attribute_rows,
+    warn_of_unread_weights,
+)
 from maskgrad.connections.files.blocks import Cells, split_block
 from maskgrad.connections.files.collector import EdgeCollector
 from maskgrad.connections.files.decimals import NumberColumn, is_number
@@ -17,8 +22,13 @@ from maskgrad.errors import MaskError
 
 def read_table(text: TextFile, options: ReadOptions) -> EdgeList:
     """Read regular blocks of lines a column at a time, and the others row by row."""
+    head = text.head()
+    if has_attribute_rows(head, options):
+        return read_attribute_rows(text, options)
     layout = find_layout(text, options)
     inputs, outputs, values = layout.columns
+    if values is None and options.choice.values is None:
+        warn_of_unread_weights(head, options)
     collector = EdgeCollector(options)
     numbers = NumberColumn(options.decimal, layout.dialect.separator)
     for first, block in text:

@@ -88,7 +88,7 @@ def group_loss(
         if tensor.requires_grad and torch.is_grad_enabled():
             call.inputs[place], relay = _IsolateGroups.apply(tensor, groups, num_groups)
             relays.append(relay)
-    terms = evaluate(call, keep, masks.get("weight"))
+    terms = evaluate(request, call, keep, masks.get("weight"))
 
     index = groups.expand(terms.losses.shape).flatten()
 

@@ -74,7 +74,7 @@ def masked_loss(
         )
     masks = read_masks(keep, weight, pred.device)
     call = prepare(request, masks)
-    terms = evaluate(call, kept(call, masks), masks.get("weight"))
+    terms = evaluate(request, call, kept(call, masks), masks.get("weight"))
     if reduction == "none":
         return terms.losses.to(terms.dtype)
     summed = terms.losses.sum()

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from maskgrad import _torch
 from maskgrad.core import bits
-from maskgrad.losses.call import AlignedLoss
+from maskgrad.losses.call import AlignedLoss, LossCall
 from maskgrad.losses.masks import align, read_mask, read_tensor
+from maskgrad.losses.mixing import check_mixing
 
 # Inside the domain of every torch loss: a probability for predictions; a probability, sign, count
 # or variance for targets. Integers, which are labels and lengths, become 0.
@@ -57,12 +58,16 @@ def kept(call: AlignedLoss, masks: Mapping[str, Tensor]) -> Tensor | None:
     return call.valid if keep is None else keep & call.valid
 
 
-def evaluate(call: AlignedLoss, keep: Tensor | None, weight: Tensor | None) -> UnreducedLosses:
+def evaluate(
+    request: LossCall, call: AlignedLoss, keep: Tensor | None, weight: Tensor | None
+) -> UnreducedLosses:
     """Call the criterion, once."""
     inputs = call.inputs if keep is None else _stand_ins(call, keep)
     raw = call.losses(*inputs)
     if keep is None:
         keep = raw.new_ones([1] * raw.ndim, dtype=torch.bool)
+    elif call.shape is None:
+        check_mixing(request, inputs, raw, keep)
     dtype = torch.promote_types(raw.dtype, torch.float32)
     losses = torch.where(keep, raw.to(dtype), 0)
     shares = None

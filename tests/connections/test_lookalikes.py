@@ -38,6 +38,7 @@ def test_ids_and_timestamps_under_a_commented_header_are_no_values(read, comment
     assert listed(read(content, inputs=0, outputs=1)) == PAIRS
     assert listed(read(content, values=False)) == PAIRS
     assert listed(read(content, values=2)) == WHOLE
+    assert listed(read(f"Table S1\n\n{content}", values=False)) == PAIRS
 
 
 @pytest.mark.parametrize("comment", ["#a\tb\ttaxon", "# node1 node2 time", "# caller callee year"])
@@ -94,6 +95,7 @@ def test_an_adjacency_matrix_is_refused_by_name(read, name, saved):
     ("content", "arguments"),
     [
         ("Wiring\n,A,B,C\nA,,2,\nB,,,1\nC,5,,\n", {}),
+        (",A,B,C,note\nA,0,about 2,0,x\nB,0,0,1,y\nC,5,0,0,z\nTotal,5,2,1,\n", {}),
         ("cell,A,B\nA,0,1\nB,1,0\n", {"inputs": 0, "outputs": 1, "header": True}),
         (pd.DataFrame(MATRICES["counts 4"]).to_csv(), {}),
         (pd.DataFrame(MATRICES["counts 4"]).to_csv(header=False), {}),

@@ -85,7 +85,7 @@ def find_layout(text: TextFile, options: ReadOptions) -> TableLayout:
             choice = choice._replace(values=False)
         if is_numeric(body, 2):
             # Words above numbers are no edge that has been commented out.
-            last_skipped = last_skipped or next((row for row, sure in labels if sure), None)
+            last_skipped = max([*above, *(row for row, sure in labels if sure)], default=None)
     else:
         names = _header_names(header, body, separator)
         choice = options.choice

@@ -33,6 +33,7 @@ _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 _WIDE = 5
 # So many rows may be only the top of the matrix.
 _MANY_ROWS = 50
+_MOST_TITLES = 10
 
 
 def check_is_data(head: list[Line]) -> None:
@@ -51,12 +52,11 @@ def check_not_matrix(rows: list[TableRow], choice: ColumnChoice, *, has_header: 
     start = len(rows)
     while start and all(map(_is_entry, set(rows[start - 1].cells[1:]))):
         start -= 1
-    above, body = rows[:start], rows[start:]
-    if len(body) < max(len(above), 2):
-        return
-    if above and _repeats_row_labels(above[-1], body):
-        escape = ""
-    elif choice[:2] == (None, None) and not has_header and _holds_matrix(body):
+    body = rows[start:]
+    unasked = choice[:2] == (None, None) and not has_header
+    if labelled := _below_own_labels(rows):
+        body, escape = labelled, ""
+    elif unasked and len(body) > start and _holds_matrix(body):
         escape = " If it does list edges, pass inputs= and outputs=."
     else:
         return
@@ -67,10 +67,17 @@ def check_not_matrix(rows: list[TableRow], choice: ColumnChoice, *, has_header: 
     )
 
 
-def _repeats_row_labels(header: TableRow, body: list[TableRow]) -> bool:
-    labels = {row.cells[0] for row in body}
-    named = not any(map(is_number, labels))
-    return named and len(labels) == len(body) and labels <= set(header.cells)
+def _below_own_labels(rows: list[TableRow]) -> list[TableRow]:
+    """The rows of numbers below a header that repeats most of their labels, if there is one."""
+    for index, header in enumerate(rows[:_MOST_TITLES]):
+        body, words = rows[index + 1 :], {cell for cell in header.cells if not _is_entry(cell)}
+        repeated = words.intersection(row.cells[0] for row in body)
+        # The first row of a list of edges has two names, but also a value or no numbers below.
+        if 2 * len(repeated) > max(len(body), 2) and not any(map(is_number, header.cells)):
+            entries = [_is_entry(cell) for row in body for cell in row.cells[1:3]]
+            if sum(entries) > 0.7 * len(entries):
+                return body
+    return []
 
 
 def _holds_matrix(rows: list[TableRow]) -> bool:

@@ -1,5 +1,6 @@
 """The Numba back end's schedules, launchers and start-up."""
 
+import contextlib
 import multiprocessing
 import os
 import shutil
@@ -18,9 +19,11 @@ from torch.utils.data import DataLoader
 import maskgrad
 from maskgrad.kernels import linear
 from maskgrad.kernels.compressed import compress
-from maskgrad.kernels.cpu import launcher, rules, schedule, tuned
+from maskgrad.kernels.cpu import entries, launcher, rules, stencil, tuned
 from maskgrad.kernels.cpu.host import Host, host
-from maskgrad.kernels.cpu.walk import PRODUCT, SAMPLED, SCATTERED, TRANSPOSED
+from maskgrad.kernels.cpu.walk import PRODUCT, SAMPLED, SCATTERED
+from maskgrad.kernels.window import Window
+from tests.kernels import convolution_oracle
 from tests.kernels.oracle import check, make_problem, sparse_results
 
 HOSTS = [Host(16, 32, 1 << 20, 16), Host(8, 16, 512 << 10, 8), Host(4, 32, 2 << 20, 4)]
@@ -48,17 +51,9 @@ def matrix_of(pattern):
     return compress(pattern.positions, *pattern.shape, torch.device("cpu"))
 
 
-@given(
-    st.integers(1, 400),
-    st.integers(1, 400),
-    st.sampled_from([1, 3, 16, 17, 61, 129, 300]),
-    st.integers(1, 7),
-    st.booleans(),
-    st.tuples(st.booleans(), st.booleans(), st.just(True)),
-)
-def test_every_split_and_block_size_matches_float64(rows, columns, batch, threads, skewed, needs):
+@contextlib.contextmanager
+def small_machine(threads):
     """Small caches and free threads make small problems take the paths of large ones."""
-    density = 0.9 ** torch.arange(rows)[:, None] if skewed else 0.2
     scratch = []
 
     def guarded_scratch(floats):
@@ -69,11 +64,32 @@ def test_every_split_and_block_size_matches_float64(rows, columns, batch, thread
         patch.setattr(tuned, "host", lambda: host()._replace(cache_bytes=8 << 10))
         patch.setattr(tuned, "_scratch", guarded_scratch)
         patch.setattr(rules, "_LAUNCH_COST", 0)
-        patch.setattr(schedule, "_MIN_SEGMENT", 2)
-        patch.setattr(schedule, "_CHUNK_BYTES", 8 << 10)
+        patch.setattr(rules, "_CALL_COST", 0)
+        patch.setattr(rules, "_MIN_SEGMENT", 2)
+        patch.setattr(rules, "_NEAR_CACHE_BYTES", 2 << 10)
         torch.set_num_threads(threads)
-        check(make_problem(rows, columns, batch, density), needs)
+        yield
     assert all(memory[:256].isnan().all() and memory[-256:].isnan().all() for memory in scratch)
+
+
+@given(convolution_oracle.cases(), st.integers(1, 7), st.booleans(), st.booleans())
+def test_every_split_of_a_convolution_matches_float64(case, threads, needs_x, needs_values):
+    with small_machine(threads), convolution_oracle.never_dense():
+        convolution_oracle.check(case, (needs_x, needs_values, True))
+
+
+@given(
+    st.integers(1, 400),
+    st.integers(1, 400),
+    st.sampled_from([1, 3, 16, 17, 61, 129, 300]),
+    st.integers(1, 7),
+    st.booleans(),
+    st.tuples(st.booleans(), st.booleans(), st.just(True)),
+)
+def test_every_split_and_block_size_matches_float64(rows, columns, batch, threads, skewed, needs):
+    density = 0.9 ** torch.arange(rows)[:, None] if skewed else 0.2
+    with small_machine(threads):
+        check(make_problem(rows, columns, batch, density), needs)
 
 
 @pytest.mark.usefixtures("any_launcher")
@@ -151,21 +167,35 @@ def test_forked_workers_after_the_parent_has_used_its_threads():
 def test_threads_get_equal_work_on_a_skewed_pattern():
     density = 1 / torch.arange(1, 2001)[:, None].sqrt()
     matrix = matrix_of(make_problem(2000, 3000, 1, density).pattern)
-    plan = schedule.make_schedule(matrix, 16, PRODUCT, schedule.Split(16, 1, 4), HOSTS[0])
-    shares = matrix.starts[plan.range_starts].diff() / matrix.entries
-    assert plan.range_starts[1] < 250 and (shares - 0.25).abs().max() < 0.03
+    starts = matrix.starts.numpy()
+    cuts = entries.balance_channels(starts, 4)
+    shares = torch.from_numpy(starts[cuts]).diff() / matrix.entries
+    assert cuts[1] < 250 and (shares - 0.25).abs().max() < 0.03
+
+
+def split_for(machine, mode, threads, samples, size=1, window=Window()):  # noqa: B008
+    images = stencil.Images(samples, 512, size, size, True)
+    geometry = stencil.make_stencil(window, images, images, False)
+    return rules.choose_split(geometry, 512 * 512 * window.taps // 20, mode, threads, machine)
 
 
 @pytest.mark.parametrize("machine", HOSTS)
-def test_rules_follow_the_registers_the_batch_and_the_density(machine):
-    sparse = matrix_of(make_problem(512, 512, 1, 0.05).pattern)
-    for mode in (PRODUCT, PRODUCT | SAMPLED | TRANSPOSED):
-        split = rules.choose_split(sparse, 4096, mode, 8, machine)
-        assert split.tile == 8 * machine.lanes
+def test_rules_follow_the_registers_and_the_batch(machine):
+    for mode in (PRODUCT, PRODUCT | SAMPLED):
+        split = split_for(machine, mode, 8, 4096)
+        assert (split.vectors, split.lanes) == (8, machine.lanes)
         assert split.groups * split.ranges == 8
-    for samples in range(1, 70):
-        if rules.should_scatter(sparse, samples, machine):
-            assert rules.choose_split(sparse, samples, SCATTERED, 8, machine).tile >= samples
+    for samples in range(1, 2 * machine.lanes + 1):
+        split = split_for(machine, SCATTERED, 8, samples)
+        assert min(samples, machine.lanes) <= split.vectors * split.lanes < 4 * samples
+
+
+@pytest.mark.parametrize("machine", HOSTS)
+def test_far_taps_take_no_room_for_the_pixels_between_them(machine):
+    window = Window((3, 3), padding=(36, 36), dilation=(36, 36))
+    split = split_for(machine, PRODUCT, 2, 1, 33, window)
+    lengths = [stencil.Axis(1, window.offsets(0)).lay_out(each)[0].size for each in split.patch]
+    assert lengths == [3 * each for each in split.patch]
 
 
 def run_python(code, **environment):
@@ -185,8 +215,8 @@ import sys
 assert "numba" not in sys.modules
 check(make_problem(9, 9, 4, 0.3), (False, False, False))
 assert "torch._dynamo" not in sys.modules
-from maskgrad.kernels.cpu.walk import PRODUCT, UNROLLED, walk_kernel
-print(walk_kernel(4, 4, PRODUCT | UNROLLED).compiled.cache_hits)
+from maskgrad.kernels.cpu.walk import PRODUCT, walk_kernel
+print(walk_kernel(4, 4, PRODUCT, 16).compiled.cache_hits)
 """
 
 

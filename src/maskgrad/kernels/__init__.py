@@ -4,9 +4,11 @@ Tuned Numba kernels serve the CPU in float32 and half precision, and stock torch
 """
 
 # Importing a back end registers it.
-from maskgrad.kernels import cpu, stock  # noqa: F401
+from maskgrad.kernels import cpu, stock, unfolded_convolution  # noqa: F401
 from maskgrad.kernels.backend import use_backend
+from maskgrad.kernels.convolutions import convolution, sampled_convolution
 from maskgrad.kernels.patched import patch_, patched_product
+from maskgrad.kernels.patched_convolutions import patched_convolution
 from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.precision import is_autocast, working_dtype
 from maskgrad.kernels.products import linear, sampled_product
@@ -14,11 +16,14 @@ from maskgrad.kernels.rows import lookup
 
 __all__ = [
     "Pattern",
+    "convolution",
     "is_autocast",
     "linear",
     "lookup",
     "patch_",
+    "patched_convolution",
     "patched_product",
+    "sampled_convolution",
     "sampled_product",
     "use_backend",
     "working_dtype",

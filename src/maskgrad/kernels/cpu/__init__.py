@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from maskgrad.kernels.convolve import CONVOLUTION
 from maskgrad.kernels.interfaces import BLOCKS, LINEAR
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -20,5 +21,6 @@ def _loader(module: str) -> Callable[[], None]:
     return load
 
 
+CONVOLUTION.defer(_loader("convolution"), device="cpu", dtypes=DTYPES)
 LINEAR.defer(_loader("linear"), device="cpu", dtypes=DTYPES)
 BLOCKS.defer(_loader("linear"), device="cpu", dtypes=DTYPES)

@@ -2,11 +2,13 @@
 
 import functools
 import hashlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import numba
 from numba import types
+from numba.core.event import Event, Listener, install_listener
 
 from maskgrad.kernels.cpu.host import target_features
 from maskgrad.kernels.cpu.launcher import Kernel
@@ -17,6 +19,23 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 # Numba compiles a helper once for each value of its constant arguments, such as the tile's width.
 helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 inlined = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+class _CompilationNotice(Listener):
+    """Explains the pause on a terminal, once. A kernel from the cache runs no compiler pass."""
+
+    is_given = False
+
+    def on_start(self, event: Event) -> None:
+        if not self.is_given and sys.stderr is not None and sys.stderr.isatty():
+            print("maskgrad: compiling kernels for this processor...", file=sys.stderr, flush=True)
+        self.is_given = True
+
+    def on_end(self, event: Event) -> None:
+        pass
+
+
+_NOTICE = _CompilationNotice()
 
 
 def kernel_family(define: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
@@ -30,11 +49,12 @@ def kernel_family(define: Callable[..., Callable[..., None]]) -> Callable[..., K
         # that compile at the same time, and Numba alone would miss a change to an imported helper.
         variant = "_".join(str(int(constant)) for constant in constants)
         function.__qualname__ = f"{function.__name__}_{variant}_{_build_digest()}"
-        try:
-            return Kernel(numba.cfunc(_SIGNATURE, cache=True, **_OPTIONS)(function))
-        except Exception:
-            # No folder is writable, or a cache file is damaged. Any other fault comes up again.
-            return Kernel(numba.cfunc(_SIGNATURE, **_OPTIONS)(function))
+        with install_listener("numba:run_pass", _NOTICE):
+            try:
+                return Kernel(numba.cfunc(_SIGNATURE, cache=True, **_OPTIONS)(function))
+            except Exception:
+                # No folder is writable, or a cache file is damaged. Any other fault comes up again.
+                return Kernel(numba.cfunc(_SIGNATURE, **_OPTIONS)(function))
 
     return get
 

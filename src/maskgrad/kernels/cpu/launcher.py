@@ -22,8 +22,8 @@ from torch import Tensor
 from maskgrad import _torch
 from maskgrad.kernels.backend import IMPORTING_PROCESS
 
-# The types of a job's fields, besides `int`. Python writes a tensor, or None for the null pointer,
-# where the kernel reads a pointer, and no one type describes both.
+# The types of a job's fields, besides `int` and named tuples. Python writes a tensor, or None for
+# the null pointer, where the kernel reads a pointer, and no one type describes both.
 Floats = Annotated[Any, "contiguous float32"]
 Indices = Annotated[Any, "contiguous int32"]
 Bytes = Annotated[Any, "contiguous uint8"]
@@ -46,13 +46,15 @@ class Job(Generic[Fields]):
 
     def __init__(self, kernel: Kernel, fields: Fields, tasks: int) -> None:
         self.kernel, self.fields, self.tasks = kernel, fields, tasks
-        self.header = array("q", [0, *map(_word, fields)])  # The task counter comes first.
+        self.header = array("q", [0, *_words(fields)])  # The task counter comes first.
 
 
-def _word(field: object) -> int:
+def _words(field: object) -> list[int]:
+    if isinstance(field, tuple):
+        return [word for item in field for word in _words(item)]
     if isinstance(field, Tensor):
-        return field.data_ptr()
-    return field if isinstance(field, int) else 0
+        return [field.data_ptr()]
+    return [field if isinstance(field, int) else 0]
 
 
 def launch(plan: Job[Fields], data: tuple[Tensor | None, ...]) -> None:

@@ -43,7 +43,8 @@ _FIELD_TYPES: dict[object, types.Type] = {
 
 def _record_type(record: type) -> types.Type:
     hints = get_type_hints(record, include_extras=True).values()
-    return types.BaseTuple.from_types([_FIELD_TYPES[hint] for hint in hints], record)
+    fields = [_FIELD_TYPES.get(hint) or _record_type(hint) for hint in hints]
+    return types.BaseTuple.from_types(fields, record)
 
 
 @intrinsic
@@ -57,15 +58,43 @@ def read_job(
         slots = itertools.count(1)
 
         def read(field: types.Type) -> ir.Value:
+            if isinstance(field, types.BaseTuple):
+                return context.make_tuple(builder, field, list(map(read, field)))
             word = builder.load(cgutils.gep(builder, arguments[0], next(slots)))
             if isinstance(field, types.CPointer):
                 return builder.inttoptr(word, context.get_value_type(field))
             return word
 
-        job = [context.make_tuple(builder, record, list(map(read, record))) for record in records]
-        return context.make_tuple(builder, types.Tuple(records), job)
+        return read(types.Tuple(records))
 
     return types.Tuple(records)(header, plan_class, data_class), emit
+
+
+@intrinsic
+def call_kernel(_: Context, address: types.Type, record: types.Type) -> Intrinsic:
+    """Call the kernel at `address` with a named tuple, which it gets back from `read_record`.
+
+    The two are compiled apart, so that a variant of one does not compile the other again.
+    """
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
+        memory = cgutils.alloca_once_value(builder, arguments[1])
+        kind = ir.FunctionType(ir.VoidType(), [memory.type])
+        builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), [memory])
+
+    return types.void(types.int64, record), emit
+
+
+@intrinsic
+def read_record(_: Context, header: types.Type, record_class: types.Type) -> Intrinsic:
+    """The named tuple that `call_kernel` passed."""
+    record = _record_type(record_class.instance_class)
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        kind = context.get_value_type(record)
+        return builder.load(builder.bitcast(arguments[0], kind.as_pointer()))
+
+    return record(header, record_class), emit
 
 
 @intrinsic
@@ -86,6 +115,17 @@ def advance(_: Context, pointer: types.Type, count: types.Type) -> Intrinsic:
         return builder.gep(arguments[0], [arguments[1]])
 
     return pointer(pointer, types.int64), emit
+
+
+@intrinsic(prefer_literal=True)
+def as_integers(_: Context, pointer: types.Type, bits: types.Type) -> Intrinsic:
+    """The same memory, as signed integers of a constant number of `bits`."""
+    result = types.CPointer(types.Integer.from_bitwidth(bits.literal_value))
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        return builder.bitcast(arguments[0], context.get_value_type(result))
+
+    return result(pointer, bits), emit
 
 
 @intrinsic

@@ -1,79 +1,149 @@
-"""Chooses the kernel, the tile and the split between threads.
+"""Chooses the patch, the tile, the cache blocks and the split between threads.
 
 Each choice follows from the pattern, the batch, the thread count and the processor, never from a
 timing, so that a run can be repeated to the bit.
 """
 
-from maskgrad.kernels.compressed import CompressedRows
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from maskgrad.kernels.cpu.entries import Blocking
 from maskgrad.kernels.cpu.host import Host
-from maskgrad.kernels.cpu.schedule import PACK_COST, Split, divide_up, row_tiles
-from maskgrad.kernels.cpu.walk import LINE_FLOATS, SAMPLED, SCATTERED, TRANSPOSED
+from maskgrad.kernels.cpu.stencil import LINE_FLOATS, Integers, Stencil, count_tiles, divide_up
+from maskgrad.kernels.cpu.walk import PRODUCT, SAMPLED, SCATTERED
+from maskgrad.kernels.window import Pair
 
-_TILES = (1, 4, 8, 16, 32, 64, 128)
-# With 16 registers the fused kernel then rereads its paired samples from the stack, which costs
-# less than a narrower tile's extra sums across lanes.
-_TILE_REGISTERS = 8
-_MAX_PACKED_BYTES = 8 << 20
+# Vectors in a tile. Few, since each costs a compilation; 7 divides the sizes that 224 leads to.
+_TILES = (1, 2, 4, 7, 8)
+_MAX_PANEL_BYTES = 4 << 20
+_NEAR_CACHE_BYTES = 24 << 10  # Of the level 1 cache, which has at least 32 KiB.
+_CACHE_SHARE = 0.5  # Of the level 2 cache, for a block of columns or a chunk of rows.
+_MIN_SEGMENT = 8  # A row's entries in a block must repay reloading the row's sums.
+_SORTED_TILES = 1
 
-# Costs, in units of one vector load.
+# Costs, in units of one multiply-add with a loaded vector.
+_PACK_COST = 5.0  # Of transposing one vector.
+_SPILL_COST = 3.0  # Of a vector's way to and from the cache that the cores share.
+_SITE_COST = 40  # Of locating a site.
 _ENTRY_COST = 1.0  # Of reading an entry's index and value, once for each tile.
 _SUM_COST = 2.0  # Of summing an entry's dot product across lanes, once for each tile.
+_ORDER_COST = 8.0  # Of fetching an entry's value in transposed order, and returning its gradient.
 _ROW_COST = 20  # Of the mispredicted branches at the end of a row.
 _CALL_COST = 30_000  # Of asking torch to add up two tasks' partial results.
-_SHARING_COST = 30  # Of a cache line that two threads write to.
 _LAUNCH_COST = 10_000  # Of waking the other threads.
 
 
-def should_scatter(matrix: CompressedRows, samples: int, host: Host) -> bool:
-    """Whether the input gradient should scatter, which only a batch of one tile can."""
-    return samples <= min(2 * host.lanes, _widest_tile(matrix, host))
+class Split(NamedTuple):
+    """The shape of the work, and the grid of tasks that share it."""
+
+    lanes: int
+    vectors: int  # In a tile.
+    patch: Pair
+    groups: int
+    ranges: int
+    cost: float
 
 
-def should_unroll(tile: int, mode: int, host: Host) -> bool:
-    """LLVM spills registers when it interleaves four entries of a wide fused tile."""
-    return row_tiles(mode) == 1 or 4 * tile < host.lanes * host.registers
+def should_scatter(pixels: int, host: Host) -> bool:
+    """Whether the input gradient of a pointwise layer should scatter."""
+    return pixels <= 2 * host.lanes
 
 
-def choose_split(
-    matrix: CompressedRows, samples: int, mode: int, threads: int, host: Host
-) -> Split:
-    """The tile, and the grid of tasks, that would keep the busiest thread busy for least long."""
-
-    def cost(split: Split) -> float:
-        vectors = max(split.tile // host.lanes, 1)
-        per_entry = vectors + _ENTRY_COST + (_SUM_COST if mode & SAMPLED else 0)
-        per_row = vectors * PACK_COST * row_tiles(mode) + _ROW_COST
-        # Each range of rows packs all the columns for itself.
-        per_tile: float = matrix.columns * vectors * PACK_COST * (3 if mode & SCATTERED else 1)
-        per_tile += (matrix.entries * per_entry + matrix.rows * per_row) / split.ranges
-        if mode & TRANSPOSED and mode & SAMPLED and split.ranges > 1:
-            # Neighbouring ranges meet in every row of the value gradient.
-            per_tile += min(matrix.columns, matrix.entries / LINE_FLOATS) * _SHARING_COST
-        merges = split.groups - 1 if mode & SAMPLED else 0
-        merges += split.ranges - 1 if mode & SCATTERED else 0
-        merge = merges * (_CALL_COST + (0 if mode & SCATTERED else matrix.entries))
-        launch = _LAUNCH_COST if split.groups * split.ranges > 1 else 0
-        return divide_up(divide_up(samples, split.tile), split.groups) * per_tile + merge + launch
-
+@functools.lru_cache(maxsize=256)
+def choose_split(stencil: Stencil, entries: int, mode: int, threads: int, host: Host) -> Split:
+    """The split that would keep the busiest thread busy for least long."""
+    inputs, outputs, (grid_height, grid_width) = stencil.gathered, stencil.paired, stencil.grid
+    points = outputs.samples * grid_height * grid_width
+    lanes = 1 if points == 1 else 4 if points <= 4 else host.lanes
+    rows = outputs.channels * stencil.channel_rows
     # More ranges than this would mostly repeat the packing, each in scratch of its own.
-    most_ranges = min(max(matrix.entries // matrix.columns, 2), matrix.rows)
-    splits = [
-        Split(tile, groups, ranges)
-        for tile in _tiles(matrix, samples, mode, host)
-        for groups in range(1, min(threads, divide_up(samples, tile)) + 1)
-        for ranges in (1, min(threads // groups, most_ranges))
-    ]
-    return min(splits, key=cost)
+    most_ranges = min(max(entries // inputs.channels, 2), outputs.channels)
+    grids = {(min(groups, points), ranges) for groups, ranges in _list_grids(threads, most_ranges)}
+
+    # Every candidate at once, with one axis for each choice.
+    choices = (_list_lengths(grid_height), _list_lengths(grid_width), _TILES, range(len(grids)))
+    height, width, vectors, grid = np.ix_(*choices)
+    groups, ranges = (np.array(counts)[grid] for counts in zip(*sorted(grids), strict=True))
+    planes_y, length_y = stencil.gathered_axes[0].measure(height)
+    planes_x, length_x = stencil.gathered_axes[1].measure(width)
+    sites = planes_y * length_y * planes_x * length_x
+    tiles = count_tiles(height, width, length_x, vectors)
+    panels = -(-outputs.samples * -(-grid_height // height) * -(-grid_width // width) // lanes)
+    groups = np.minimum(groups, panels)
+
+    row_tiles, cache = count_row_tiles(mode), host.cache_bytes * _CACHE_SHARE
+    panel_bytes = 4 * lanes * sites * inputs.channels
+    chunks = np.ceil(4 * lanes * tiles * vectors * rows * row_tiles / ranges / cache)
+    spill = np.clip(panel_bytes / cache - 1, 0, 1) * _SPILL_COST * (1 + chunks) / 2
+    pack = _PACK_COST * (3 if mode & SCATTERED else 1) + spill
+    # Each range of rows packs all the columns for itself.
+    per_panel = sites * (inputs.channels * pack + _SITE_COST)
+    per_entry = np.maximum(vectors * (2 if mode & SAMPLED and mode != SAMPLED else 1), 3.0)
+    per_entry += _ENTRY_COST + (_SUM_COST if mode & SAMPLED else 0)
+    per_row = vectors * _PACK_COST * row_tiles + _ROW_COST
+    per_panel = per_panel + tiles * (entries * per_entry + rows * per_row) / ranges
+    cost = -(-panels // groups) * per_panel + (groups * ranges > 1) * _LAUNCH_COST
+    if mode & SAMPLED:
+        cost += entries * _ORDER_COST / ranges + (groups - 1) * (_CALL_COST + entries)
+    if mode & SCATTERED:
+        cost += (ranges - 1) * _CALL_COST
+    cost = np.where(panel_bytes > max(_MAX_PANEL_BYTES, panel_bytes.min()), np.inf, cost)
+
+    best = np.unravel_index(cost.argmin(), cost.shape)
+
+    def pick(choice: Integers) -> int:
+        return int(np.broadcast_to(choice, cost.shape)[best])
+
+    patch = pick(height), pick(width)
+    return Split(lanes, pick(vectors), patch, pick(groups), pick(ranges), float(cost[best]))
 
 
-def _tiles(matrix: CompressedRows, samples: int, mode: int, host: Host) -> list[int]:
-    """Few widths, since each costs a compilation, which a varying batch size must not repeat."""
-    narrowest = samples if mode & SCATTERED else min(samples, host.lanes)
-    widest = _widest_tile(matrix, host)
-    return [tile for tile in _TILES if narrowest <= tile <= widest]
+def _list_grids(threads: int, most_ranges: int) -> list[Pair]:
+    counts = range(1, threads + 1)
+    return [(1, 1)] + [(threads // ranges, min(ranges, most_ranges)) for ranges in counts]
 
 
-def _widest_tile(matrix: CompressedRows, host: Host) -> int:
-    fitting = _MAX_PACKED_BYTES // (4 * matrix.columns)
-    limit = min(_TILE_REGISTERS * host.lanes, max(fitting, LINE_FLOATS))
-    return max(tile for tile in _TILES if tile <= limit)
+def _list_lengths(size: int) -> list[int]:
+    """Lengths of a patch: those that divide an axis evenly, and those that fill tiles."""
+    shares = {divide_up(size, parts) for parts in (1, 2, 3, 4, 6, 8, 16, 32)}
+    filling = {1, 2, 4, 7, 8, 14, 16, 32, 64, 128, 256}
+    return sorted(length for length in shares | filling if length <= size)
+
+
+def choose_blocking(
+    stencil: Stencil, entries: int, mode: int, split: Split, tiles: int, host: Host
+) -> Blocking:
+    """Chunks of rows and blocks of columns that stay in cache."""
+    tile_bytes, cache = 4 * split.lanes * split.vectors, int(host.cache_bytes * _CACHE_SHARE)
+    channel_bytes = tile_bytes * tiles * stencil.channel_rows * count_row_tiles(mode)
+    chunk = _round_down(max(cache // 2 // channel_bytes, LINE_FLOATS))
+
+    # What one tile reads of one channel.
+    down, across = stencil.gathered_axes
+    planes, length = across.measure(np.array(split.vectors))
+    read_bytes = 4 * split.lanes * int(planes * length) * len(set(down.offsets))
+    read_bytes *= 2 if mode == SAMPLED | SCATTERED else 1
+    channels, rows = stencil.gathered.channels, stencil.paired.channels * stencil.channel_rows
+    most = max(entries // (rows * _MIN_SEGMENT), 1)
+    blocks = divide_up(channels * read_bytes, _NEAR_CACHE_BYTES)
+    if blocks > most:
+        blocks = min(divide_up(channels * read_bytes, cache), most)
+    return Blocking(
+        ranges=split.ranges,
+        channel_rows=stencil.channel_rows,
+        chunk_channels=min(chunk, stencil.paired.channels),
+        block_columns=divide_up(channels, blocks) * stencil.taps,
+        is_sorted=blocks > 1 or tiles >= _SORTED_TILES,
+    )
+
+
+def count_row_tiles(mode: int) -> int:
+    """How many tiles a row has: one for its sums, one for its paired samples."""
+    return bool(mode & PRODUCT) + (mode != PRODUCT)
+
+
+def _round_down(count: int) -> int:
+    """To a power of two, so that inputs of similar sizes share their tables."""
+    return 1 << count.bit_length() - 1

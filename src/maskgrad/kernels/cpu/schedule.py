@@ -1,90 +1,93 @@
-"""Lays a tiled walk out: its cache blocks, its ranges of rows and its scratch."""
+"""Lays a product out: puts the choices of `rules` into the tables that the kernels read."""
 
 import itertools
-from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from maskgrad.kernels.compressed import CompressedRows
+from maskgrad.kernels.cpu import rules
+from maskgrad.kernels.cpu.entries import cut_segments, list_entries, transpose_entries
 from maskgrad.kernels.cpu.host import Host
-from maskgrad.kernels.cpu.walk import LINE_FLOATS, PRODUCT, SAMPLED, SCATTERED, Tiling
+from maskgrad.kernels.cpu.launcher import Job
+from maskgrad.kernels.cpu.panels import count_located
+from maskgrad.kernels.cpu.stencil import (
+    LINE_FLOATS,
+    Images,
+    count_tiles,
+    divide_up,
+    find_tap_planes,
+    lay_out_panel,
+    make_stencil,
+)
+from maskgrad.kernels.cpu.tasks import Scratch, Tiling, task_kernel
+from maskgrad.kernels.cpu.walk import DOT_BATCH, PRODUCT, SAMPLED, SCATTERED, walk_kernel
+from maskgrad.kernels.window import Window
 
-PACK_COST = 10  # Of transposing one vector, in vector loads.
-_MIN_SEGMENT = 16  # A row's entries in a block must repay reloading the row's sums.
-_CHUNK_BYTES = 64 << 10
-_CACHE_SHARE = 0.5
+TRANSPOSED = 8  # A bit of a mode: the walk goes over the transposed pattern.
 
 
-class Split(NamedTuple):
-    tile: int
-    groups: int
-    ranges: int
+def make_job(
+    matrix: CompressedRows,
+    window: Window,
+    inputs: Images,
+    outputs: Images,
+    mode: int,
+    threads: int,
+    host: Host,
+) -> Job[Tiling]:
+    """All of a product that depends on the pattern and the shapes, but not on the data."""
+    is_transposed, mode = bool(mode & TRANSPOSED), mode & ~TRANSPOSED
+    stencil = make_stencil(window, inputs, outputs, is_transposed)
+    tap_planes = find_tap_planes(window) if is_transposed else None
+    if tap_planes is None:
+        entries = list_entries(matrix, window.groups)
+    else:
+        entries = transpose_entries(matrix, window.groups, tap_planes)
 
+    split = rules.choose_split(stencil, matrix.entries, mode, threads, host)
+    height, width, vectors = map(np.array, (*split.patch, split.vectors))
+    tiles = int(count_tiles(height, width, stencil.gathered_axes[1].measure(width)[1], vectors))
+    blocking = rules.choose_blocking(stencil, matrix.entries, mode, split, tiles, host)
+    panel = lay_out_panel(stencil, split.patch, split.vectors, split.lanes, blocking.chunk_channels)
+    if (key := ("segments", window.groups, tap_planes, blocking)) not in matrix.memo:
+        matrix.memo[key] = cut_segments(entries, blocking)
+    visits = matrix.memo[key]
 
-def make_schedule(
-    matrix: CompressedRows, samples: int, mode: int, split: Split, host: Host
-) -> Tiling:
-    tile_bytes, column_tiles = 4 * split.tile, 2 if mode & SCATTERED else 1
-    blocks = min(
-        divide_up(matrix.columns * column_tiles * tile_bytes, int(host.cache_bytes * _CACHE_SHARE)),
-        max(matrix.entries // (matrix.rows * _MIN_SEGMENT), 1),
-    )
-    block_columns = _round_to_line(divide_up(matrix.columns, blocks))
-    blocks = divide_up(matrix.columns, block_columns)
-    range_starts = _balance_rows(matrix, split.ranges, PACK_COST * row_tiles(mode) + blocks)
-    longest = max(end - first for first, end in itertools.pairwise(range_starts.tolist()))
-    chunk_rows = _CHUNK_BYTES // tile_bytes
-    held_rows = _round_to_line(longest if blocks > 1 else min(longest, chunk_rows))
-    return Tiling(
-        samples=samples,
-        rows=matrix.rows,
-        columns=matrix.columns,
-        entries=matrix.entries,
+    range_starts = visits.block_entries.numpy()[visits.range_chunks.numpy() * visits.blocks]
+    range_entries = int(np.diff(range_starts).max())
+    panel_floats, row_floats = stencil.gathered.channels * panel.gathered.pitch, panel.tile_pitch
+    sizes = [
+        2 * split.lanes,
+        panel_floats * (mode != SCATTERED),
+        panel_floats * bool(mode & SCATTERED),
+        row_floats * tiles * (mode != PRODUCT),
+        row_floats * tiles * bool(mode & PRODUCT),
+        (DOT_BATCH + min(blocking.block_columns, range_entries))
+        * split.lanes
+        * bool(mode & SAMPLED),
+        range_entries * is_transposed,
+        range_entries * bool(mode & SAMPLED and not visits.is_in_order),
+        2 * count_located(panel.gathered.sites, split.lanes),
+        2 * count_located(panel.paired.sites, split.lanes),
+    ]
+    lines = (divide_up(size, LINE_FLOATS) * LINE_FLOATS for size in sizes)
+    column_bits = 8 * entries.columns.element_size()
+    tiling = Tiling(
+        mode=mode,
+        walk=walk_kernel(split.vectors * split.lanes, split.lanes, mode, column_bits).address,
         groups=split.groups,
-        ranges=split.ranges,
-        range_starts=range_starts,
-        blocks=blocks,
-        block_columns=block_columns,
-        segment_starts=matrix.starts if blocks == 1 else _segments(matrix, blocks, block_columns),
-        entry_columns=matrix.entry_columns,
-        order=matrix.order,
-        chunk_rows=chunk_rows,
-        held_rows=held_rows,
-        task_floats=(block_columns * column_tiles + held_rows * row_tiles(mode)) * split.tile,
+        panels=divide_up(panel.patches.total, split.lanes),
+        patches=panel.patches,
+        gathered=panel.gathered,
+        paired=panel.paired,
+        tiles=tiles,
+        tile_starts=panel.tile_starts,
+        tile_pitch=panel.tile_pitch,
+        entries=matrix.entries,
+        columns=entries.columns,
+        offsets=panel.offsets,
+        order=entries.order,
+        visits=visits,
+        scratch=Scratch(*itertools.accumulate(lines)),
     )
-
-
-def row_tiles(mode: int) -> int:
-    """How many tiles a row has: one for its sums, one for its paired samples."""
-    return bool(mode & PRODUCT) + bool(mode & (SAMPLED | SCATTERED))
-
-
-def _balance_rows(matrix: CompressedRows, ranges: int, row_cost: int) -> Tensor:
-    """Cut the rows into ranges of equal work, at cache lines of the output if there are many."""
-    key = ("ranges", ranges, row_cost)
-    if key not in matrix.memo:
-        step = LINE_FLOATS if matrix.rows >= 8 * LINE_FLOATS * ranges else 1
-        cuts = torch.arange(0, matrix.rows + step, step, device="cpu").clamp_(max=matrix.rows)
-        work = (matrix.starts[cuts] + row_cost * cuts).double()
-        shares = torch.linspace(0, float(work[-1]), ranges + 1, dtype=work.dtype, device="cpu")
-        nearest = torch.searchsorted((work[1:] + work[:-1]) / 2, shares)
-        matrix.memo[key] = cuts[nearest].int()
-    return matrix.memo[key]
-
-
-def _segments(matrix: CompressedRows, blocks: int, block_columns: int) -> Tensor:
-    key = ("segments", block_columns)
-    if key not in matrix.memo:
-        owners = matrix.entry_rows() * blocks + matrix.entry_columns // block_columns
-        segments = torch.arange(matrix.rows * blocks + 1, dtype=torch.int32, device="cpu")
-        matrix.memo[key] = torch.searchsorted(owners, segments, out_int32=True)
-    return matrix.memo[key]
-
-
-def divide_up(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def _round_to_line(count: int) -> int:
-    return divide_up(count, LINE_FLOATS) * LINE_FLOATS
+    return Job(task_kernel(split.lanes), tiling, split.groups * split.ranges)

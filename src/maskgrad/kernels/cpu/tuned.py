@@ -1,9 +1,10 @@
-"""The back end's interface: allocates results and scratch, and launches the right kernel."""
+"""The tile kernels' interface: allocates results and scratch, and launches a job.
+
+To the kernels, a linear layer is a pointwise convolution over one line of channels-last pixels.
+"""
 
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,87 +13,142 @@ from maskgrad.kernels.compressed import CompressedRows
 from maskgrad.kernels.cpu import rules
 from maskgrad.kernels.cpu.host import host
 from maskgrad.kernels.cpu.launcher import Job, launch
-from maskgrad.kernels.cpu.schedule import make_schedule
-from maskgrad.kernels.cpu.walk import (
-    PRODUCT,
-    SAMPLED,
-    SCATTERED,
-    TRANSPOSED,
-    UNROLLED,
-    Operands,
-    Tiling,
-    walk_kernel,
-)
+from maskgrad.kernels.cpu.schedule import TRANSPOSED, make_job
+from maskgrad.kernels.cpu.stencil import Images
+from maskgrad.kernels.cpu.tasks import Operands, Tiling
+from maskgrad.kernels.cpu.walk import PRODUCT, SAMPLED, SCATTERED
+from maskgrad.kernels.interfaces import Gradients
+from maskgrad.kernels.window import Window
 
 _KEPT_SCRATCH_FLOATS = 8 << 20
-_KEPT_PLANS = 1024
+_KEPT_JOBS = 1024
+_POINTWISE = Window()
 _per_thread = threading.local()
+
+# The shape of a batch of two or four dimensions, and whether its channels come last in memory.
+_Format = tuple[tuple[int, ...], bool]
 
 
 def forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    return _walk(matrix, x.shape[0], PRODUCT, x, None, values, bias)[0]
+    """`x @ matrix.T + bias`."""
+    y = _empty(x.shape[0], matrix.rows)
+    job = _find_job(matrix, _POINTWISE, (x.shape, True), (y.shape, True), PRODUCT)
+    _run(job, x, None, values, bias, y)
+    return y
 
 
 def backward(
     matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
-    samples, mode = grad.shape[0], 0 if x is None else SAMPLED
-    if values is None:
-        return _walk(matrix, samples, mode, x, grad, None)
-    if rules.should_scatter(matrix, samples, host()):
-        return _walk(matrix, samples, mode | SCATTERED, x, grad, values)
-    return _walk(matrix.transposed, samples, mode | PRODUCT | TRANSPOSED, grad, x, values)
+) -> Gradients:
+    """`grad @ matrix` if there are `values`, and the entries of `grad.T @ x` if there is an `x`."""
+    inputs = (grad.shape[0], matrix.columns), True
+    return _pull_back(matrix, grad, x, values, _POINTWISE, inputs, (grad.shape, True))
 
 
-def _walk(
+def convolve(
     matrix: CompressedRows,
-    samples: int,
-    mode: int,
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    channels_last: bool,
+) -> Tensor:
+    """The convolution of `x`."""
+    samples, _, height, width = x.shape
+    outputs = (samples, matrix.rows, *window.output_size(height, width)), channels_last
+    y = _allocate(*outputs)
+    job = _find_job(matrix, window, (x.shape, not x.is_contiguous()), outputs, PRODUCT)
+    _run(job, x, None, values, bias, y)
+    return y
+
+
+def convolve_backward(
+    matrix: CompressedRows,
+    grad: Tensor,
+    x: Tensor | None,
+    values: Tensor | None,
+    window: Window,
+    shape: tuple[int, ...],
+    channels_last: bool,
+) -> Gradients:
+    """The gradients of the input if there are `values`, and of the values if there is an `x`."""
+    outputs = grad.shape, not grad.is_contiguous()
+    return _pull_back(matrix, grad, x, values, window, (shape, channels_last), outputs)
+
+
+def _pull_back(
+    matrix: CompressedRows,
+    grad: Tensor,
+    x: Tensor | None,
+    values: Tensor | None,
+    window: Window,
+    inputs: _Format,
+    outputs: _Format,
+) -> Gradients:
+    mode = 0 if x is None else SAMPLED
+    if values is None:
+        return None, _run(_find_job(matrix, window, inputs, outputs, mode), x, grad)
+    (samples, *sizes), channels_last = inputs
+    if window.is_pointwise and rules.should_scatter(grad.numel() // matrix.rows, host()):
+        job = _find_job(matrix, window, inputs, outputs, mode | SCATTERED)
+        ranges = job.fields.visits.ranges
+        stacked = _allocate((ranges * samples, *sizes), channels_last)
+        grad_values = _run(job, x, grad, values, None, stacked)
+        return _merge(stacked, ranges), grad_values
+    job = _find_job(matrix, window, inputs, outputs, mode | PRODUCT | TRANSPOSED)
+    grad_x = _allocate(*inputs)
+    if window.skips_pixels:
+        grad_x.zero_()
+    return grad_x, _run(job, grad, x, values, None, grad_x)
+
+
+def _run(
+    job: Job[Tiling],
     gathered: Tensor | None,
     paired: Tensor | None,
-    values: Tensor | None,
+    values: Tensor | None = None,
     bias: Tensor | None = None,
-) -> tuple[Any, Any]:
-    """The product and the sampled product, or None for one that `mode` leaves out."""
-    plan = _plan(_plan_walk, matrix, samples, mode)
-    groups, ranges = plan.fields.groups, plan.fields.ranges
-    product = sampled = None
-    if mode & PRODUCT:
-        product = _empty(samples, matrix.rows)
-    elif mode & SCATTERED:
-        product = _empty(ranges * samples, matrix.columns)
-    if mode & SAMPLED:
-        sampled = _empty(groups * matrix.entries)
-    scratch = _scratch(plan.tasks * plan.fields.task_floats)
-    launch(plan, Operands(gathered, paired, values, bias, product, sampled, scratch))
-    return _merge(product, ranges if mode & SCATTERED else 1), _merge(sampled, groups)
+    product: Tensor | None = None,
+) -> Tensor | None:
+    """Fill `product`, and return the sampled product if the job has one."""
+    plan = job.fields
+    sampled = _empty(plan.groups * plan.entries) if plan.mode & SAMPLED else None
+    scratch = _scratch(job.tasks * plan.scratch.end)
+    launch(job, Operands(gathered, paired, values, bias, product, sampled, scratch))
+    return None if sampled is None else _merge(sampled, plan.groups)
 
 
-def _merge(stacked: Tensor | None, parts: int) -> Tensor | None:
+def _merge(stacked: Tensor, parts: int) -> Tensor:
     """The sum of the tasks' partial results, always in the same order."""
-    if stacked is None or parts == 1:
+    if parts == 1:
         return stacked
     first, second, *others = stacked.chunk(parts)
     return functools.reduce(Tensor.add_, others, first + second)
 
 
-def _plan(make: Callable[..., Job[Any]], matrix: CompressedRows, *arguments: int) -> Job[Any]:
-    """`make(matrix, threads, *arguments)`, remembered with the pattern."""
-    plans, threads = matrix.memo.setdefault("plans", {}), torch.get_num_threads()
-    key = (make, threads, arguments)
-    if (plan := plans.get(key)) is None:
-        if len(plans) >= _KEPT_PLANS:
-            plans.clear()
-        plan = plans[key] = make(matrix, threads, *arguments)
-    return plan
+def _find_job(
+    matrix: CompressedRows, window: Window, inputs: _Format, outputs: _Format, mode: int
+) -> Job[Tiling]:
+    """A job, remembered with the pattern."""
+    jobs, threads = matrix.memo.setdefault("jobs", {}), torch.get_num_threads()
+    key = (window, inputs, outputs, mode, threads)
+    if (job := jobs.get(key)) is None:
+        if len(jobs) >= _KEPT_JOBS:
+            jobs.clear()
+        images = _describe(*inputs), _describe(*outputs)
+        job = jobs[key] = make_job(matrix, window, *images, mode, threads, host())
+    return job
 
 
-def _plan_walk(matrix: CompressedRows, threads: int, samples: int, mode: int) -> Job[Tiling]:
-    split = rules.choose_split(matrix, samples, mode, threads, host())
-    unrolled = UNROLLED if rules.should_unroll(split.tile, mode, host()) else 0
-    kernel = walk_kernel(split.tile, min(split.tile, host().lanes), mode | unrolled)
-    schedule = make_schedule(matrix, samples, mode, split, host())
-    return Job(kernel, schedule, split.groups * split.ranges)
+def _describe(shape: tuple[int, ...], channels_last: bool) -> Images:
+    height, width = shape[2:] or (1, 1)
+    return Images(shape[0], shape[1], height, width, channels_last or height * width == 1)
+
+
+def _allocate(shape: tuple[int, ...], channels_last: bool) -> Tensor:
+    if channels_last and len(shape) == 4:
+        return _empty(shape, memory_format=torch.channels_last)
+    return _empty(shape)
 
 
 def _scratch(floats: int) -> Tensor:

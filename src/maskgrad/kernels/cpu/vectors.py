@@ -75,16 +75,6 @@ def _emit_fold(builder: Builder, vector: ir.Value, lanes: int) -> ir.Value:
     return vector
 
 
-def _emit_interleave(
-    builder: Builder, first: ir.Value, second: ir.Value, run: int
-) -> tuple[ir.Value, ir.Value]:
-    """Deal out runs of lanes: the even runs of both vectors in turn, and the odd runs likewise."""
-    lanes = first.type.count
-    even = [lane - run + lanes if lane & run else lane for lane in range(lanes)]
-    odd = [lane + run for lane in even]
-    return _emit_shuffle(builder, first, second, even), _emit_shuffle(builder, first, second, odd)
-
-
 @_vector_intrinsic
 def load(_: Context, pointer: types.Type, offset: types.Type, lanes: types.Type) -> Intrinsic:
     """`pointer[offset : offset + lanes]`."""
@@ -172,33 +162,6 @@ def total(_: Context, vector: types.Type) -> Intrinsic:
 
 
 @_vector_intrinsic
-def four_totals(
-    _: Context, first: types.Type, second: types.Type, third: types.Type, fourth: types.Type
-) -> Intrinsic:
-    """A vector of each argument's `total`, in half the shuffles that four calls take."""
-
-    def emit(context: BaseContext, builder: Builder, _: Signature, vectors: Values) -> ir.Value:
-        pairs = (vectors[:2], vectors[2:])
-        if first.lanes == 1:
-            low, high = (_emit_shuffle(builder, one, other, [0, 1]) for one, other in pairs)
-            return _emit_shuffle(builder, low, high, range(4))
-        low, high = (builder.fadd(*_emit_interleave(builder, a, b, 1)) for a, b in pairs)
-        return _emit_fold(builder, builder.fadd(*_emit_interleave(builder, low, high, 2)), 4)
-
-    return Vector(4)(first, first, first, first), emit
-
-
-@_vector_intrinsic
-def lane(_: Context, vector: types.Type, index: types.Type) -> Intrinsic:
-    """`vector[index]`."""
-
-    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        return builder.extract_element(*arguments)
-
-    return types.float32(vector, types.int64), emit
-
-
-@_vector_intrinsic
 def shuffle(_: Context, vector: types.Type, indices: types.Type) -> Intrinsic:
     """`vector[indices[:lanes] % lanes]`, which LLVM makes one instruction where there is one."""
 
@@ -225,47 +188,3 @@ def keep(_: Context, vector: types.Type, indices: types.Type) -> Intrinsic:
         return builder.select(is_absent, arguments[0].type(None), arguments[0])
 
     return vector(vector, indices), emit
-
-
-@_vector_intrinsic
-def transpose_square(
-    _: Context,
-    source: types.Type,
-    source_stride: types.Type,
-    source_rows: types.Type,
-    target: types.Type,
-    target_stride: types.Type,
-    target_rows: types.Type,
-    lanes: types.Type,
-) -> Intrinsic:
-    """Transpose `lanes` by `lanes` floats in registers.
-
-    Only the first `source_rows` are read, and the rest count as zeros; only the first `target_rows`
-    are written. Both must be at least 1.
-    """
-    size = lanes.literal_value
-
-    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
-        def locate(row: int, stride: ir.Value, count: ir.Value) -> tuple[ir.Value, ir.Value]:
-            # A missing row is redirected to row 0, which needs neither branches nor masked moves.
-            exists = builder.icmp_signed("<", count.type(row), count)
-            return exists, builder.select(
-                exists, builder.mul(stride, stride.type(row)), stride.type(0)
-            )
-
-        rows = []
-        for row in range(size):
-            exists, offset = locate(row, *arguments[1:3])
-            vector = _emit_load(builder, arguments[0], offset, size)
-            rows.append(builder.select(exists, vector, vector.type(None)))
-        for run in (1 << bit for bit in range(size.bit_length() - 1)):
-            for row in (row for row in range(size) if not row & run):
-                rows[row], rows[row + run] = _emit_interleave(
-                    builder, rows[row], rows[row + run], run
-                )
-        # Row 0 goes last, over whatever was redirected to it.
-        for row in reversed(range(size)):
-            _emit_store(builder, arguments[3], locate(row, *arguments[4:6])[1], rows[row])
-
-    count = types.int64
-    return types.void(source, count, count, target, count, count, lanes), emit

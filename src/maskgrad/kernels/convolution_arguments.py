@@ -1,0 +1,134 @@
+"""Checks a convolution's arguments, and puts them in the one form that the operators take."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from maskgrad.errors import MaskError
+from maskgrad.kernels.pattern import Pattern
+from maskgrad.kernels.window import Pair, Window
+
+Sizes = int | Sequence[int]
+
+
+class ConvolutionCall(NamedTuple):
+    """A call as a 2-D convolution of a batch."""
+
+    images: Tensor
+    window: tuple[int, ...]  # As `Window.unflatten` takes it.
+    channels_last: bool  # The format of the output.
+    rank: int
+    is_batched: bool
+
+    def as_images(self, tensor: Tensor) -> Tensor:
+        """Give a tensor with the caller's axes the four of `images`."""
+        return _as_images(tensor, self.rank, self.is_batched)
+
+    def restore(self, images: Tensor) -> Tensor:
+        """Drop the axes that the caller's input did not have."""
+        images = images if self.rank == 2 else images.squeeze(2)
+        return images if self.is_batched else images.squeeze(0)
+
+
+def read_call(
+    x: Tensor,
+    pattern: Pattern,
+    kernel_size: Sequence[int],
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+    memory_format: torch.memory_format = torch.preserve_format,
+) -> ConvolutionCall:
+    """The call that these arguments describe, or an error that says which of them is wrong."""
+    rank = len(kernel_size) if isinstance(kernel_size, (tuple, list)) else 0
+    if rank not in (1, 2):
+        raise MaskError(
+            f"kernel_size is {kernel_size!r}, but it must have a size for each of one or two "
+            "spatial axes. Pass a tuple, such as (3,) or (3, 3)."
+        )
+    size = _as_pair("kernel_size", kernel_size, rank, 1)
+    steps, gaps = _as_pair("stride", stride, rank, 1), _as_pair("dilation", dilation, rank, 1)
+    taps = size[0] * size[1]
+    if not isinstance(groups, int) or groups < 1 or pattern.rows % groups or pattern.columns % taps:
+        raise MaskError(
+            f"The pattern has shape {pattern.shape}, which does not fit groups={groups!r} and "
+            f"kernel_size={tuple(kernel_size)}. It must be (out_channels, in_channels / groups * "
+            "the kernel's elements), with out_channels a multiple of groups."
+        )
+    _check_input(x, pattern.columns // taps * groups, rank)
+    is_batched = x.dim() == rank + 2
+    if memory_format == torch.preserve_format:
+        channels_last = x.dim() == 4 and _is_like_channels_last(x)
+    else:
+        channels_last = x.dim() == 4 and memory_format == torch.channels_last
+    images = _as_images(x, rank, is_batched)
+
+    if not isinstance(padding, str):
+        margins = _as_pair("padding", padding, rank, 0)
+    elif padding == "valid":
+        margins = (0, 0)
+    elif padding == "same" and steps == (1, 1):
+        down, across = gaps[0] * (size[0] - 1), gaps[1] * (size[1] - 1)
+        margins = (down // 2, across // 2)
+        if down % 2 or across % 2:
+            images = torch.nn.functional.pad(images, (0, across % 2, 0, down % 2))
+    else:
+        raise MaskError(
+            f"padding is {padding!r} with a stride of {stride}. Pass numbers, 'valid', or 'same' "
+            "with a stride of 1."
+        )
+    height, width = Window(size, steps, margins, gaps).output_size(*images.shape[2:])
+    if height < 1 or width < 1 or images.shape[2] < 1 or images.shape[3] < 1:
+        raise MaskError(
+            f"input has shape {tuple(x.shape)}, which is too small for kernel_size="
+            f"{tuple(kernel_size)} with dilation={dilation} and padding={padding!r}. Pass a larger "
+            "input, or pad it more."
+        )
+    window = (*size, *steps, *margins, *gaps, groups)
+    return ConvolutionCall(images, window, channels_last, rank, is_batched)
+
+
+def _as_images(tensor: Tensor, rank: int, is_batched: bool) -> Tensor:
+    tensor = tensor if is_batched else tensor.unsqueeze(0)
+    return tensor if rank == 2 else tensor.unsqueeze(2)
+
+
+def _as_pair(name: str, value: Sizes, rank: int, least: int) -> Pair:
+    sizes = (value,) if isinstance(value, int) else value
+    if isinstance(sizes, (tuple, list)) and len(sizes) in (1, rank):
+        # The least value is also the one that leaves a 1-D convolution's height alone.
+        height, width = sizes[0] if rank == 2 else least, sizes[-1]
+        if isinstance(height, int) and isinstance(width, int) and min(height, width) >= least:
+            return height, width
+    raise MaskError(
+        f"{name} is {value!r}, but a {rank}-D convolution needs an integer of at least {least} for "
+        "each spatial axis. Pass one, or a tuple of them."
+    )
+
+
+def _check_input(x: Tensor, channels: int, rank: int) -> None:
+    if x.is_nested or x.layout != torch.strided:
+        raise MaskError(
+            "input is a sparse or nested tensor, but a sparse convolution needs a dense one. "
+            "Convert it with .to_dense() or .to_padded_tensor(0)."
+        )
+    if x.dim() not in (rank + 1, rank + 2) or x.shape[-rank - 1] != channels:
+        axes = f"{channels}, {'length' if rank == 1 else 'height, width'}"
+        raise MaskError(
+            f"input has shape {tuple(x.shape)}, but the convolution needs (batch, {axes}) or "
+            f"({axes}). Put the channels before the spatial axes."
+        )
+    if not (x.is_floating_point() or x.is_complex()):
+        raise MaskError(
+            f"input has dtype {x.dtype}, but the convolution needs floating point. Convert it with "
+            ".float()."
+        )
+
+
+def _is_like_channels_last(x: Tensor) -> bool:
+    """As in torch, a slice of a channels-last tensor counts, and one that fits both formats not."""
+    sample, channel, line, pixel = x.stride()
+    return bool(0 < channel < pixel <= line <= sample) and not x.is_contiguous()

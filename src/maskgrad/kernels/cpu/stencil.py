@@ -1,0 +1,214 @@
+"""Which pixels a walk reads and writes, and where a panel keeps them.
+
+A walk always has a stride of 1. A strided convolution gets there by splitting its input into
+*planes*, one for each remainder by the stride. Forward, each tap then reads one plane. Backward,
+each plane of each input channel is a row of its own, with the taps that read it.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from maskgrad.kernels.cpu.panels import CHANNEL_RUN, Patches, Side
+from maskgrad.kernels.window import Pair, Window
+
+Integers = NDArray[np.int64]
+LINE_FLOATS = 16
+_NOWHERE = -(1 << 30)  # The position of a site that only fills a gap.
+
+
+class Images(NamedTuple):
+    """The shape and memory format of a batch."""
+
+    samples: int
+    channels: int
+    height: int
+    width: int
+    is_channels_last: bool
+
+
+class Axis(NamedTuple):
+    """Along one axis of a tensor, grid point `p` stands for the pixels `p * step + offsets`."""
+
+    step: int
+    offsets: tuple[int, ...]
+
+    def fold(self) -> Pair:
+        """How many planes the offsets fall into, and how many grid points they span."""
+        span = max(self.offsets) // self.step - min(self.offsets) // self.step
+        return len({offset % self.step for offset in self.offsets}), span
+
+    def measure(self, patch: Integers) -> tuple[Integers, Integers]:
+        """The planes, and the length of each, that a panel needs for patches of these lengths."""
+        (planes, span), distinct = self.fold(), len(set(self.offsets))
+        # Taps that lie far apart get a plane each, which leaves out the pixels between them.
+        is_apart = distinct * patch < planes * (patch + span)
+        return np.where(is_apart, distinct, planes), np.where(is_apart, patch, patch + span)
+
+    def lay_out(self, patch: int) -> tuple[Integers, Integers, Integers]:
+        """The pixel at each (plane, position), and the plane and position of each offset."""
+        offsets, length = np.array(self.offsets), int(self.measure(np.array(patch))[1])
+        shifts = (offsets // self.step - offsets.min() // self.step) * (length > patch)
+        starts, planes = np.unique(offsets - shifts * self.step, return_inverse=True)
+        return starts[:, None] + np.arange(length) * self.step, planes, shifts
+
+
+class Stencil(NamedTuple):
+    """A product's geometry. Columns belong to the `gathered` tensor and rows to the `paired`."""
+
+    grid: Pair
+    gathered: Images
+    gathered_axes: tuple[Axis, Axis]  # With an offset for each tap.
+    paired: Images
+    paired_axes: tuple[Axis, Axis]  # With an offset for each of a channel's rows.
+
+    @property
+    def taps(self) -> int:
+        """Columns for each gathered channel."""
+        return len(self.gathered_axes[0].offsets) * len(self.gathered_axes[1].offsets)
+
+    @property
+    def channel_rows(self) -> int:
+        """Rows for each paired channel."""
+        return len(self.paired_axes[0].offsets) * len(self.paired_axes[1].offsets)
+
+
+def make_stencil(window: Window, inputs: Images, outputs: Images, is_transposed: bool) -> Stencil:
+    """The geometry of a convolution, or of the product with its transposed pattern."""
+    if window.is_pointwise:
+        # One long line of pixels can be cut anywhere.
+        merged = inputs.samples if inputs.is_channels_last and outputs.is_channels_last else 1
+        line = {"height": 1, "width": merged * inputs.height * inputs.width}
+        line["samples"] = inputs.samples // merged
+        inputs, outputs = (
+            Images(channels=images.channels, is_channels_last=images.is_channels_last, **line)
+            for images in (inputs, outputs)
+        )
+    down, across = (Axis(window.stride[axis], window.offsets(axis)) for axis in (0, 1))
+    if not is_transposed:
+        single = Axis(1, (0,))
+        grid = outputs.height, outputs.width
+        return Stencil(grid, inputs, (down, across), outputs, (single, single))
+    grid = divide_up(inputs.height, down.step), divide_up(inputs.width, across.step)
+    taps, planes = zip(_reverse(down), _reverse(across), strict=True)
+    return Stencil(grid, outputs, (taps[0], taps[1]), inputs, (planes[0], planes[1]))
+
+
+def _reverse(axis: Axis) -> tuple[Axis, Axis]:
+    taps = tuple(-(offset // axis.step) for offset in axis.offsets)
+    remainders = tuple(sorted({offset % axis.step for offset in axis.offsets}))
+    return Axis(1, taps), Axis(axis.step, remainders)
+
+
+def find_tap_planes(window: Window) -> tuple[int, ...]:
+    """Which plane of its input channel each tap reads."""
+    down, across = (
+        np.unique(np.array(window.offsets(axis)) % window.stride[axis], return_inverse=True)[1]
+        for axis in (0, 1)
+    )
+    return tuple((down[:, None] * (across.max() + 1) + across).ravel().tolist())
+
+
+def count_tiles(height: Integers, width: Integers, pitch: Integers, vectors: Integers) -> Integers:
+    """Tiles either cover each line of a patch, or run on through the gaps between the lines."""
+    return np.minimum(-(-((height - 1) * pitch + width) // vectors), height * -(-width // vectors))
+
+
+class PanelLayout(NamedTuple):
+    """The tables that depend on the shapes alone, and so are shared between layers."""
+
+    patches: Patches
+    gathered: Side
+    paired: Side
+    tile_starts: Tensor
+    tile_pitch: int
+    offsets: Tensor | None
+
+
+@functools.lru_cache(maxsize=256)
+def lay_out_panel(
+    stencil: Stencil, patch: Pair, vectors: int, lanes: int, held_channels: int
+) -> PanelLayout:
+    """Place a patch in a panel, and the tiles of `held_channels` paired channels in a buffer."""
+    height, width = patch
+    ys, planes_y, shifts_y = stencil.gathered_axes[0].lay_out(height)
+    xs, planes_x, shifts_x = stencil.gathered_axes[1].lay_out(width)
+    line, plane = xs.shape[1], ys.shape[1] * xs.shape[1]
+    points = np.arange(height)[:, None] * line + np.arange(width)
+    starts = np.arange(0, points.max() + 1, vectors)
+    if len(starts) > count_tiles(*map(np.array, (height, width, line, vectors))):
+        starts = points[:, ::vectors].ravel()
+
+    taps = (planes_y[:, None] * len(xs) + planes_x) * plane + shifts_y[:, None] * line + shifts_x
+    places = np.arange(len(ys) * len(xs) * plane).reshape(len(ys), len(xs), -1, line)
+    # The last tile may reach past the patch, where it must not meet another channel's NaN.
+    length = max(places.size, int(taps.max() + starts[-1]) + vectors)
+    pitch = length * lanes if length == vectors else _spread(length * lanes)
+    sites = (ys[:, None, :, None], xs[:, None, :], places * lanes)
+    gaps = np.arange(places.size, length) * lanes
+    gathered = _make_side(stencil.gathered, stencil.gathered_axes, sites, gaps, pitch)
+    offsets = None
+    if stencil.taps > 1:
+        channels = np.arange(stencil.gathered.channels)[:, None]
+        offsets = as_indices(channels * pitch + taps.ravel() * lanes)
+
+    # The other side is kept tile by tile, so that a walk finds its rows next to each other.
+    tile, row_pitch = vectors * lanes, stencil.channel_rows * vectors * lanes
+    tile_pitch = _spread(held_channels * row_pitch)
+    slots = np.arange(len(starts))[:, None] * tile_pitch + np.arange(vectors) * lanes
+    is_used = np.isin(starts[:, None] + np.arange(vectors), points)
+    down, across = stencil.paired_axes
+    ys, xs = down.lay_out(height)[0], across.lay_out(width)[0]
+    rows = np.arange(stencil.channel_rows).reshape(len(ys), len(xs), 1, 1) * tile
+    sites = (ys[:, None, :, None], xs[:, None, :], rows + slots[is_used].reshape(patch))
+    paired = _make_side(stencil.paired, (down, across), sites, rows + slots[~is_used], row_pitch)
+
+    samples, count_across = stencil.paired.samples, divide_up(stencil.grid[1], width)
+    count = samples * divide_up(stencil.grid[0], height) * count_across
+    patches = Patches(samples, count, count_across, height, width)
+    return PanelLayout(patches, gathered, paired, as_indices(starts * lanes), tile_pitch, offsets)
+
+
+def _make_side(
+    images: Images,
+    axes: tuple[Axis, Axis],
+    sites: tuple[Integers, Integers, Integers],
+    gaps: Integers,
+    pitch: int,
+) -> Side:
+    ys, xs, places = (array.ravel() for array in np.broadcast_arrays(*sites))
+    order, nowhere = np.lexsort((xs, ys)), np.full(gaps.size, _NOWHERE)
+    is_planar = not images.is_channels_last and images.height * images.width > 1
+    return Side(
+        channels=images.channels,
+        height=images.height,
+        width=images.width,
+        is_planar=is_planar or images.channels == 1,
+        step_y=axes[0].step,
+        step_x=axes[1].step,
+        sites=len(order) + gaps.size,
+        site_y=as_indices(np.append(ys[order], nowhere)),
+        site_x=as_indices(np.append(xs[order], nowhere)),
+        site_places=as_indices(np.append(places[order], gaps)),
+        pitch=pitch,
+        channel_places=as_indices(np.arange(min(CHANNEL_RUN, images.channels)) * pitch),
+    )
+
+
+def _spread(floats: int) -> int:
+    """An odd number of cache lines, whose multiples fall into all sets of a cache alike."""
+    return (divide_up(floats, LINE_FLOATS) | 1) * LINE_FLOATS
+
+
+def as_indices(array: Integers) -> Tensor:
+    """A flat table for a kernel to read."""
+    return torch.from_numpy(array.astype(np.int32).ravel())
+
+
+def divide_up(count: int, size: int) -> int:
+    """How many parts of `size` hold `count`."""
+    return -(-count // size)

@@ -1,0 +1,133 @@
+"""Dense convolutions with a fixed weight in which a few entries are trainable.
+
+As in `patched`, the values are written into the weight just before each product.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskgrad._torch import is_needed
+from maskgrad.kernels.convolution_arguments import Sizes, read_call
+from maskgrad.kernels.convolutions import convolution_backward
+from maskgrad.kernels.dense_convolution import convolve_dense, pull_back_dense
+from maskgrad.kernels.operators import define_operator
+from maskgrad.kernels.patched import patch_
+from maskgrad.kernels.pattern import Pattern
+from maskgrad.kernels.precision import is_autocast, working_dtype
+from maskgrad.kernels.window import Window, allocate_images
+
+
+def patched_convolution(
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    weight: Tensor,
+    places: Tensor,
+    pattern: Pattern,
+    *,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    memory_format: torch.memory_format = torch.preserve_format,
+) -> Tensor:
+    """`conv1d` or `conv2d` with `weight` and the values in it; only those get a gradient.
+
+    `weight` is contiguous, the pattern is over `weight.flatten(1)`, and `places` are its positions
+    on the weight's device.
+    """
+    if is_autocast(x):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    size = tuple(weight.shape[2:])
+    call = read_call(x, pattern, size, stride, padding, dilation, groups, memory_format)
+    layer = (*pattern.shape, call.window, call.channels_last, len(pattern), *call.images.shape[2:])
+    return call.restore(_convolve(call.images, values, bias, weight, places, pattern.data, *layer))
+
+
+def patched_conv(
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    weight: Tensor,
+    places: Tensor,
+    data: Tensor,
+    rows: int,
+    columns: int,
+    window: Sequence[int],
+    channels_last: bool,
+    entries: int,
+    height: int,
+    width: int,
+) -> Tensor:
+    moves = Window.unflatten(window)
+    weight = patch_(weight, places, values).view(rows, -1, *moves.kernel_size).to(x.dtype)
+    bias = None if bias is None else bias.to(x.dtype)
+    return convolve_dense(x, weight, bias, moves, channels_last)
+
+
+def patched_conv_transpose(
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    weight: Tensor,
+    places: Tensor,
+    data: Tensor,
+    rows: int,
+    columns: int,
+    window: Sequence[int],
+    channels_last: bool,
+    entries: int,
+    height: int,
+    width: int,
+) -> Tensor:
+    """The gradient of `patched_conv`'s input, where `x` is that of its output. It has no bias."""
+    moves = Window.unflatten(window)
+    weight = patch_(weight, places, values).view(rows, -1, *moves.kernel_size).to(x.dtype)
+    shape = (len(x), moves.count_inputs(columns), height, width)
+    result, _ = pull_back_dense(x, None, weight, moves, shape, channels_last, needs_input=True)
+    assert result is not None
+    return result
+
+
+def _fake(is_transposed: bool, x: Tensor, *others: Any) -> Tensor:
+    *_, rows, columns, window, channels_last, _, height, width = others
+    moves = Window.unflatten(window)
+    if is_transposed:
+        shape = (moves.count_inputs(columns), height, width)
+    else:
+        shape = (rows, *moves.output_size(height, width))
+    return allocate_images(x, (x.shape[0], *shape), channels_last)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, values, _, weight, places, data, *ctx.layer = inputs
+    ctx.save_for_backward(x if values.requires_grad else None, values, weight, places, data)
+
+
+def _differentiate(is_transposed: bool, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, values, weight, places, data = ctx.saved_tensors
+    grad_x = grad_values = grad_bias = None
+    if is_needed(ctx, 0):
+        adjoint = _convolve if is_transposed else _convolve_transposed
+        grad_x = adjoint(grad, values, None, weight, places, data, *ctx.layer)
+    if is_needed(ctx, 1):
+        outputs, inputs = (x, grad) if is_transposed else (grad, x)
+        grad_values = convolution_backward(outputs, inputs, None, data, *ctx.layer)[1]
+    if is_needed(ctx, 2):
+        grad_bias = grad.sum((0, 2, 3), dtype=working_dtype(grad.dtype))
+    return grad_x, grad_values, grad_bias, *[None] * 10
+
+
+_convolve, _convolve_transposed = (
+    define_operator(
+        compute,
+        fake=partial(_fake, is_transposed),
+        save=_save,
+        backward=partial(_differentiate, is_transposed),
+    )
+    for compute, is_transposed in ((patched_conv, False), (patched_conv_transpose, True))
+)

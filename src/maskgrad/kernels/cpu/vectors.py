@@ -137,21 +137,6 @@ def multiply_add(_: Context, left: types.Type, right: types.Type, addend: types.
 
 
 @_vector_intrinsic
-def partial_dot(_: Context, left: types.Type, right: types.Type, lanes: types.Type) -> Intrinsic:
-    """A vector of `lanes` whose sum is the dot product of two wider vectors."""
-
-    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        sides = [_emit_split(builder, side, lanes.literal_value) for side in arguments[:2]]
-        first, *others = zip(*sides, strict=True)
-        result = builder.fmul(*first)
-        for left_part, right_part in others:
-            result = _emit_multiply_add(builder, left_part, right_part, result)
-        return result
-
-    return Vector(lanes.literal_value)(left, left, lanes), emit
-
-
-@_vector_intrinsic
 def total(_: Context, vector: types.Type) -> Intrinsic:
     """The sum of the lanes."""
 

@@ -25,17 +25,17 @@ from maskgrad.kernels.cpu.pointers import (
     prefetch,
     read_record,
 )
-from maskgrad.kernels.cpu.transposes import totals
-from maskgrad.kernels.cpu.vectors import (
-    Vector,
-    add,
-    broadcast,
-    load,
-    multiply_add,
+from maskgrad.kernels.cpu.tiles import (
+    Tile,
+    add_scaled,
+    add_tiles,
+    load_tile,
     partial_dot,
-    store,
-    total,
+    repeat,
+    store_tile,
 )
+from maskgrad.kernels.cpu.transposes import totals
+from maskgrad.kernels.cpu.vectors import add, broadcast, load, store, total
 
 PRODUCT, SAMPLED, SCATTERED = 1, 2, 4  # Bits of a kernel's mode.
 
@@ -64,14 +64,16 @@ class Visit(NamedTuple):
 
 
 @kernel_family
-def walk_kernel(tile: int, lanes: int, mode: int, column_bits: int) -> Callable[..., None]:
-    """The kernel for tiles of `tile` floats, in registers of `lanes`."""
+def walk_kernel(vectors: int, lanes: int, mode: int, column_bits: int) -> Callable[..., None]:
+    """The kernel for tiles of `vectors` registers, each of `lanes` floats."""
+    tile = vectors * lanes
     # Narrow tiles need a second sum, or each multiply-add would wait for the one before.
-    is_narrow = mode == PRODUCT and tile <= 4 * lanes
+    is_narrow = mode == PRODUCT and vectors <= 4
 
     def walk(header: Pointer[int]) -> None:
         visit = read_record(header, Visit)
-        columns, zeros = as_integers(visit.columns, column_bits), broadcast(0.0, tile)
+        columns = as_integers(visit.columns, column_bits)
+        zeros = repeat(broadcast(0.0, lanes), vectors)
         waiting = done = 0
         for index in range(visit.length):
             segment = advance(visit.segments, 3 * index)
@@ -81,33 +83,33 @@ def walk_kernel(tile: int, lanes: int, mode: int, column_bits: int) -> Callable[
             prefetch(columns, ahead)
             prefetch(visit.values, ahead)
             prefetch(visit.values, ahead + 16)
-            own = load(visit.paired, row * tile, tile) if mode != PRODUCT else zeros
+            own = load_tile(visit.paired, row * tile, zeros) if mode != PRODUCT else zeros
             result = other = zeros
             while is_narrow and entry + 2 <= end:
-                result = _add_entry(visit, columns[entry], entry, result, tile)
-                other = _add_entry(visit, columns[entry + 1], entry + 1, other, tile)
+                result = _add_entry(visit, columns[entry], entry, result, lanes)
+                other = _add_entry(visit, columns[entry + 1], entry + 1, other, lanes)
                 entry += 2
             while entry < end:
                 offset = _find_offset(visit, columns[entry])
+                value = broadcast(visit.values[entry] if mode != SAMPLED else 0.0, lanes)
                 if mode != SCATTERED:
-                    column = load(visit.gathered, offset, tile)
+                    column = load_tile(visit.gathered, offset, zeros)
                     if mode & PRODUCT:
-                        result = multiply_add(broadcast(visit.values[entry], tile), column, result)
+                        result = add_scaled(result, value, column)
                     if mode & SAMPLED:
-                        store(visit.dots, waiting * lanes, partial_dot(own, column, lanes))
+                        store(visit.dots, waiting * lanes, partial_dot(own, column))
                         waiting += 1
                 if mode & SCATTERED:
-                    value = broadcast(visit.values[entry], tile)
-                    so_far = load(visit.scattered, offset, tile)
-                    store(visit.scattered, offset, multiply_add(value, own, so_far))
+                    so_far = load_tile(visit.scattered, offset, zeros)
+                    store_tile(visit.scattered, offset, add_scaled(so_far, value, own))
                 entry += 1
             if mode & PRODUCT:
-                result = add(result, other) if is_narrow else result
+                result = add_tiles(result, other) if is_narrow else result
                 if visit.has_sums:
-                    result = add(result, load(visit.sums, row * tile, tile))
+                    result = add_tiles(result, load_tile(visit.sums, row * tile, zeros))
                 elif is_given(visit.bias):
-                    result = add(result, broadcast(visit.bias[row], tile))
-                store(visit.sums, row * tile, result)
+                    result = add_tiles(result, repeat(broadcast(visit.bias[row], lanes), vectors))
+                store_tile(visit.sums, row * tile, result)
             if mode & SAMPLED and (waiting >= DOT_BATCH or index == visit.length - 1):
                 _sum_dots(visit, done, waiting, lanes)
                 done, waiting = done + waiting, 0
@@ -121,9 +123,9 @@ def _find_offset(visit: Visit, column: int) -> int:
 
 
 @inlined
-def _add_entry(visit: Visit, column: int, entry: int, result: Vector, tile: int) -> Vector:
-    gathered = load(visit.gathered, _find_offset(visit, column), tile)
-    return multiply_add(broadcast(visit.values[entry], tile), gathered, result)
+def _add_entry(visit: Visit, column: int, entry: int, result: Tile, lanes: int) -> Tile:
+    gathered = load_tile(visit.gathered, _find_offset(visit, column), result)
+    return add_scaled(result, broadcast(visit.values[entry], lanes), gathered)
 
 
 @inlined

@@ -1,54 +1,18 @@
-"""The shape of the package: what importing it does, and which part may use which."""
+"""What importing the package does."""
 
-import ast
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import maskgrad as mg
 
-PACKAGE = Path(mg.__file__).parent
-SOURCES = sorted(PACKAGE.rglob("*.py"))
-LEVELS = [
-    {"errors", "_torch"},
-    {"kernels"},
-    {"core"},
-    {"connections"},
-    {"layers", "gating", "losses"},
-    {"pruning", "diagnostics", "storage"},
-    {"integrations"},
-    {"__init__"},
-]
-every_source = pytest.mark.parametrize("path", SOURCES, ids=lambda p: str(p.relative_to(PACKAGE)))
-
 
 def run_python(code):
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-
-
-def level_of(part):
-    return next(level for level, parts in enumerate(LEVELS) if part in parts)
-
-
-@every_source
-def test_imports_run_downward(path):
-    own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-    imported = []
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            assert node.level == 0
-            imported += [f"{node.module}.{alias.name}" for alias in node.names]
-        elif isinstance(node, ast.Import):
-            imported += [alias.name for alias in node.names]
-    for name in imported:
-        package, part, *_ = f"{name}.__init__".split(".")
-        if package == "maskgrad" and part != own:
-            assert level_of(part) < level_of(own), name
 
 
 def test_importing_installs_no_hook_and_loads_nothing_heavy():

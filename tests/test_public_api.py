@@ -12,7 +12,7 @@ import maskgrad as mg
 
 PINNED = Path(__file__).with_name("public_api.txt")
 # The parts of the library call these on each other. The reference leaves them out.
-INTERNAL = {"aligned_to", "axis_names", "check_saved_names", "extra_repr", "layout", "positions"}
+INTERNAL = {"aligned_to", "check_saved_names", "dense_shape", "extra_repr", "pattern", "positions"}
 INTEGRATIONS = ["lightning.MaskCallback", "lightning.load_masks", "transformers.MaskCallback"]
 
 

@@ -1,10 +1,10 @@
 """`requires_grad` for single elements of PyTorch tensors."""
 
+from maskgrad import _compat
+from maskgrad import typing as typing
 from maskgrad.connections import Connections
-from maskgrad.core import (
-    Masks,
-    at,
-    bake,
+from maskgrad.core.computed import bake
+from maskgrad.core.masks import (
     freeze,
     masks,
     prune,
@@ -15,13 +15,17 @@ from maskgrad.core import (
     unfreeze,
     unprune,
 )
+from maskgrad.core.selection import Masks, at
 from maskgrad.diagnostics import audit, plot, responds, summary
 from maskgrad.errors import MaskError, MaskWarning
 from maskgrad.gating import add_gates, fixed_draw, gates, mask_grad, masked, penalty, remove_gates
+from maskgrad.layer_types import register_layer
 from maskgrad.layers import SparseEmbedding, SparseLinear, pack, unpack
 from maskgrad.losses import group_loss, masked_loss, stop_grad
 from maskgrad.pruning import schedules, scores, select
 from maskgrad.storage import load, save
+
+_compat.install()
 
 __version__ = "0.1.0"
 
@@ -49,6 +53,7 @@ __all__ = [
     "penalty",
     "plot",
     "prune",
+    "register_layer",
     "remove_gates",
     "responds",
     "rewind",

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as array_strategies
 from torch import nn
 
 import maskgrad as mg
-from maskgrad.core.selection import selected_among, selected_mask, selected_positions
+from maskgrad.core.selection.elements import selected_among, selected_mask, selected_positions
 from tests.tables import Tied
 
 

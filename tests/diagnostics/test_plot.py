@@ -9,7 +9,7 @@ from matplotlib import pyplot
 from torch import nn
 
 import maskgrad as mg
-from maskgrad.core.slots import slots_of
+from maskgrad.core.selection import param_refs
 from maskgrad.diagnostics.pictures import COLOURS, shares
 from tests.storage.models import Everything, mask
 
@@ -39,7 +39,7 @@ def test_pixels_are_block_averages(is_sparse):
     keep, layer = torch.rand(12, 20) < 0.3, nn.Linear(20, 12)
     layer = mg.SparseLinear.from_dense(layer, keep) if is_sparse else mg.prune(layer, keep=keep)
     expected = nn.functional.avg_pool2d(keep.double()[None], (3, 5))[0]
-    torch.testing.assert_close(shares(slots_of(layer)[0], 4)[0], expected)
+    torch.testing.assert_close(shares(param_refs(layer)[0], 4)[0], expected)
 
 
 def test_one_connection_of_a_wide_sparse_layer_shows():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import maskgrad as mg
-from maskgrad.core.ranking import highest
+from maskgrad.core.selection import highest
 from maskgrad.gating.gates import Bernoulli, HardConcrete, Threshold, TopK
 
 WEIGHT = torch.linspace(-1, 1, 24, dtype=torch.float64).view(2, 3, 4)

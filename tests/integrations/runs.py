@@ -3,8 +3,8 @@
 import torch
 
 import maskgrad as mg
-from maskgrad.core.changes import state_of
-from maskgrad.core.slots import slots_of
+from maskgrad.core.masks import mask_state
+from maskgrad.core.selection import param_refs
 
 STEPS = 12
 
@@ -29,9 +29,9 @@ def mask_at_random(model, name, seed):
 def outcome(model):
     """The weights and the raw masks as lists, which compare exactly."""
     found = {key: tensor.tolist() for key, tensor in model.state_dict().items()}
-    for slot in slots_of(model):
-        state = state_of(slot)
-        found[slot.name, "masks"] = (
+    for ref in param_refs(model):
+        state = mask_state(ref)
+        found[ref.name, "masks"] = (
             state.frozen.tolist(),
             state.pruned.tolist(),
             state.requires_grad,

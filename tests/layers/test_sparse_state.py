@@ -72,12 +72,12 @@ def test_deferred_initialisation_on_the_meta_device(case):
     assert layer(x).equal(build()(x))
 
 
-def test_state_dict_holds_plain_tensors_and_the_layer_no_buffer(case):
+def test_state_dict_holds_plain_tensors_and_the_pattern_is_a_buffer(case):
     build, x = case
     layer = build()
     expected, state = layer(x), layer.state_dict()
     assert state.keys() - {"bias"} == {"values", "positions", "dense_shape"}
-    assert not list(layer.buffers())
+    assert [name for name, _ in layer.named_buffers()] == ["weight_pattern"]
     for restored in (
         through_torch_save(state, weights_only=True),
         safetensors.torch.load(safetensors.torch.save(state)),

@@ -31,7 +31,7 @@ def test_the_state_dict_is_current_and_plain():
     ]
     assert torch.equal(state["0.weight"], model[0].weight)
     assert b"maskgrad" not in pickle.dumps(state)
-    assert list(model.buffers()) == []
+    assert [name for name, _ in model[0].named_buffers()] == ["weight_base", "weight_pattern"]
 
 
 @pytest.mark.parametrize("packed_source", [True, False])

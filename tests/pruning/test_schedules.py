@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import maskgrad as mg
 from maskgrad.pruning.schedules import dense_gradient
-from maskgrad.pruning.schedules.wiring import largest_free, random_free
+from maskgrad.pruning.schedules.growth import largest_free, random_free
 from tests import tables
 from tests.pruning.training import (
     END,

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 import maskgrad as mg
-from maskgrad.core.changes import state_of
-from maskgrad.core.slots import slots_of
+from maskgrad.core.masks import mask_state
+from maskgrad.core.selection import param_refs
 
 TOKENS = torch.arange(6)
 EDGES = {"inputs": list("abcdab"), "outputs": list("wxyzzy")}
@@ -53,8 +53,8 @@ def bits(tensor):
 def snapshot(model):
     """Every bit of the state_dict, and the masks with their overlap."""
     found = {key: bits(tensor.clone()) for key, tensor in model.state_dict().items()}
-    for slot in slots_of(model):
-        state = state_of(slot)
-        found[slot.name, "masks"] = state.frozen.tolist(), state.pruned.tolist()
-        found[slot.name, "flag"] = state.requires_grad
+    for ref in param_refs(model):
+        state = mask_state(ref)
+        found[ref.name, "masks"] = state.frozen.tolist(), state.pruned.tolist()
+        found[ref.name, "flag"] = state.requires_grad
     return found

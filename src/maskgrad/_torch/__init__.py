@@ -1,4 +1,7 @@
-"""Every use of torch's private attributes, so that a new release is checked in one place."""
+"""Every use of torch's private attributes, so that a new release is checked in one place.
+
+Most of them fail loudly if torch changes. Those that would not are probed on first use (`checks`).
+"""
 
 from maskgrad._torch.autograd import (
     autograd_context,
@@ -12,7 +15,9 @@ from maskgrad._torch.autograd import (
     running_checkpoints,
     set_gradient_hooks,
 )
+from maskgrad._torch.checks import checked_once
 from maskgrad._torch.compiler import (
+    check_compiled_code,
     make_compiled_code_notice_hooks,
     never_compiled,
     run_before_compiled_calls,
@@ -29,12 +34,14 @@ from maskgrad._torch.modules import (
     own_parameters,
     recurrent_overrides,
     refresh_cached_weights,
+    set_buffer,
     set_load_check,
     set_module_hooks,
     storage_overrides,
 )
-from maskgrad._torch.optimizers import running_steps, set_first_step_post_hook
+from maskgrad._torch.optimizers import check_inside_step, running_steps, set_first_step_post_hook
 from maskgrad._torch.parallel import (
+    exclude_from_ddp,
     replicated_parameters,
     reshard,
     shard_behind,
@@ -59,6 +66,10 @@ from maskgrad._torch.tensors import (
 __all__ = [
     "assert_on_device",
     "autograd_context",
+    "check_compiled_code",
+    "check_inside_step",
+    "checked_once",
+    "exclude_from_ddp",
     "extension_path",
     "has_forward",
     "has_values",
@@ -90,6 +101,7 @@ __all__ = [
     "run_before_compiled_calls",
     "running_checkpoints",
     "running_steps",
+    "set_buffer",
     "set_first_step_post_hook",
     "set_gradient_hooks",
     "set_load_check",

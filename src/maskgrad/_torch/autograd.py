@@ -1,21 +1,27 @@
 """Gradient hooks, the state of a backward pass, and activation checkpoints."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from types import FunctionType
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
+from maskgrad._torch.checks import checked_once
 from maskgrad._torch.shared import HOOK_KEY, running_calls
 
 
 def set_gradient_hooks(
-    tensor: Tensor, incoming: Callable[..., Any] | None, accumulated: Callable[..., Any] | None
+    tensor: Tensor,
+    incoming: Callable[..., object] | None,
+    accumulated: Callable[..., object] | None,
 ) -> None:
     """Install or remove the library's two hooks, first in line, whatever `requires_grad` is."""
+    _check_gradient_hooks()
     for attribute, hook in (
         ("_backward_hooks", incoming),
         ("_post_accumulate_grad_hooks", accumulated),
@@ -30,20 +36,31 @@ def set_gradient_hooks(
         setattr(tensor, attribute, hooks)
 
 
-def register_first_gradient_hook(tensor: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+@checked_once("frozen and pruned elements may get a gradient, which clipping would count")
+def _check_gradient_hooks() -> bool:
+    order: list[str] = []
+    tensor = torch.ones(1, requires_grad=True)
+    tensor.register_hook(lambda _: order.append("other"))
+    set_gradient_hooks(tensor, lambda _: order.append("first"), lambda _: order.append("last"))
+    tensor.sum().backward()
+    return order == ["first", "other", "last"]
+
+
+def register_first_gradient_hook(tensor: Tensor, hook: Callable[..., object]) -> RemovableHandle:
     """Have `hook` see the gradient before the library's own hook masks it."""
     handle = tensor.register_hook(hook)
-    hooks: Any = tensor._backward_hooks
+    hooks = tensor._backward_hooks or {}
     # Autograd reads the table as a plain dict, on which `move_to_end` has no effect.
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)
     return handle
 
 
-def only_accumulation_follows(hook: Callable[..., Any]) -> bool:
+def only_accumulation_follows(hook: Callable[..., object]) -> bool:
     """Inside a leaf's gradient hook: whether the gradient goes to `.grad` and nowhere else."""
-    node: Any = torch._C._current_autograd_node()
-    if not hasattr(node, "variable") or list(node.variable._backward_hooks.values()) != [hook]:
+    node = torch._C._current_autograd_node()
+    leaf = getattr(node, "variable", None)
+    if leaf is None or list(leaf._backward_hooks.values()) != [hook]:
         return False
     try:
         return torch._C._will_engine_execute_node(node)
@@ -70,6 +87,7 @@ def next_node_number() -> int:
 
 
 def node_number(node: Node) -> int:
+    """The number that `next_node_number` gave out for this node."""
     return node._sequence_nr()
 
 
@@ -78,17 +96,21 @@ def in_custom_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def autograd_context() -> tuple[bool, Any]:
+def autograd_context() -> tuple[bool, FunctionType | None]:
     """Differs between the inside and the outside of either kind of checkpoint."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return torch.is_grad_enabled(), hooks and hooks[0]
+    return torch.is_grad_enabled(), cast(FunctionType, hooks[0]) if hooks else None
 
 
-def running_checkpoints() -> list[tuple[Any, str]]:
+def running_checkpoints() -> list[tuple[object, str]]:
     """For checkpoints now in their forward pass, where each keeps the function to run again."""
-    found: list[tuple[Any, str]] = []
+    # A checkpoint imports Dynamo, which takes too long to do just for the check.
+    if "torch._dynamo" in sys.modules:
+        _check_checkpoints()
+    found: list[tuple[object, str]] = []
     grad_enabled, pack_hook = autograd_context()
-    if getattr(pack_hook, "__qualname__", "").startswith("_checkpoint_hook."):
+    is_checkpoint = getattr(pack_hook, "__qualname__", "").startswith("_checkpoint_hook.")
+    if is_checkpoint and pack_hook and pack_hook.__closure__:
         cell = pack_hook.__closure__[pack_hook.__code__.co_freevars.index("frame")]
         found.append((cell.cell_contents, "recompute_fn"))
     if not grad_enabled:
@@ -98,6 +120,27 @@ def running_checkpoints() -> list[tuple[Any, str]]:
 
 
 def in_recomputation() -> bool:
+    """Whether a checkpoint is running its function again, in a backward pass."""
     return torch._C._current_graph_task_id() != -1 and any(
         any(running_calls("torch.utils.checkpoint", name)) for name in ("backward", "recompute_fn")
     )
+
+
+@checked_once(
+    "a checkpoint that is recomputed outside its mg.masked or mg.fixed_draw block goes unnoticed, "
+    "and gives wrong gradients"
+)
+def _check_checkpoints() -> bool:
+    from torch.utils.checkpoint import checkpoint
+
+    seen = []
+
+    def function(x: Tensor) -> Tensor:
+        is_inside = any(hasattr(*place) for place in running_checkpoints())
+        seen.append("again" if in_recomputation() else is_inside)
+        return x.sin()
+
+    for reentrant in (True, False):
+        x = torch.ones((), requires_grad=True)
+        checkpoint(function, x, use_reentrant=reentrant, preserve_rng_state=False).backward()
+    return seen == [True, "again"] * 2

@@ -1,34 +1,48 @@
 """A module's tables of parameters, children, buffers and hooks."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import cast
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from maskgrad._torch.checks import checked_once
 from maskgrad._torch.shared import HOOK_KEY, running_calls
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     """The live table of a module's own parameters, in which an absent bias is None."""
     return module._parameters
 
 
-def own_children(module: nn.Module) -> dict[str, Any]:
+def own_children(module: nn.Module) -> dict[str, nn.Module | None]:
     """The live table of a module's children."""
     return module._modules
 
 
-def own_buffers(module: nn.Module) -> dict[str, Any]:
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The live table of a module's own buffers."""
     return module._buffers
 
 
+def set_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+    """Set or remove a buffer that stays out of the `state_dict`, without the module's hooks."""
+    if buffer is None:
+        module._buffers.pop(name, None)
+        module._non_persistent_buffers_set.discard(name)
+    else:
+        module._buffers[name] = buffer
+        module._non_persistent_buffers_set.add(name)
+
+
 def has_forward(module: nn.Module) -> bool:
+    """False for containers such as `ModuleList`."""
     return type(module).forward is not nn.Module.forward
 
 
-def set_module_hooks(module: nn.Module, **hooks: Callable[..., Any] | None) -> None:
+def set_module_hooks(module: nn.Module, **hooks: Callable[..., object] | None) -> None:
     """Install the library's hook of each named kind, or remove it where None is given."""
     tables = {
         "before_forward": module._forward_pre_hooks,
@@ -43,54 +57,81 @@ def set_module_hooks(module: nn.Module, **hooks: Callable[..., Any] | None) -> N
             tables[kind][HOOK_KEY] = hook
 
 
-def load_hooks(module: nn.Module) -> Any:
+def load_hooks(module: nn.Module) -> OrderedDict[object, Callable[..., None]]:
     """The live, ordered table of the hooks that run before the module loads a `state_dict`."""
-    return module._load_state_dict_pre_hooks
+    return cast(OrderedDict[object, Callable[..., None]], module._load_state_dict_pre_hooks)
 
 
 def set_load_check(module: nn.Module, check: Callable[..., None] | None) -> None:
     """Run `check(module, state_dict, prefix, ...)` before `module` or its children load."""
-    key: Any = f"{HOOK_KEY}.check"
+    key = f"{HOOK_KEY}.check"
     if check is None:
-        module._load_state_dict_pre_hooks.pop(key, None)
+        load_hooks(module).pop(key, None)
     else:
-        module._load_state_dict_pre_hooks[key] = nn.modules.module._WrappedHook(check, module)
+        load_hooks(module)[key] = nn.modules.module._WrappedHook(check, module)
 
 
 def storage_overrides(
-    base: Any, *, convert: Callable[..., None], save: Callable[..., None], load: Callable[..., Any]
-) -> dict[str, Any]:
-    """Methods for a subclass of `base` with state that is neither parameter nor buffer."""
+    base: type[nn.Module],
+    *,
+    moved: Callable[[nn.Module], None],
+    save: Callable[..., None],
+    load: Callable[..., list[str]],
+) -> dict[str, Callable[..., object]]:
+    """Methods for a subclass of `base` that follow `.to()` and add to the `state_dict`."""
 
-    def _apply(module: nn.Module, function: Any, *arguments: Any, **keywords: Any) -> Any:
-        convert(module, function)
-        return base._apply(module, function, *arguments, **keywords)
+    def _apply(module: nn.Module, *arguments: object, **keywords: object) -> nn.Module:
+        base._apply(module, *arguments, **keywords)
+        moved(module)
+        return module
 
-    def _save_to_state_dict(module: nn.Module, state_dict: Any, prefix: str, *rest: Any) -> None:
-        base._save_to_state_dict(module, state_dict, prefix, *rest)
+    def _save_to_state_dict(
+        module: nn.Module, state_dict: object, prefix: str, keep_vars: bool
+    ) -> None:
+        base._save_to_state_dict(module, state_dict, prefix, keep_vars)
         save(module, state_dict, prefix)
 
-    def _load_from_state_dict(module: nn.Module, state_dict: Any, prefix: str, *rest: Any) -> None:
-        metadata, _, missing_keys, *_ = rest
+    def _load_from_state_dict(
+        module: nn.Module,
+        state_dict: object,
+        prefix: str,
+        metadata: dict[str, object],
+        strict: bool,
+        missing_keys: list[str],
+        *rest: list[str],
+    ) -> None:
         assign = metadata.get("assign_to_params_buffers", False)
         missing_keys.extend(load(module, state_dict, prefix, assign))
-        base._load_from_state_dict(module, state_dict, prefix, *rest)
+        base._load_from_state_dict(
+            module, state_dict, prefix, metadata, strict, missing_keys, *rest
+        )
 
     return {f.__name__: f for f in (_apply, _save_to_state_dict, _load_from_state_dict)}
 
 
 def in_functional_call() -> bool:
     """Whether `torch.func.functional_call` has put the caller's tensors into some module."""
+    _check_functional_call()
     return any(running_calls("torch.nn.utils.stateless", "_functional_call"))
 
 
-def recurrent_overrides() -> dict[str, Any]:
+@checked_once("tensors that are passed to torch.func.functional_call may keep a module's masks")
+def _check_functional_call() -> bool:
+    class Probe(nn.Module):
+        # Not `forward`, so that the user's global hooks stay out of it.
+        def __call__(self) -> bool:
+            return in_functional_call()
+
+    return torch.func.functional_call(Probe(), {}, ())
+
+
+def recurrent_overrides() -> dict[str, object]:
     """Class attributes that make an RNN read its weights in each call instead of caching them."""
 
-    def flat_weights(module: nn.RNNBase) -> list[Any]:
+    def flat_weights(module: nn.RNNBase) -> list[object]:
         return [getattr(module, name, None) for name in module._flat_weights_names]
 
-    def nothing(*_: Any) -> None:
+    def nothing(*_: object) -> None:
         return None
 
     caching = ("_init_flat_weights", "_update_flat_weights", "flatten_parameters")
@@ -107,5 +148,5 @@ def refresh_cached_weights(module: nn.Module) -> None:
 
 def is_stock_attention_pass(frame: FrameType) -> bool:
     """Whether this is torch's attention or encoder, whose fast paths refuse tensor subclasses."""
-    files = ("torch.nn.modules.activation", "torch.nn.modules.transformer")
-    return frame.f_code.co_name == "forward" and frame.f_globals.get("__name__") in files
+    stock = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+    return any(frame.f_code is layer.forward.__code__ for layer in stock)

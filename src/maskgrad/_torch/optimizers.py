@@ -1,10 +1,10 @@
 """Steps under way, and the order of step hooks."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch.optim import Optimizer
 
+from maskgrad._torch.checks import report_unsupported
 from maskgrad._torch.shared import HOOK_KEY, running_calls
 
 
@@ -16,9 +16,18 @@ def running_steps() -> list[Optimizer]:
     return [frame.f_locals["self"] for frame in running_calls("torch.optim.optimizer", "wrapper")]
 
 
+def check_inside_step(optimizer: Optimizer) -> None:
+    """In a step hook: warn if `running_steps` does not see the step that called it."""
+    if not any(running is optimizer for running in running_steps()):
+        report_unsupported(
+            "masks that change during a step, or a step that calls super().step(), may let "
+            "frozen elements move"
+        )
+
+
 def set_first_step_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> None:
     """Run `hook` after each step, before the optimizer's other hooks see the parameters."""
-    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks = optimizer._optimizer_step_post_hooks
     if next(iter(hooks), None) != HOOK_KEY:
         hooks[HOOK_KEY] = hook
-        hooks.move_to_end(HOOK_KEY, last=False)
+        hooks.move_to_end(HOOK_KEY, last=False)  # type: ignore[attr-defined]

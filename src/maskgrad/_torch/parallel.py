@@ -2,10 +2,15 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from maskgrad._torch.checks import report_unsupported
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 
 def replicated_parameters(wrapper: DistributedDataParallel) -> list[nn.Parameter]:
@@ -13,9 +18,14 @@ def replicated_parameters(wrapper: DistributedDataParallel) -> list[nn.Parameter
     return wrapper._module_parameters
 
 
+def exclude_from_ddp(wrapper: DistributedDataParallel, names: list[str]) -> None:
+    """While `wrapper` is being built: have it leave the buffers with these names alone."""
+    wrapper.parameters_to_ignore.update(names)
+
+
 def wrapper_in_lockstep() -> DistributedDataParallel | None:
     """The DDP wrapper now in its forward pass, if every rank must use all its parameters."""
-    wrapper: Any = DistributedDataParallel._active_ddp_module
+    wrapper = DistributedDataParallel._active_ddp_module
     if wrapper is None or wrapper.find_unused_parameters or wrapper.static_graph:
         return None
     return None if wrapper._join_config.enable else wrapper
@@ -30,25 +40,38 @@ def shard_behind(parameter: Tensor) -> Tensor | None:
     return None
 
 
-def reshard(module: nn.Module) -> None:
-    """Give `module` its shards back, if FSDP2 has left it gathered copies after a forward pass."""
-    if "_is_fsdp_managed_module" not in module.__dict__:
-        return
-    for group in _gathered_groups():
-        owners = (
-            owner
-            for managed in group.fsdp_params
-            for owner in (managed._module_info.module, *managed._module_info.shared_modules)
-        )
-        if group._training_state.name == "IDLE" and module in owners:
+def reshard(model: nn.Module) -> None:
+    """Give `model` its shards back, if FSDP2 has left it gathered copies after a forward pass."""
+    groups = [group for group in _gathered_groups() if group._training_state.name == "IDLE"]
+    modules = set(model.modules()) if groups else set()
+    for group in groups:
+        places = [managed._module_info for managed in group.fsdp_params]
+        if any(owner in modules for at in places for owner in (at.module, *at.shared_modules)):
             group.reshard()
 
 
-def _gathered_groups() -> Iterator[Any]:
-    registry = sys.modules.get("torch.distributed._composable_state")
-    for state in list(registry._module_state_mapping.values()) if registry else ():
-        attributes = getattr(state(), "__dict__", {})
-        # Older releases have one group at most.
-        for group in attributes.get("_fsdp_param_groups", [attributes.get("_fsdp_param_group")]):
-            if group is not None and not group.is_sharded:
-                yield group
+def _gathered_groups() -> Iterator["FSDPParamGroup"]:
+    if "torch.distributed.fsdp" not in sys.modules:
+        return
+    try:
+        from torch.distributed._composable_state import _module_state_mapping
+        from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+        states = [reference() for reference in list(_module_state_mapping.values())]
+        groups = [
+            group
+            for state in states
+            if isinstance(state, FSDPState)
+            # Older releases have one group at most.
+            for group in (
+                state._fsdp_param_groups
+                if hasattr(state, "_fsdp_param_groups")
+                else [state._fsdp_param_group]
+            )
+        ]
+    except (ImportError, AttributeError):
+        report_unsupported(
+            "a call after an FSDP2 forward pass may mask gathered copies, not shards"
+        )
+        return
+    yield from (group for group in groups if group is not None and not group.is_sharded)

@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import cast
 
 # Torch numbers its hooks from zero in each process, so a number that came out of a pickle can be
 # overwritten by a later hook. A string cannot.
-HOOK_KEY: Any = "maskgrad"
+HOOK_KEY = cast(int, "maskgrad")
 
 
 def running_calls(module_name: str, function_name: str) -> Iterator[FrameType]:

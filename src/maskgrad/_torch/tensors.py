@@ -1,6 +1,6 @@
 """What kind of tensor this is, and how operations on it are dispatched."""
 
-from typing import Any
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor, nn
@@ -8,25 +8,28 @@ from torch import Tensor, nn
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
-def pass_as_parameter(tensor: Any) -> None:
+def pass_as_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true for an instance of a tensor subclass."""
-    tensor._is_param = True
+    tensor.__dict__["_is_param"] = True
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Whether both are views of one storage."""
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def is_view_of_leaf(tensor: Tensor) -> bool:
+    """Whether this is a view of a parameter or another leaf."""
     return tensor._base is not None and tensor._base.is_leaf
 
 
-def outside_transforms() -> Any:
+def outside_transforms() -> AbstractContextManager[object]:
     """A context in which `torch.func` does not wrap the results of operations."""
     return torch._C._DisableFuncTorch()
 
 
-def without_subclass_dispatch() -> Any:
+def without_subclass_dispatch() -> AbstractContextManager[object]:
+    """A context in which tensor subclasses act as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()
 
 

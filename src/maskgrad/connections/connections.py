@@ -22,8 +22,7 @@ from maskgrad.connections.edges import (
 from maskgrad.connections.files import ReadOptions, read_edges
 from maskgrad.connections.placement import flat_positions
 from maskgrad.connections.sources import edges_of_dataframe, edges_of_graph, edges_of_sequences
-from maskgrad.core.indexing import Shape
-from maskgrad.core.selection import AxisNames, PositionSelection
+from maskgrad.core.selection import AxisNames, PositionSelection, Shape
 from maskgrad.errors import MaskError, warn
 
 if TYPE_CHECKING:

@@ -1,22 +1,6 @@
-"""Selections, freezing and pruning, and the protocol that gated and packed weights implement."""
+"""The base of every feature, in three parts with a door each. Later ones import earlier ones.
 
-from maskgrad.core.baking import bake
-from maskgrad.core.indexing import at
-from maskgrad.core.protocol import Masks
-from maskgrad.core.transfer import masks, rewind, set_masks, trainable
-from maskgrad.core.verbs import freeze, prune, train_only, unfreeze, unprune
-
-__all__ = [
-    "Masks",
-    "at",
-    "bake",
-    "freeze",
-    "masks",
-    "prune",
-    "rewind",
-    "set_masks",
-    "train_only",
-    "trainable",
-    "unfreeze",
-    "unprune",
-]
+- `selection`: from names, indices and masks to the elements of parameters.
+- `masks`: freezing and pruning, kept through steps, copies and loads.
+- `computed`: weights that are computed from stored ones, for gates, `masked` and `pack`.
+"""

@@ -2,42 +2,42 @@
 
 import functools
 import sys
-import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from maskgrad import _torch
+from maskgrad.core import state
 from maskgrad.errors import MaskError
 
-# By DDP wrapper and parameter: the masks that its ranks last compared, and their checksum.
-_agreed: "weakref.WeakKeyDictionary[nn.Module, dict[Any, tuple[Sequence[Tensor], int]]]"
-_agreed = weakref.WeakKeyDictionary()
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> "TypeGuard[DTensor]":
+    """Whether this is a DTensor, as the parameters of FSDP2 are."""
     # Nobody has a DTensor before importing it, and the import is slow.
     package = sys.modules.get("torch.distributed.tensor")
     return package is not None and isinstance(tensor, package.DTensor)
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     """All of a tensor. For a sharded one this is a collective."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def local(tensor: Any) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its memory and outside autograd."""
     tensor = tensor.detach()
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def placed_like(full: Tensor, like: Any) -> Any:
+def placed_like(full: Tensor, like: Tensor) -> Tensor:
     """`full`, which every rank has, on the device of `like` and sharded as it is."""
     full = full.to(like.device)
     if not is_sharded(like):
@@ -50,7 +50,7 @@ def placed_like(full: Tensor, like: Any) -> Any:
     return placed.to(like.device)
 
 
-def replica_groups(target: Tensor | nn.Module) -> dict[int, Any]:
+def replica_groups(target: object) -> dict[int, dist.ProcessGroup]:
     """The process group of each parameter, by id, that lies inside a DDP wrapper in `target`."""
     wrappers = target.modules() if isinstance(target, nn.Module) else ()
     return {
@@ -61,12 +61,13 @@ def replica_groups(target: Tensor | nn.Module) -> dict[int, Any]:
     }
 
 
-def shard_groups(tensor: Any) -> list[Any]:
+def shard_groups(tensor: Tensor) -> list[dist.ProcessGroup]:
+    """The process groups over which a tensor is sharded, if any."""
     return tensor.device_mesh.get_all_groups() if is_sharded(tensor) else []
 
 
 def check_same_on_all_ranks(
-    tensors: Iterable[Tensor | None], group: Any, device: torch.device, name: str
+    tensors: Iterable[Tensor | None], group: dist.ProcessGroup, device: torch.device, name: str
 ) -> None:
     """Raise on every rank of `group` unless they all hold the same `tensors`."""
     if not _all_equal(_checksum(tensors), group, device):
@@ -77,7 +78,7 @@ def check_same_on_all_ranks(
 
 
 def check_replicas(parameter: Tensor, name: str, masks: Sequence[Tensor]) -> None:
-    """In a training pass of DDP, compare the sieves or the positions of `parameter`, if new.
+    """In a training pass of DDP, compare the masks or the positions of `parameter`, if new.
 
     DDP broadcasts weights but not these, and a call on the inner module cannot see the wrapper.
     `masks` are recognised by identity, so they must be replaced and never edited.
@@ -85,7 +86,7 @@ def check_replicas(parameter: Tensor, name: str, masks: Sequence[Tensor]) -> Non
     wrapper = None if torch.compiler.is_dynamo_compiling() else _torch.wrapper_in_lockstep()
     if wrapper is None or not (parameter.requires_grad and torch.is_grad_enabled()):
         return
-    agreed = _agreed.setdefault(wrapper, {})
+    agreed = state.agreed.setdefault(wrapper, {})
     earlier, earlier_checksum = agreed.get((id(parameter), name), ((), 0))
     if list(map(id, masks)) == list(map(id, earlier)):
         return
@@ -105,7 +106,7 @@ def check_replicas(parameter: Tensor, name: str, masks: Sequence[Tensor]) -> Non
 
 
 @contextmanager
-def failing_together(groups: Sequence[Any]) -> Iterator[None]:
+def failing_together(groups: Sequence[dist.ProcessGroup]) -> Iterator[None]:
     """Leave the block when all ranks have, and raise on all if one met a `MaskError`."""
     failure = message = None
     try:
@@ -122,13 +123,13 @@ def failing_together(groups: Sequence[Any]) -> Iterator[None]:
         raise MaskError(f"On another rank: {message}")
 
 
-def _all_equal(number: int, group: Any, device: torch.device) -> bool:
+def _all_equal(number: int, group: dist.ProcessGroup, device: torch.device) -> bool:
     extremes = torch.tensor([number, -number], device=_collective_device(group, device))
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     return not extremes.sum().item()
 
 
-def _collective_device(group: Any, device: torch.device) -> torch.device:
+def _collective_device(group: dist.ProcessGroup, device: torch.device) -> torch.device:
     """A device that `group` serves: a meta or offloaded parameter's own will not do for NCCL."""
     served = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
     return device if device.type in served else torch.device(served[0])
@@ -141,8 +142,8 @@ def _checksum(tensors: Iterable[Tensor | None]) -> int:
     return checksum
 
 
-def bytes_of(tensor: Tensor) -> Any:
-    """The elements in row-major order as a NumPy array of bytes, without a copy if possible."""
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The elements in row-major order as bytes, without a copy if possible."""
     flat = tensor.cpu().flatten().contiguous()
     # A tensor of one element or none counts as contiguous whatever its stride.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data

@@ -8,18 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
-from maskgrad.core.anchor import hold_of
-from maskgrad.core.changes import state_of
+from maskgrad.core.computed import compute, evaluating
 from maskgrad.core.distributed import is_sharded
-from maskgrad.core.protocol import Layout, SparseModule
-from maskgrad.core.scratch import evaluating
-from maskgrad.core.slots import Slot
-from maskgrad.core.stages import compute, stages_of
-from maskgrad.gating.gate_stage import GateStage, keeping_random_state
+from maskgrad.core.masks import mask_state, masks_of
+from maskgrad.core.selection import ParamRef
+from maskgrad.gating import gate_of, keeping_random_state
 
 
 @dataclass(frozen=True)
-class Row:
+class SummaryRow:
     """One parameter. Each of its `total` elements is trainable, frozen or pruned.
 
     Attributes:
@@ -41,54 +38,47 @@ class Row:
     @property
     def density(self) -> float:
         """The fraction that is neither pruned nor closed."""
-        return density_of([self])
+        return overall_density([self])
 
 
-def density_of(rows: Sequence[Row]) -> float:
+def overall_density(rows: Sequence[SummaryRow]) -> float:
+    """The fraction of these rows' elements that is neither pruned nor closed."""
     total = sum(row.total for row in rows)
     return sum(row.total - row.pruned - row.closed for row in rows) / total if total else 1.0
 
 
-def count(slot: Slot, helpers: set[nn.Module]) -> Row:
-    if nn.parameter.is_lazy(slot.parameter):
-        return Row(slot.name, (), "lazy", 0, 0, 0, 0, 0)
-    layout, gate = sparse_layout(slot), _gate(slot)
-    shape = layout.shape if layout else slot.shape
+def count_elements(ref: ParamRef, helpers: set[nn.Module]) -> SummaryRow:
+    """The row of one parameter. `helpers` are the model's gates."""
+    if nn.parameter.is_lazy(ref.parameter):
+        return SummaryRow(ref.name, (), "lazy", 0, 0, 0, 0, 0)
+    shape, gate = ref.shape, gate_of(ref)
     kinds = {
-        "sparse": layout,
-        "packed": slot.is_packed,
+        **{storage.kind: True for storage in (ref.sparse, ref.storage) if storage},
         "gated": gate,
-        "tied": len(slot.owners) > 1,
-        "gate": slot.owners[0][0] in helpers,
+        "tied": len(ref.owners) > 1,
+        "gate": ref.owners[0][0] in helpers,
     }
-    if slot.is_packed or gate or hold_of(slot.parameter):
-        trainable, frozen, is_closed = classes_of(slot)
+    if ref.has_fixed_masks or gate or masks_of(ref):
+        trainable, frozen, is_closed = classes_of(ref)
         counts = [int(mask.count_nonzero()) for mask in (trainable, frozen, is_closed)]
     else:
-        size = slot.parameter.numel()
-        counts = [size, 0, 0] if slot.parameter.requires_grad else [0, size, 0]
+        size = ref.parameter.numel()
+        counts = [size, 0, 0] if ref.parameter.requires_grad else [0, size, 0]
     total, kind = math.prod(shape), ", ".join(name for name in kinds if kinds[name])
     pruned = total - counts[0] - counts[1]
-    return Row(slot.name, shape, kind, total, counts[0], counts[1], pruned, counts[2])
+    return SummaryRow(ref.name, shape, kind, total, counts[0], counts[1], pruned, counts[2])
 
 
-def classes_of(slot: Slot) -> tuple[Tensor, Tensor, Tensor]:
+def classes_of(ref: ParamRef) -> tuple[Tensor, Tensor, Tensor]:
     """Which stored elements are trainable and frozen, and which of those a gate has closed."""
-    state = state_of(slot)
+    state = mask_state(ref)
     closed = torch.zeros_like(state.pruned)
-    gate, parameter = _gate(slot), slot.parameter
+    gate, parameter = gate_of(ref), ref.parameter
     if gate and not is_sharded(parameter) and _torch.has_values(parameter):
         modules = gate.gate.modules()
         with torch.no_grad(), evaluating(modules), keeping_random_state(parameter.device):
-            closed = (gate.draw(compute(*slot.readers[0], until=gate)) == 0) & ~state.pruned
+            closed = (gate.draw(compute(*ref.readers[0], until=gate)) == 0) & ~state.pruned
     return state.trainable, state.effectively_frozen & ~state.pruned, closed
-
-
-def sparse_layout(slot: Slot) -> Layout | None:
-    """Where a sparse layer's values lie, whether or not they are packed as well."""
-    module, name = slot.readers[0]
-    layout = module.layout() if isinstance(module, SparseModule) else None
-    return layout if layout and layout.parameter == name else None
 
 
 def printable(name: str) -> str:
@@ -101,9 +91,3 @@ def percent(fraction: float) -> str:
     if 0.9995 <= fraction < 1:
         return ">99.9%"
     return f"{100 * fraction:.3g}%"
-
-
-def _gate(slot: Slot) -> GateStage | None:
-    module, name = slot.readers[0]
-    stages = stages_of(module).get(name, ())
-    return next((stage for stage in stages if isinstance(stage, GateStage)), None)

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from maskgrad.core.slots import Slot
-from maskgrad.diagnostics.census import classes_of, sparse_layout
+from maskgrad.core.selection import ParamRef
+from maskgrad.diagnostics.census import classes_of
 
 # From Okabe and Ito's palette, which stays distinct under colour blindness.
 COLOURS = {
@@ -25,16 +25,15 @@ def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
 
 
-def shares(slot: Slot, side: int) -> Tensor:
+def shares(ref: ParamRef, side: int) -> Tensor:
     """For each colour, its share of the elements in each of at most `side` by `side` pixels."""
-    layout = sparse_layout(slot)
-    rows, columns = as_matrix(layout.shape if layout else slot.shape)
+    rows, columns = as_matrix(ref.shape)
     height, width = min(rows, side), min(columns, side)
     tops, lefts = _edges(rows, height), _edges(columns, width)
-    trainable, frozen, closed = (mask.cpu() for mask in classes_of(slot))
+    trainable, frozen, closed = (mask.cpu() for mask in classes_of(ref))
     masks = (trainable & ~closed, frozen & ~closed, closed)
-    if layout:
-        positions = layout.positions()
+    if ref.sparse:
+        positions = ref.sparse.pattern.positions
         down = torch.searchsorted(tops, positions // columns, right=True) - 1
         across = torch.searchsorted(lefts, positions % columns, right=True) - 1
         pixels = down * width + across
@@ -44,9 +43,9 @@ def shares(slot: Slot, side: int) -> Tensor:
     return torch.stack(counts).double() / torch.outer(tops.diff(), lefts.diff())
 
 
-def picture(slot: Slot, side: int) -> Tensor:
+def picture(ref: ParamRef, side: int) -> Tensor:
     """RGB on white, with the fullest pixel at full strength."""
-    parts = shares(slot, side)
+    parts = shares(ref, side)
     filled = parts.sum(0).unsqueeze(-1)
     colours = torch.tensor(list(COLOURS.values()), dtype=parts.dtype)
     hue = (parts.permute(1, 2, 0) @ colours) / filled

@@ -1,19 +1,30 @@
 """A figure of each layer's density, above a picture of each mask."""
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor, nn
 
-from maskgrad.core.names import choose
-from maskgrad.core.slots import Slot, check_module, slots_of
-from maskgrad.core.stages import helper_modules
-from maskgrad.diagnostics.census import Row, count, density_of, percent, printable
+from maskgrad.core.selection import (
+    ParamRef,
+    Params,
+    check_module,
+    choose_params,
+    helper_modules,
+    param_refs,
+)
+from maskgrad.diagnostics.census import (
+    SummaryRow,
+    count_elements,
+    overall_density,
+    percent,
+    printable,
+)
 from maskgrad.diagnostics.pictures import COLOURS, as_matrix, picture
 from maskgrad.errors import MaskError
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _MOST_PARAMETERS = 1000
@@ -24,7 +35,7 @@ _PIXELS_PER_INCH = 64
 _LEAST_WIDTH, _COLUMN, _MARGIN, _GAP, _CAPTION, _CHART = 8.0, 1.7, 0.8, 0.2, 0.45, 3.0
 
 
-def plot(model: nn.Module, params: str | Iterable[str] | None = None) -> "Figure":
+def plot(model: nn.Module, params: Params = None) -> "Figure":
     """Draw each parameter's density and mask in a new pyplot figure. Needs `maskgrad[plot]`.
 
     Args:
@@ -48,11 +59,11 @@ def plot(model: nn.Module, params: str | Iterable[str] | None = None) -> "Figure
     panel_width, panel_height = cell_width - _GAP, min(cell_width - _GAP, 3.0) * 0.8
     height = _CHART + math.ceil(len(rows) / columns) * (panel_height + _CAPTION) + _GAP
     side = round(panel_height * _PIXELS_PER_INCH)
-    pictures = [picture(slot, side).numpy() for slot in rows]
+    pictures = [picture(ref, side) for ref in rows]
     # Placed by hand, since a layout engine takes many seconds over a hundred panels.
     figure = pyplot.figure(figsize=(width, height), layout="none")
 
-    def place(top: float, left: float, across: float, down: float) -> Any:
+    def place(top: float, left: float, across: float, down: float) -> "Axes":
         return figure.add_axes(
             (left / width, 1 - (top + down) / height, across / width, down / height)
         )
@@ -66,16 +77,16 @@ def plot(model: nn.Module, params: str | Iterable[str] | None = None) -> "Figure
     return figure
 
 
-def _rows_to_draw(model: nn.Module, params: str | Iterable[str] | None) -> dict[Slot, Row]:
+def _rows_to_draw(model: nn.Module, params: Params) -> dict[ParamRef, SummaryRow]:
     check_module(model)
     helpers = helper_modules(model)
-    slots = slots_of(model) if params is None else choose(model, params)
-    rows = {slot: row for slot in slots if (row := count(slot, helpers)).total}
+    refs = param_refs(model) if params is None else choose_params(model, params)
+    rows = {ref: row for ref in refs if (row := count_elements(ref, helpers)).total}
     if params is None:
         usual = {
-            slot: row
-            for slot, row in rows.items()
-            if slot.owners[0][0] not in helpers
+            ref: row
+            for ref, row in rows.items()
+            if ref.owners[0][0] not in helpers
             and (len(row.shape) > 1 or row.closed or row.total not in (row.trainable, row.frozen))
         }
         rows = usual or rows
@@ -87,7 +98,7 @@ def _rows_to_draw(model: nn.Module, params: str | Iterable[str] | None) -> dict[
     return rows
 
 
-def _draw_chart(axes: Any, rows: list[Row]) -> None:
+def _draw_chart(axes: "Axes", rows: list[SummaryRow]) -> None:
     from matplotlib.ticker import FuncFormatter
 
     numbers = range(1, len(rows) + 1)
@@ -105,22 +116,29 @@ def _draw_chart(axes: Any, rows: list[Row]) -> None:
     axes.set(xlim=(0.3, len(rows) + 0.7), ylabel="density", xlabel="parameter")
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title(f"{percent(density_of(rows))} dense", loc="left", fontsize=11)
+    axes.set_title(f"{percent(overall_density(rows))} dense", loc="left", fontsize=11)
     _draw_legend(axes, has_gates=any(row.closed for row in rows))
 
 
-def _draw_legend(axes: Any, *, has_gates: bool) -> None:
+def _draw_legend(axes: "Axes", *, has_gates: bool) -> None:
     from matplotlib.patches import Patch
 
     shown = {**dict(list(COLOURS.items())[: 2 + has_gates]), "pruned": (1.0, 1.0, 1.0)}
     handles = [Patch(facecolor=shown[name], edgecolor="0.6", label=name) for name in shown]
-    place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
-    axes.legend(handles=handles, ncols=len(handles), frameon=False, fontsize=9, **place)
+    axes.legend(
+        handles=handles,
+        ncols=len(handles),
+        frameon=False,
+        fontsize=9,
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        borderaxespad=0,
+    )
 
 
-def _draw_picture(axes: Any, number: int, row: Row, image: Any, inches: float) -> None:
+def _draw_picture(axes: "Axes", number: int, row: SummaryRow, image: Tensor, inches: float) -> None:
     rows, columns = as_matrix(row.shape)
-    axes.imshow(image, aspect="auto", interpolation="nearest", extent=(0, columns, rows, 0))
+    axes.imshow(image.numpy(), aspect="auto", interpolation="nearest", extent=(0, columns, rows, 0))
     axes.set(xticks=[], yticks=[])
     # Clear of the picture, whose outermost pixels may be the ones that matter.
     axes.spines[:].set(color="0.6", position=("outward", 1))

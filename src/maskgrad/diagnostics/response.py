@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from maskgrad.core.transfer import trainable
+from maskgrad.core.masks import trainable
 from maskgrad.diagnostics.auditing import leaf_of, leaves, node_of, upstream
 from maskgrad.errors import MaskError
 

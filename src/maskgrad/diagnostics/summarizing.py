@@ -4,15 +4,21 @@ import html
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
-from maskgrad.core.slots import check_module, slots_of
-from maskgrad.core.stages import helper_modules
-from maskgrad.diagnostics.census import Row, count, density_of, percent, printable
+from maskgrad.core.selection import check_module, helper_modules, param_refs
+from maskgrad.diagnostics.census import (
+    SummaryRow,
+    count_elements,
+    overall_density,
+    percent,
+    printable,
+)
 
 if TYPE_CHECKING:
+    from rich.console import Console, ConsoleOptions, JustifyMethod
     from rich.table import Table
 
 _TEXT_COLUMNS = ("parameter", "shape", "kind")
@@ -24,7 +30,7 @@ _FOLDED, _PADDING = 20, 3
 class Summary:
     """A row for each parameter, tied ones once, and their sums. Prints as a table."""
 
-    rows: tuple[Row, ...]
+    rows: tuple[SummaryRow, ...]
 
     @property
     def total(self) -> int:
@@ -49,9 +55,9 @@ class Summary:
     @property
     def density(self) -> float:
         """The fraction that is neither pruned nor closed, without the gates' own parameters."""
-        return density_of([row for row in self.rows if "gate" not in row.kind.split(", ")])
+        return overall_density([row for row in self.rows if "gate" not in row.kind.split(", ")])
 
-    def __rich_console__(self, console: Any, options: Any) -> Iterator["Table"]:
+    def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> Iterator["Table"]:
         from rich import box
         from rich.table import Table
         from rich.text import Text
@@ -64,7 +70,7 @@ class Summary:
             if sum(width + _PADDING for width in widths) - _PADDING > options.max_width:
                 columns.pop(title, None)
         for title, cells in columns.items():
-            side: Any = "left" if title in _TEXT_COLUMNS else "right"
+            side: JustifyMethod = "left" if title in _TEXT_COLUMNS else "right"
             table.add_column(title, cells[-1], justify=side, overflow="fold")
         for row in list(zip(*columns.values(), strict=True))[:-1]:
             # As Text, so that brackets in a name are not read as markup.
@@ -100,7 +106,7 @@ class Summary:
 
     def _columns(self) -> dict[str, list[str]]:
         """The cells by title, with the sums last. Columns with nothing to say are left out."""
-        lines: list[Row | Summary] = [*self.rows, self]
+        lines: list[SummaryRow | Summary] = [*self.rows, self]
         counts = ["total", "trainable", "frozen", "pruned"]
         if any("gated" in row.kind for row in self.rows):
             counts.append("closed")
@@ -129,4 +135,4 @@ def summary(model: nn.Module) -> Summary:
     """
     check_module(model)
     helpers = helper_modules(model)
-    return Summary(tuple(count(slot, helpers) for slot in slots_of(model)))
+    return Summary(tuple(count_elements(ref, helpers) for ref in param_refs(model)))

@@ -1,6 +1,6 @@
 """Adding gates to a model, and what is done with all of them at once."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -8,18 +8,19 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from maskgrad import _torch
-from maskgrad.core.computed import add_stage, remove_stage
+from maskgrad.core.computed import (
+    add_transform,
+    compute,
+    evaluating,
+    remove_transform,
+    transforms_of,
+)
 from maskgrad.core.distributed import is_sharded, replica_groups
-from maskgrad.core.names import choose
-from maskgrad.core.optimizer_state import check_optimizer, parameters_of
-from maskgrad.core.protocol import Owner
-from maskgrad.core.scratch import evaluating
-from maskgrad.core.slots import Slot, check_module
-from maskgrad.core.stages import compute, stages_of
-from maskgrad.core.transfer import Model
+from maskgrad.core.masks import Model, check_optimizer, parameters_of
+from maskgrad.core.selection import Owner, ParamRef, Params, check_module, choose_params
 from maskgrad.errors import MaskError
 from maskgrad.gating.blocks import Block
-from maskgrad.gating.gate_stage import FixedDraw, GateStage, keeping_random_state
+from maskgrad.gating.gate_transform import FixedDraw, GateTransform, keeping_random_state
 
 # These would take a gate among their children for one of their items.
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -51,7 +52,7 @@ class Gates(Mapping[str, nn.Module]):
 def add_gates(
     model: nn.Module,
     gate: Callable[[Tensor], nn.Module] | nn.Module,
-    params: str | Iterable[str] | None = None,
+    params: Params = None,
     optimizer: Optimizer | None = None,
 ) -> Gates:
     """Multiply weights by learned masks, until `remove_gates` or `bake`.
@@ -75,31 +76,31 @@ def add_gates(
     """
     check_module(model)
     check_optimizer(optimizer)
-    slots = choose(model, params)
-    if not callable(gate) or (isinstance(gate, nn.Module) and len(slots) != 1):
+    refs = choose_params(model, params)
+    if not callable(gate) or (isinstance(gate, nn.Module) and len(refs) != 1):
         raise MaskError(
-            f"gate: got a {type(gate).__name__} for {len(slots)} weights, expected a function or "
+            f"gate: got a {type(gate).__name__} for {len(refs)} weights, expected a function or "
             "class that makes one gate per weight. A ready gate needs params= to name one weight."
         )
     replicated = replica_groups(model)
-    for slot in slots:
-        _check_gateable(slot, id(slot.parameter) in replicated)
-    places = [_place_for(slot) for slot in slots]
+    for ref in refs:
+        _check_gateable(ref, id(ref.parameter) in replicated)
+    places = [_place_for(ref) for ref in refs]
     with torch.inference_mode(False):
-        stages = [_make_stage(gate, slot) for slot in slots]
-    gates = Gates({stage.name: stage.gate for stage in stages})
+        transforms = [_make_transform(gate, ref) for ref in refs]
+    gates = Gates({transform.name: transform.gate for transform in transforms})
     if optimizer is not None:
         _add_to_optimizer(optimizer, gates)
-    for slot, (host, name), stage in zip(slots, places, stages, strict=True):
-        _torch.own_children(host)[name] = stage.gate.train(host.training)
-        add_stage(slot.readers, stage)
+    for ref, (host, name), transform in zip(refs, places, transforms, strict=True):
+        _torch.own_children(host)[name] = transform.gate.train(host.training)
+        add_transform(ref.readers, transform)
     return gates
 
 
 def remove_gates(model: Model) -> Model:
     """Drop all gates without folding them into the weights. Returns `model`."""
-    for stage, readers in _gate_stages(model).items():
-        remove_stage(readers, stage)
+    for transform, readers in _gate_transforms(model).items():
+        remove_transform(readers, transform)
     return model
 
 
@@ -112,7 +113,7 @@ def penalty(model: nn.Module) -> Tensor:
     >>> round(mg.penalty(layer).item(), 3)  # the expected number of weights that are not zero
     8.318
     """
-    methods = [getattr(stage.gate, "penalty", None) for stage in _gate_stages(model)]
+    methods = [getattr(transform.gate, "penalty", None) for transform in _gate_transforms(model)]
     terms = [method() for method in methods if method is not None]
     if not terms:
         return torch.zeros(())
@@ -131,64 +132,74 @@ def fixed_draw(model: nn.Module) -> Iterator[None]:
     True
     """
     block = Block("mg.fixed_draw")
-    stages = {stage: readers for stage, readers in _gate_stages(model).items() if not stage.fixed}
+    transforms = {
+        transform: readers
+        for transform, readers in _gate_transforms(model).items()
+        if not transform.fixed
+    }
     try:
-        for stage, readers in stages.items():
-            stage.fixed = FixedDraw(stage, compute(*readers[0], until=stage), block)
+        for transform, readers in transforms.items():
+            transform.fixed = FixedDraw(transform, compute(*readers[0], until=transform), block)
         yield
     finally:
         block.close()
-        for stage in stages:
-            stage.fixed = None
+        for transform in transforms:
+            transform.fixed = None
 
 
-def _gate_stages(model: nn.Module) -> dict[GateStage, list[Owner]]:
+def _gate_transforms(model: nn.Module) -> dict[GateTransform, list[Owner]]:
     check_module(model)
-    found: dict[GateStage, list[Owner]] = {}
+    found: dict[GateTransform, list[Owner]] = {}
     for module in model.modules():
-        for name, stages in stages_of(module).items():
-            for stage in stages:
-                if isinstance(stage, GateStage):
-                    found.setdefault(stage, []).append((module, name))
+        for name, transforms in transforms_of(module).items():
+            for transform in transforms:
+                if isinstance(transform, GateTransform):
+                    found.setdefault(transform, []).append((module, name))
     return found
 
 
-def _check_gateable(slot: Slot, is_replicated: bool) -> None:
-    slot.check_computable()
-    stages = [stage for module, name in slot.readers for stage in stages_of(module).get(name, ())]
-    if any(isinstance(stage, GateStage) for stage in stages):
+def _check_gateable(ref: ParamRef, is_replicated: bool) -> None:
+    ref.check_computable()
+    transforms = [
+        transform
+        for module, name in ref.readers
+        for transform in transforms_of(module).get(name, ())
+    ]
+    if any(isinstance(transform, GateTransform) for transform in transforms):
         problem = "has a gate already. Call mg.remove_gates or mg.bake first."
-    elif is_replicated or is_sharded(slot.parameter):
+    elif is_replicated or is_sharded(ref.parameter):
         problem = "is distributed already, so ranks would not share its gate. Add gates first."
     else:
         return
-    raise MaskError(f"{slot.name}: {problem}")
+    raise MaskError(f"{ref.name}: {problem}")
 
 
-def _place_for(slot: Slot) -> Owner:
+def _place_for(ref: ParamRef) -> Owner:
     """The module that takes the gate as a child, and the child's name."""
-    owner, name = slot.readers[0]
+    owner, name = ref.readers[0]
     for path, host in owner.named_modules():
         # Not `weight_gate`, which tools that match names by prefix would take for the weight.
         child = f"gate_of_{'parent_' * len(path.split('.')) if path else ''}{name}"
         if not isinstance(host, _CONTAINERS) and not hasattr(host, child):
             return host, child
-    raise MaskError(f"{slot.name}: its module has no room for a child named gate_of_{name}.")
+    raise MaskError(f"{ref.name}: its module has no room for a child named gate_of_{name}.")
 
 
-def _make_stage(gate: Callable[[Tensor], nn.Module] | nn.Module, slot: Slot) -> GateStage:
-    weight = compute(*slot.readers[0]).detach() if slot.is_packed else slot.parameter
+def _make_transform(
+    gate: Callable[[Tensor], nn.Module] | nn.Module, ref: ParamRef
+) -> GateTransform:
+    weight = ref.weight() if ref.storage is None else ref.weight().detach()
     made = gate if isinstance(gate, nn.Module) else gate(weight)
     if not isinstance(made, nn.Module):
         raise MaskError(
-            f"{slot.name}: the gate factory returned a {type(made).__name__}, expected a "
+            f"{ref.name}: the gate factory returned a {type(made).__name__}, expected a "
             "torch.nn.Module whose forward(weight) returns the mask."
         )
-    stage = GateStage(made, slot.name)
+    transform = GateTransform(made, ref.name)
     # A trial, so that a gate that does not fit is refused now.
     with torch.no_grad(), keeping_random_state(weight.device), evaluating(made.modules()):
-        stage.draw(weight)
-    return stage
+        transform.draw(weight)
+    return transform
 
 
 def _add_to_optimizer(optimizer: Optimizer, gates: Gates) -> None:

@@ -1,7 +1,6 @@
 """Catching a checkpoint whose forward pass and recomputation fall on two sides of a `with`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -22,6 +21,7 @@ class Block:
         self._opened_in_recomputation = _torch.in_recomputation()
 
     def close(self) -> None:
+        """Note that the block has ended."""
         self.is_open = False
         self._enclosing = []
 
@@ -40,8 +40,8 @@ class Block:
             if self not in blocks and not any(holder is outer for outer in self._enclosing):
                 self._saw_checkpoint = True
                 self.saw_reentrant |= attribute == "run_function"
-                guarded: Any = self._only_while_open(recompute)
-                guarded.maskgrad_blocks = (*blocks, self)
+                guarded = self._only_while_open(recompute)
+                guarded.__dict__["maskgrad_blocks"] = (*blocks, self)
                 setattr(holder, attribute, guarded)
 
     def refuse_reentrant(self) -> None:
@@ -52,8 +52,8 @@ class Block:
                 "the weights inside it from torch.autograd.grad. Pass use_reentrant=False."
             )
 
-    def _only_while_open(self, recompute: Callable[..., Any]) -> Callable[..., Any]:
-        def guarded(*arguments: Any) -> Any:
+    def _only_while_open(self, recompute: Callable[..., object]) -> Callable[..., object]:
+        def guarded(*arguments: object) -> object:
             if not self.is_open:
                 raise self._error("inside")
             return recompute(*arguments)

@@ -10,7 +10,7 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
-from maskgrad.core.ranking import highest
+from maskgrad.core.selection import highest
 from maskgrad.errors import MaskError
 
 __all__ = ["Bernoulli", "HardConcrete", "Threshold", "TopK"]

@@ -1,44 +1,56 @@
 """Multiplying weights by differentiable masks for the length of a block."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from maskgrad.core.computed import add_stage, remove_stage
+from maskgrad.core.computed import (
+    WeightTransform,
+    add_transform,
+    remove_transform,
+    scratch_buffers,
+    with_dense_gradient,
+)
 from maskgrad.core.distributed import is_sharded
-from maskgrad.core.names import Match, choose, match
-from maskgrad.core.protocol import Stage
-from maskgrad.core.resolve import addresses_stored_values, disagreement
-from maskgrad.core.scratch import scratch_buffers
-from maskgrad.core.selection import broadcast, gather
-from maskgrad.core.slots import Slot, check_module
-from maskgrad.core.stages import with_dense_gradient
+from maskgrad.core.selection import (
+    Match,
+    Owner,
+    ParamRef,
+    Params,
+    addresses_stored_values,
+    as_tensor,
+    broadcast,
+    check_module,
+    choose_params,
+    disagreement,
+    gather,
+    match,
+)
 from maskgrad.errors import MaskError
 from maskgrad.gating.blocks import Block
 
 
-class _MaskStage(Stage):
+class _MaskTransform(WeightTransform):
     temporary = True
 
-    def __init__(self, mask: Tensor, block: Block, slot: Slot, positions: Tensor | None) -> None:
+    def __init__(self, mask: Tensor, block: Block, ref: ParamRef, positions: Tensor | None) -> None:
         self.mask = mask
         self.block = block
-        self.dense_shape = slot.shape
+        self.dense_shape = ref.shape
         self.positions = positions
 
-    def __call__(self, module: nn.Module, weight: Tensor) -> Tensor:
+    def __call__(self, owner: Owner, weight: Tensor) -> Tensor:
         self.block.note_read()
         mask = self.mask
         if self.positions is not None:
             # Indexing the mask as it is keeps its gradient from growing to the dense size.
             offsets = torch.arange(mask.numel(), device=mask.device).view(mask.shape)
             mask = mask.take(gather(offsets.expand(self.dense_shape), self.positions))
-        return multiply(module, weight, mask)
+        return multiply(owner[0], weight, mask)
 
 
 def multiply(module: nn.Module, weight: Tensor, mask: Tensor) -> Tensor:
@@ -72,39 +84,36 @@ def masked(model: nn.Module, masks: Tensor | Mapping[str, Tensor]) -> Iterator[N
 
 
 @contextmanager
-def _masking(model: nn.Module, masks: Any, block: Block) -> Iterator[None]:
-    stages = {}
-    for slot, (first, *others) in match(model, masks).items():
-        slot.check_computable()
-        if is_sharded(slot.parameter):
+def _masking(model: nn.Module, masks: object, block: Block) -> Iterator[None]:
+    transforms = {}
+    for ref, (first, *others) in match(model, masks).items():
+        ref.check_computable()
+        if is_sharded(ref.parameter):
             raise MaskError(
-                f"{slot.name}: is sharded, but {block.call} needs the whole weight. Call it before "
+                f"{ref.name}: is sharded, but {block.call} needs the whole weight. Call it before "
                 "fully_shard, or use DDP."
             )
         for other in others:
-            if not _interchangeable(first, other, slot):
-                raise disagreement(slot, first, other)
-        mask = _as_mask(first.given, slot)
-        shape, positions = slot.shape, None
-        if slot.layout and not slot.is_packed:
-            if addresses_stored_values(slot, first.key, mask):
-                shape = tuple(slot.parameter.shape)
-            else:
-                positions = slot.layout.positions()
-        broadcast(mask, shape, slot.name, "mask")
-        stages[slot] = _MaskStage(mask, block, slot, positions)
+            if not _interchangeable(first, other, ref):
+                raise disagreement(ref, first, other)
+        mask = _as_factor(first.given, ref)
+        shape, positions = ref.mask_shape, None
+        if ref.sparse and not addresses_stored_values(ref, first.key, mask):
+            shape, positions = ref.shape, ref.sparse.pattern.positions
+        broadcast(mask, shape, ref.name, "mask")
+        transforms[ref] = _MaskTransform(mask, block, ref, positions)
     with ExitStack() as undo:
         undo.callback(block.close)
-        for slot, stage in stages.items():
-            undo.callback(remove_stage, slot.readers, stage)
-            add_stage(slot.readers, stage)
+        for ref, transform in transforms.items():
+            undo.callback(remove_transform, ref.readers, transform)
+            add_transform(ref.readers, transform)
         yield
 
 
 def mask_grad(
     model: nn.Module,
     closure: Callable[[], Tensor],
-    params: str | Iterable[str] | None = None,
+    params: Params = None,
     create_graph: bool = False,
 ) -> dict[str, Tensor]:
     """The gradient of a loss with respect to a mask of ones on each weight, by name.
@@ -130,9 +139,8 @@ def mask_grad(
             f"closure: got a {type(closure).__name__}, expected a function that returns the loss."
         )
     ones = {}
-    for slot in choose(model, params):
-        shape = slot.shape if slot.is_packed else slot.parameter.shape
-        ones[slot.name] = slot.parameter.new_ones(()).expand(shape).requires_grad_()
+    for ref in choose_params(model, params):
+        ones[ref.name] = ref.parameter.new_ones(()).expand(ref.mask_shape).requires_grad_()
     block = Block("mg.mask_grad")
     with torch.enable_grad(), scratch_buffers(model), _masking(model, ones, block):
         loss = closure()
@@ -150,22 +158,20 @@ def mask_grad(
     return dict(zip(ones, gradients, strict=True))
 
 
-def _interchangeable(first: Match, second: Match, slot: Slot) -> bool:
+def _interchangeable(first: Match, second: Match, ref: ParamRef) -> bool:
     if first.given is second.given:
         return True
-    one, other = _as_mask(first.given, slot), _as_mask(second.given, slot)
+    one, other = _as_factor(first.given, ref), _as_factor(second.given, ref)
     # Of two equal masks that both want a gradient, one would go without.
     return not (one.requires_grad or other.requires_grad) and torch.equal(one, other)
 
 
-def _as_mask(given: Any, slot: Slot) -> Tensor:
-    mask = given
-    if isinstance(given, list | np.ndarray | int | float):
-        with suppress(TypeError, ValueError, RuntimeError):
-            mask = torch.from_numpy(np.array(given, order="C"))
-    if not isinstance(mask, Tensor) or (mask.is_complex() and not slot.parameter.is_complex()):
+def _as_factor(given: object, ref: ParamRef) -> Tensor:
+    is_numbers = isinstance(given, list | np.ndarray | int | float)
+    mask = as_tensor(given, ref.name) if is_numbers else given
+    if not isinstance(mask, Tensor) or (mask.is_complex() and not ref.parameter.is_complex()):
         raise MaskError(
-            f"{slot.name}: got {reprlib.repr(given)}, expected a tensor to multiply the "
-            f"{slot.parameter.dtype} weight by. To switch elements off for good, use mg.prune."
+            f"{ref.name}: got {reprlib.repr(given)}, expected a tensor to multiply the "
+            f"{ref.parameter.dtype} weight by. To switch elements off for good, use mg.prune."
         )
     return mask

@@ -3,20 +3,32 @@
 import reprlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Protocol, TypeAlias
 
 from torch import nn
 from torch.optim import Optimizer
 
 from maskgrad.errors import MaskError, warn
 
-MakeSchedule: TypeAlias = Callable[[nn.Module, Optimizer], Any]
+
+class Steppable(Protocol):
+    """What a callback needs of a schedule."""
+
+    def step(self) -> None: ...
+
+    def state_dict(self) -> Mapping[str, object]: ...
+
+    def load_state_dict(self, state_dict: Mapping[str, object], /) -> None: ...
+
+
+MakeSchedule: TypeAlias = Callable[[nn.Module, Optimizer], Steppable]
 
 _METHODS = ("step", "state_dict", "load_state_dict")
 _EXAMPLE = "lambda model, optimizer: mg.schedules.Gradual(model, optimizer, 0.9, end=1000)"
 
 
-def checked_maker(make: Any) -> MakeSchedule | None:
+def checked_maker(make: MakeSchedule | None) -> MakeSchedule | None:
+    """`make`, if it is a function or None."""
     if make is not None and not callable(make):
         raise MaskError(
             f"schedule: got {reprlib.repr(make)}, expected a function, since the trainer makes the "
@@ -29,9 +41,9 @@ def start_schedule(
     make: MakeSchedule | None,
     model: nn.Module,
     optimizer: Optimizer,
-    saved: Mapping[str, Any] | None,
+    saved: Mapping[str, object] | None,
     step: int,
-) -> Any:
+) -> Steppable | None:
     """The schedule, if there is one, where `saved` left it after `step` steps."""
     if make is None:
         return None
@@ -51,13 +63,22 @@ def start_schedule(
     return schedule
 
 
-def run_before(owner: Any, method: str, action: Callable[..., None]) -> None:
+def run_before(owner: object, method: str, action: Callable[..., None]) -> None:
     """Call `action` with the same arguments before each call of this object's method."""
     setattr(owner, method, partial(_in_turn, action, getattr(owner, method)))
 
 
+def runs_before(owner: object, method: str) -> bool:
+    """Whether `run_before` has been used on this object's method."""
+    return getattr(getattr(owner, method), "func", None) is _in_turn
+
+
 def _in_turn(
-    action: Callable[..., None], method: Callable[..., Any], /, *arguments: Any, **keywords: Any
-) -> Any:
+    action: Callable[..., None],
+    method: Callable[..., object],
+    /,
+    *arguments: object,
+    **keywords: object,
+) -> object:
     action(*arguments, **keywords)
     return method(*arguments, **keywords)

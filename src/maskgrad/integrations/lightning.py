@@ -1,29 +1,33 @@
 """Masks and their schedule under Lightning's `Trainer`. Needs `maskgrad[lightning]`."""
 
-import weakref
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
+from torch.optim import Optimizer
 
-from maskgrad.diagnostics.summarizing import summary
+from maskgrad.diagnostics import summary
 from maskgrad.errors import MaskError, warn
-from maskgrad.integrations.common import MakeSchedule, checked_maker, run_before, start_schedule
-from maskgrad.storage.container import seal, unseal
-from maskgrad.storage.inventory import Inventory
-from maskgrad.storage.loading import load_contents
-from maskgrad.storage.saving import capture
+from maskgrad.integrations.common import (
+    MakeSchedule,
+    Steppable,
+    checked_maker,
+    run_before,
+    runs_before,
+    start_schedule,
+)
+from maskgrad.storage import Inventory, capture, load_contents, seal, unseal
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch.strategies import Strategy
 except ImportError as error:
     raise ImportError("This callback needs Lightning: pip install 'maskgrad[lightning]'") from error
 
 __all__ = ["MaskCallback", "load_masks"]
 
 _KEY = "maskgrad"
-_watched_strategies: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class MaskCallback(Callback):
@@ -39,14 +43,13 @@ class MaskCallback(Callback):
 
     def __init__(self, schedule: MakeSchedule | None = None) -> None:
         self._make = checked_maker(schedule)
-        self.schedule: Any = None
-        self._saved: Mapping[str, Any] | None = None
+        self.schedule: Steppable | None = None
+        self._saved: Mapping[str, object] | None = None
         self._last_step = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Lightning loads the weights before it tells callbacks, so other masks would cut them.
-        if trainer.strategy not in _watched_strategies:
-            _watched_strategies.add(trainer.strategy)
+        if not runs_before(trainer.strategy, "load_model_state_dict"):
             restore = partial(_restore_masks, trainer.strategy)
             run_before(trainer.strategy, "load_model_state_dict", restore)
         self._saved = None
@@ -67,10 +70,10 @@ class MaskCallback(Callback):
         # A second `fit` goes on counting steps, with new optimizers.
         saved = self._state() if trainer.global_step else self._saved
         self.schedule, self._saved = None, None
-        optimizer: Any = next(iter(trainer.optimizers), None)
+        optimizer = cast(Optimizer, next(iter(trainer.optimizers), None))
         self.schedule = start_schedule(self._make, pl_module, optimizer, saved, self._last_step)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         if trainer.global_step == self._last_step:
             return  # Gradients are still accumulating.
         self._last_step = trainer.global_step
@@ -80,7 +83,7 @@ class MaskCallback(Callback):
         if trainer.is_last_batch or (every and trainer.global_step % every == 0):
             pl_module.log("density", summary(pl_module).density)
 
-    def _state(self) -> Mapping[str, Any] | None:
+    def _state(self) -> Mapping[str, object] | None:
         return self._saved if self.schedule is None else self.schedule.state_dict()
 
 
@@ -96,9 +99,11 @@ def load_masks(module: nn.Module, checkpoint: Mapping[str, Any]) -> None:
     load_contents(module, lambda: unseal(saved["metadata"], tensors), "checkpoint")
 
 
-def _restore_masks(strategy: Any, checkpoint: Mapping[str, Any], *_: Any, **__: Any) -> None:
+def _restore_masks(
+    strategy: Strategy, checkpoint: Mapping[str, Any], *_: object, **__: object
+) -> None:
     if _KEY in checkpoint:
-        load_masks(strategy.lightning_module, checkpoint)
+        load_masks(cast(nn.Module, strategy.lightning_module), checkpoint)
     else:
         warn(
             "The checkpoint has no masks, so the module keeps its own. To store them, train with "

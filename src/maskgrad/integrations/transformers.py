@@ -1,23 +1,28 @@
 """Masks and their schedule under the `Trainer` of transformers. Needs `maskgrad[transformers]`."""
 
+import functools
+import inspect
 import sys
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from maskgrad.diagnostics.summarizing import summary
+from maskgrad.diagnostics import summary
 from maskgrad.errors import MaskError, warn
-from maskgrad.integrations.common import MakeSchedule, checked_maker, run_before, start_schedule
-from maskgrad.storage import container
-from maskgrad.storage.inventory import Inventory
-from maskgrad.storage.loading import load
-from maskgrad.storage.saving import capture
+from maskgrad.integrations.common import (
+    MakeSchedule,
+    Steppable,
+    checked_maker,
+    run_before,
+    start_schedule,
+)
+from maskgrad.storage import Inventory, capture, load, write_file
 
 try:
     from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
-    from transformers import Trainer, TrainerCallback
+    from transformers import Trainer, TrainerCallback, TrainerState
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 except ImportError as error:
     raise ImportError(
@@ -43,15 +48,17 @@ class MaskCallback(TrainerCallback):
 
     def __init__(self, schedule: MakeSchedule | None = None) -> None:
         self._make = checked_maker(schedule)
-        self.schedule: Any = None
-        self._trainer: Any = None
+        self.schedule: Steppable | None = None
+        self._trainer: Trainer
 
-    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_init_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         self._join(_running_trainer()[0])
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+    def on_train_begin(
+        self, args: object, state: TrainerState, control: object, **parts: Optimizer
+    ) -> None:
         trainer, resumed = _running_trainer()
-        if trainer is not self._trainer:
+        if trainer is not getattr(self, "_trainer", None):
             # Added by `add_callback`, too late to have seen the checkpoint load.
             self._join(trainer)
             if resumed:
@@ -63,15 +70,20 @@ class MaskCallback(TrainerCallback):
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         self.schedule = None
-        self.schedule = start_schedule(
-            self._make, trainer.model, optimizer, saved, state.global_step
-        )
+        self.schedule = start_schedule(self._make, self._model, optimizer, saved, state.global_step)
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_optimizer_step(
+        self, args: object, state: TrainerState, control: object, **_: object
+    ) -> None:
         if self.schedule is not None:
             self.schedule.step()
 
-    def _join(self, trainer: Any) -> None:
+    @property
+    def _model(self) -> torch.nn.Module:
+        assert self._trainer.model is not None
+        return self._trainer.model
+
+    def _join(self, trainer: Trainer) -> None:
         """Act where the events come too late.
 
         None precedes a load, whose weights other masks would cut. `on_save` follows the deletion
@@ -83,10 +95,10 @@ class MaskCallback(TrainerCallback):
         run_before(trainer, "_save_checkpoint", self._save)
         run_before(trainer, "log", self._add_density)
 
-    def _restore(self, resume_from_checkpoint: str, *_: Any, **__: Any) -> None:
+    def _restore(self, resume_from_checkpoint: str, *_: object, **__: object) -> None:
         path = Path(resume_from_checkpoint, MASKS_FILE)
         if path.exists():
-            load(self._trainer.model, path)
+            load(self._model, path)
         elif path.parent.is_dir():
             warn(
                 f"{path.parent}: has no masks, so the model keeps its own. To store them, train "
@@ -94,27 +106,28 @@ class MaskCallback(TrainerCallback):
             )
 
     def _restore_best(self) -> None:
-        self._restore(self._trainer.state.best_model_checkpoint)
+        self._restore(str(self._trainer.state.best_model_checkpoint))
 
-    def _save(self, model: Any, trial: Any = None, *_: Any, **__: Any) -> None:
+    def _save(self, model: object, trial: object = None, *_: object, **__: object) -> None:
         trainer = self._trainer
-        masks = capture(Inventory(trainer.model), "masks")
+        masks = capture(Inventory(self._model), "masks")
         schedule = None if self.schedule is None else self.schedule.state_dict()
         if trainer.args.should_save:
             name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
             folder = Path(trainer._get_output_dir(trial=trial), name)
             folder.mkdir(parents=True, exist_ok=True)
-            container.write(masks, folder / MASKS_FILE)
+            write_file(masks, folder / MASKS_FILE)
             if schedule is not None and not trainer.args.save_only_model:
                 torch.save(schedule, folder / SCHEDULE_FILE)
 
-    def _add_density(self, logs: dict[str, float], *_: Any, **__: Any) -> None:
+    def _add_density(self, logs: dict[str, float], *_: object, **__: object) -> None:
         if "loss" in logs:
-            logs["density"] = summary(self._trainer.model).density
+            logs["density"] = summary(self._model).density
 
 
-def _running_trainer() -> tuple[Any, str | None]:
+def _running_trainer() -> tuple[Trainer, str | None]:
     """The trainer that sent this event and the checkpoint it resumes from, which events omit."""
+    _check_train_signature()
     trainer = None
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -127,3 +140,12 @@ def _running_trainer() -> tuple[Any, str | None]:
     if trainer is None:
         raise MaskError("MaskCallback: was called by no Trainer. Pass it in Trainer(callbacks=).")
     return trainer, None
+
+
+@functools.cache
+def _check_train_signature() -> None:
+    if "resume_from_checkpoint" not in inspect.signature(Trainer.train).parameters:
+        warn(
+            "MaskCallback cannot tell whether this version of transformers resumes, so a resumed "
+            "schedule starts again. Upgrade maskgrad, or use an earlier transformers."
+        )

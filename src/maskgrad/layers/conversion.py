@@ -1,33 +1,31 @@
 """Carries values and masks between a dense module's weight and a sparse layer's values."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from maskgrad.core.changes import Change, State, apply_changes, state_of
 from maskgrad.core.distributed import whole
-from maskgrad.core.selection import gather
-from maskgrad.core.slots import Slot, slots_of
+from maskgrad.core.masks import MaskChange, MaskState, apply_changes, mask_state
+from maskgrad.core.selection import ParamRef, gather, param_refs, storages_of
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
-from maskgrad.layers.wiring import make_pattern
+from maskgrad.layers.patterns import make_pattern
 
 
-def read_weight(source: nn.Module | Tensor, name: str) -> tuple[Tensor, State]:
+def read_weight(source: nn.Module | Tensor, name: str) -> tuple[Tensor, MaskState]:
     """A copy of the tensor that a module computes with, or of a bare tensor, and its masks."""
     with torch.enable_grad():
         tensor = source if isinstance(source, Tensor) else getattr(source, name)
     if nn.parameter.is_lazy(tensor):
         raise MaskError(f"{name}: has no shape yet. Run one forward pass before converting.")
-    # A weight computed by `parametrize` has no slot, and so no masks.
-    slots = slots_of(source) if isinstance(source, nn.Module) else []
-    state = state_of(next((slot for slot in slots if name in slot.aliases), Slot(name, tensor)))
+    # A weight computed by `parametrize` is no parameter, and so has no masks.
+    refs = param_refs(source) if isinstance(source, nn.Module) else []
+    state = mask_state(next((ref for ref in refs if name in ref.aliases), ParamRef(name, tensor)))
     return whole(tensor.detach()).masked_fill(state.pruned.to(tensor.device), 0), state
 
 
-def kept_pattern(weight: Tensor, state: State, keep: Any) -> Pattern:
+def kept_pattern(weight: Tensor, state: MaskState, keep: object) -> Pattern:
     """The elements that `keep` selects and that are not pruned."""
     pattern = make_pattern(keep(weight) if callable(keep) else keep, tuple(weight.shape), "keep")
     is_pruned = gather(state.pruned, pattern.positions).cpu()
@@ -38,13 +36,15 @@ def write_weight(
     module: nn.Module,
     name: str,
     tensor: Tensor,
-    state: State,
+    state: MaskState,
     arrange: Callable[[Tensor], Tensor] = torch.clone,
 ) -> None:
     """Give a new module the parameter `arrange(tensor)`, with its masks arranged likewise."""
     parameter = nn.Parameter(arrange(tensor), requires_grad=state.requires_grad)
     setattr(module, name, parameter)
+    if storage := storages_of(module).get(name):
+        storage.attach(module, name)  # Now on the parameter's device.
     if state.frozen.any() or state.pruned.any():
-        slot = next(slot for slot in slots_of(module) if slot.parameter is parameter)
-        masks = State(arrange(state.frozen), arrange(state.pruned), state.requires_grad)
-        apply_changes(module, [Change(slot, masks)])
+        ref = next(ref for ref in param_refs(module) if ref.parameter is parameter)
+        masks = MaskState(arrange(state.frozen), arrange(state.pruned), state.requires_grad)
+        apply_changes(module, [MaskChange(ref, masks)])

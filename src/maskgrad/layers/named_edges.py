@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from maskgrad.connections import Axis, Connections, Name, as_array, keys_of, names_of, show
-from maskgrad.core.selection import AxisNames, PositionSelection
+from maskgrad.core.selection import PositionSelection
 from maskgrad.errors import MaskError
 from maskgrad.layers.conversion import read_weight
 from maskgrad.layers.sparse_layer import SparseLayer
@@ -31,7 +32,9 @@ class NamedEdges(SparseLayer):
     `torch.load(weights_only=True)` both accept.
     """
 
-    _names: tuple[Names, ...] = (None, None)
+    @property
+    def _names(self) -> tuple[Names, ...]:
+        return cast(tuple[Names, ...], self._storage.axis_names or (None, None))
 
     @classmethod
     def from_connections(
@@ -58,7 +61,7 @@ class NamedEdges(SparseLayer):
                 "Connections.read, Connections.from_dataframe and Connections.from_networkx."
             )
         outputs, inputs = shape = connections.shape
-        construct: Any = cls
+        construct: Callable[..., Self] = cls
         layer = construct(inputs, outputs, connections, bias, device=device, dtype=dtype)
         if (values := connections.values) is not None:
             weights = values.to(layer.values.dtype)
@@ -108,7 +111,7 @@ class NamedEdges(SparseLayer):
             label if names is None else str(label)
             for label, names in zip((output, input), self._names, strict=True)
         )
-        edge = Connections(inputs=[input], outputs=[output]).aligned_to(self.axis_names(), "edge")
+        edge = Connections(inputs=[input], outputs=[output]).aligned_to(self._names, "edge")
         if not torch.isin(edge.positions(self.dense_shape, "edge"), self.pattern.positions).all():
             raise MaskError(
                 f"edge: got {show(input)} -> {show(output)}, expected an edge that the layer has. "
@@ -116,38 +119,40 @@ class NamedEdges(SparseLayer):
             )
         return edge
 
-    def axis_names(self) -> AxisNames:
-        return self._names
-
-    def rewire(self, connections: Any, optimizer: Optimizer | None = None) -> Tensor:
+    def rewire(self, connections: object, optimizer: Optimizer | None = None) -> Tensor:
         """As for any sparse layer, with named connections matched to the layer's names."""
         if isinstance(connections, PositionSelection):
-            connections = connections.aligned_to(self.axis_names(), "connections")
+            connections = connections.aligned_to(self._names, "connections")
         return super().rewire(connections, optimizer)
 
-    def _take_names(self, selection: Any) -> None:
+    def _take_names(self, selection: object) -> None:
         """Keep the names, if any, of the selection that the layer was built from."""
         if isinstance(selection, Connections):
             both = (selection.output_names, selection.input_names)
-            self._names = tuple(None if names is None else tuple(names) for names in both)
+            self._storage.axis_names = tuple(
+                None if names is None else tuple(names) for names in both
+            )
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._names != (None, None):
             text = json.dumps(dict(zip(_AXES, self._names, strict=True)), separators=(",", ":"))
             destination[prefix + _KEY] = torch.from_numpy(np.array(bytearray(text, "ascii")))
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Tensor], prefix: str, *arguments: object
+    ) -> None:
         key, names = prefix + _KEY, self._names
         if key in state_dict:
             names = self.check_saved_names(state_dict.pop(key), key)
         elif names != (None, None):
-            _, _, missing_keys, *_ = arguments
-            missing_keys.append(key)
+            cast(list[str], arguments[2]).append(key)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-        self._names = names
+        self._storage.axis_names = names
 
-    def check_saved_names(self, saved: Any, key: str) -> tuple[Names, ...]:
+    def check_saved_names(self, saved: Tensor, key: str) -> tuple[Names, ...]:
         """Raise if a checkpoint has other names. Returns the layer's, with any it would gain."""
         merged = []
         for axis, size, own, theirs in zip(
@@ -164,7 +169,7 @@ class NamedEdges(SparseLayer):
         return tuple(merged)
 
 
-def _decode(saved: Any, key: str) -> list[Names]:
+def _decode(saved: Tensor, key: str) -> list[Names]:
     try:
         # Code that casts or averages a whole state_dict leaves the bytes as floats.
         table = json.loads(saved.detach().cpu().float().round().to(torch.uint8).numpy().tobytes())

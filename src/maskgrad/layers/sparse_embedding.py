@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +11,8 @@ from maskgrad import kernels
 from maskgrad.core.selection import gather
 from maskgrad.errors import MaskError
 from maskgrad.layers.conversion import kept_pattern, read_weight, write_weight
+from maskgrad.layers.patterns import checked_shape, make_pattern
 from maskgrad.layers.sparse_layer import SparseLayer
-from maskgrad.layers.wiring import checked_shape, make_pattern
 
 
 class SparseEmbedding(SparseLayer):
@@ -38,7 +37,7 @@ class SparseEmbedding(SparseLayer):
         self,
         num_embeddings: int,
         shape: int | Sequence[int],
-        keep: Any,
+        keep: object,
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -59,7 +58,7 @@ class SparseEmbedding(SparseLayer):
         return rows.view((*ids.shape, *self.shape))
 
     @classmethod
-    def from_dense(cls, table: Tensor | nn.Embedding, keep: Any = True) -> "SparseEmbedding":
+    def from_dense(cls, table: Tensor | nn.Embedding, keep: object = True) -> "SparseEmbedding":
         """A copy of the elements of `table` that `keep` selects and that are not pruned.
 
         Frozen elements stay frozen, and so does an embedding's `padding_idx` row.
@@ -87,7 +86,7 @@ class SparseEmbedding(SparseLayer):
 
     def to_dense(self) -> Tensor:
         """The whole table as a new tensor of shape `(num_embeddings, *shape)`."""
-        return self.pattern.to_dense(read_weight(self, "values")[0]).view(self.dense_shape)
+        return self._storage.to_dense(read_weight(self, "values")[0])
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.shape}, values={len(self.pattern)}"

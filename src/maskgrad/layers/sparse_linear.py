@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +10,10 @@ from maskgrad import kernels
 from maskgrad.core.distributed import local, placed_like
 from maskgrad.core.selection import gather
 from maskgrad.errors import MaskError
-from maskgrad.kernels.products import is_autocast
+from maskgrad.layer_types import register_layer
 from maskgrad.layers.conversion import kept_pattern, read_weight, write_weight
 from maskgrad.layers.named_edges import NamedEdges
-from maskgrad.layers.wiring import checked_shape, make_pattern
+from maskgrad.layers.patterns import checked_shape, make_pattern
 
 
 class SparseLinear(NamedEdges):
@@ -43,7 +42,7 @@ class SparseLinear(NamedEdges):
         self,
         in_features: int,
         out_features: int,
-        connections: Any,
+        connections: object,
         bias: bool = True,
         *,
         device: torch.device | str | None = None,
@@ -71,7 +70,7 @@ class SparseLinear(NamedEdges):
     def forward(self, input: Tensor) -> Tensor:
         self._check_replicas()
         values = self.values
-        if input.dtype != values.dtype and not is_autocast(input):
+        if input.dtype != values.dtype and not kernels.is_autocast(input):
             raise MaskError(
                 f"input: has dtype {input.dtype}, expected the layer's {values.dtype}. Convert one "
                 "of them with .to(), or use torch.autocast."
@@ -79,7 +78,7 @@ class SparseLinear(NamedEdges):
         return kernels.linear(input, values, self.pattern, self.bias)
 
     @classmethod
-    def from_dense(cls, linear: nn.Linear, keep: Any = True) -> "SparseLinear":
+    def from_dense(cls, linear: nn.Linear, keep: object = True) -> "SparseLinear":
         """A copy of the elements of `linear` that `keep` selects and that are not pruned.
 
         Frozen elements stay frozen. The copy shares nothing, so a tied weight comes out untied.
@@ -123,3 +122,6 @@ class SparseLinear(NamedEdges):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"connections={len(self.pattern)}, bias={self.bias is not None}"
         )
+
+
+register_layer(SparseLinear, "values", product="linear")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from maskgrad import _torch
-from maskgrad.core import bits
+from maskgrad.core.masks import zero_dropped_
 from maskgrad.losses.call import AlignedLoss, LossCall
 from maskgrad.losses.masks import align, read_mask, read_tensor
 from maskgrad.losses.mixing import check_mixing
@@ -131,7 +131,7 @@ def _with_clean_gradient(scores: Tensor, keep: Tensor) -> Tensor:
         # The graph of a higher derivative may hold this tensor, and wrappers have no bits to view.
         if torch.is_grad_enabled() or type(gradient) is not Tensor or _torch.is_batched(gradient):
             return torch.where(keep, gradient, 0)
-        bits.sift_(gradient, keep.to(_INTEGERS[gradient.element_size()]).neg_())
+        zero_dropped_(gradient, keep.to(_INTEGERS[gradient.element_size()]).neg_())
         return gradient
 
     # On a view of our own, the hook sees this loss's gradient and nobody else's.

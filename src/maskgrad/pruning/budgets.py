@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from maskgrad.core.indexing import Shape
+from maskgrad.core.selection import Shape
 
 
 def erk_counts(shapes: Sequence[Shape], sizes: Sequence[int], density: float) -> list[int]:

@@ -1,13 +1,13 @@
 """The units that selection ranks: single elements, or blocks and slices of them."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from maskgrad.core.indexing import Shape
+from maskgrad.core.selection import Shape
 from maskgrad.errors import MaskError
+from maskgrad.layer_types import Axes
 from maskgrad.pruning.arguments import checked_int
 
 
@@ -20,7 +20,7 @@ class Pools:
     """
 
     def __init__(
-        self, name: str, scores: Tensor, among: Tensor | None, block: Any, per: Any
+        self, name: str, scores: Tensor, among: Tensor | None, block: object, per: object
     ) -> None:
         self.name = name
         self.shape = tuple(scores.shape)
@@ -50,21 +50,22 @@ class Pools:
         mask = kept.reshape(one_each).expand(self._split).contiguous().view(self.shape)
         return mask if self._among is None else mask & self._among
 
-    def check_has_rows(self, option: str) -> None:
-        if len(self.shape) < 2:
+    def check_has_rows(self, option: str, axes: Axes | None = None) -> None:
+        """Raise unless the tensor has the `axes` that `option` needs."""
+        if len(self.shape) <= max(axis or 0 for axis in axes or Axes()):
             raise MaskError(
                 f"{self.name}: has shape {self.shape}, but {option} needs a weight with an input "
                 "and an output axis. Leave out biases, and convert a sparse layer with to_dense()."
             )
 
-    def _slice_shape(self, per: Any) -> Shape:
+    def _slice_shape(self, per: object) -> Shape:
         self.check_has_rows("per=")
         axes = len(self.shape)
         if type(per) is not int or not -axes <= per < axes:
             raise MaskError(f"{self.name}: got per={per!r}, expected an axis of {self.shape}.")
         return tuple(1 if axis == per % axes else size for axis, size in enumerate(self.shape))
 
-    def _block_shape(self, block: Any) -> Shape:
+    def _block_shape(self, block: object) -> Shape:
         if not isinstance(block, tuple | list) or not block:
             raise MaskError(f"block: got {block!r}, expected sizes such as (4, 4).")
         sizes = tuple(checked_int(size, "block", 1) for size in block)

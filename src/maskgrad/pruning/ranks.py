@@ -1,6 +1,6 @@
 """The collectives that keep masks equal on all ranks. Without a group they do nothing."""
 
-from typing import Any
+from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from maskgrad.core.distributed import replica_groups, shard_groups
 from maskgrad.errors import MaskError
 
+Group: TypeAlias = dist.ProcessGroup | None
 
-def group_for(model: nn.Module, process_group: Any) -> Any:
+
+def group_for(model: nn.Module, process_group: object) -> Group:
     """The group that was given, or else the one over which DDP or FSDP2 has spread `model`."""
     if process_group is not None:
         if not (dist.is_available() and isinstance(process_group, dist.ProcessGroup)):
@@ -32,7 +34,7 @@ def group_for(model: nn.Module, process_group: Any) -> Any:
     return None
 
 
-def summed(tensor: Tensor, group: Any) -> Tensor:
+def summed(tensor: Tensor, group: Group) -> Tensor:
     """The sum over the ranks, which may overwrite `tensor`."""
     if group is not None:
         tensor = tensor.contiguous()
@@ -40,11 +42,12 @@ def summed(tensor: Tensor, group: Any) -> Tensor:
     return tensor
 
 
-def summed_counts(counts: list[int], device: torch.device, group: Any) -> list[int]:
+def summed_counts(counts: list[int], device: torch.device, group: Group) -> list[int]:
+    """The sum of each count over the ranks."""
     return counts if group is None else summed(torch.tensor(counts, device=device), group).tolist()
 
 
-def from_first_rank(tensor: Tensor, group: Any) -> Tensor:
+def from_first_rank(tensor: Tensor, group: Group) -> Tensor:
     """The first rank's `tensor`, which may overwrite this one's."""
     if group is not None:
         tensor = tensor.contiguous()

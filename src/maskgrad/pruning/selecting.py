@@ -3,26 +3,25 @@
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.distributed import whole
-from maskgrad.core.resolve import resolve
-from maskgrad.core.selection import Selections
+from maskgrad.core.selection import Selections, Shape, resolve
 from maskgrad.errors import MaskError
+from maskgrad.layer_types import Axes
 from maskgrad.pruning.arguments import checked_fraction, checked_int, density_of
 from maskgrad.pruning.budgets import erk_counts
 from maskgrad.pruning.pools import Pools
+from maskgrad.pruning.score_tensor import axes_of
 from maskgrad.pruning.thresholds import highest_in_rows, highest_overall
 
 OneOrMany = TypeVar("OneOrMany", Tensor, dict[str, Tensor])
 
 SCOPES = ("global", "layer", "erk", "row")
-OUTPUT_AXIS = "output_axis"
-"""The attribute by which scores tell that their weight is stored as (inputs, outputs)."""
 
 
 def select(
@@ -71,8 +70,10 @@ def select(
     layers = [
         Pools(name, tensor, eligible.get(name), block, per) for name, tensor in tensors.items()
     ]
-    axes = [getattr(tensor, OUTPUT_AXIS, 0) for tensor in given.values()]
-    axes = axes if output_axis is None else [output_axis] * len(axes)
+    axes = [
+        axes_of(tensor) if output_axis is None else Axes(output_axis, 1 - output_axis)
+        for tensor in given.values()
+    ]
     if pattern is not None:
         count, size = map(int, pattern)
         kept = [
@@ -93,7 +94,13 @@ def select(
 
 
 def _check_options(
-    sparsity: Any, density: Any, scope: Any, pattern: Any, block: Any, per: Any, output_axis: Any
+    sparsity: object,
+    density: object,
+    scope: object,
+    pattern: object,
+    block: object,
+    per: object,
+    output_axis: object,
 ) -> None:
     amounts = {"sparsity=": sparsity, "density=": density, "pattern=": pattern}
     named = [name for name, amount in amounts.items() if amount is not None]
@@ -123,13 +130,13 @@ def _check_options(
         )
 
 
-def _checked_scores(name: str, given: Any) -> Tensor:
+def _checked_scores(name: str, given: Tensor) -> Tensor:
     is_dense = isinstance(given, Tensor) and given.layout == torch.strided and not given.is_meta
     if not is_dense or given.is_complex():
         raise MaskError(
             f"{name}: got {reprlib.repr(given)}, expected a dense tensor of real scores."
         )
-    scores = whole(given.detach())
+    scores = whole(given.detach()).as_subclass(Tensor)
     scores = scores if scores.is_floating_point() else scores.double()
     # The maximum is NaN if any score is, and needs no temporary.
     if scores.numel() and scores.max().isnan():
@@ -144,15 +151,16 @@ class Scores(nn.Module):
     """Presents scores as parameters, so that `among=` is read like any other selection."""
 
 
-def _eligible(scores: dict[str, Tensor], among: Any, is_bare: bool) -> dict[str, Tensor]:
+def _eligible(scores: dict[str, Tensor], among: object, is_bare: bool) -> dict[str, Tensor]:
     if among is None:
         return {}
     if is_bare:
         (found,) = resolve(scores["scores"].contiguous(), among).values()
         return {"scores": found.mask}
     holder, among = Scores(), among if isinstance(among, Mapping) else {"*": among}
-    _torch.own_parameters(holder).update({name: s.contiguous() for name, s in scores.items()})
-    return {slot.name: found.mask for slot, found in resolve(holder, among).items()}
+    for name, tensor in scores.items():
+        _torch.own_parameters(holder)[name] = cast(nn.Parameter, tensor.contiguous())
+    return {ref.name: found.mask for ref, found in resolve(holder, among).items()}
 
 
 def _in_layers(layers: list[Pools], density: float, scope: str) -> list[Tensor]:
@@ -168,18 +176,21 @@ def _in_layers(layers: list[Pools], density: float, scope: str) -> list[Tensor]:
     return [layer.place(mask) for layer, mask in zip(layers, chosen, strict=True)]
 
 
-def _in_rows(layer: Pools, density: float, output_axis: int) -> Tensor:
-    layer.check_has_rows("scope='row'")
-    scores, eligible = _moved(layer, output_axis, 0)
-    rows = (len(scores), math.prod(scores.shape[1:]))
+def _in_rows(layer: Pools, density: float, axes: Axes) -> Tensor:
+    layer.check_has_rows("scope='row'", axes)
+    # A row is one output unit of one expert.
+    units = (axes.outputs,) if axes.experts is None else (axes.experts, axes.outputs)
+    front = tuple(range(len(units)))
+    scores, eligible = _moved(layer, units, front)
+    rows = (math.prod(scores.shape[: len(units)]), math.prod(scores.shape[len(units) :]))
     counts = (eligible.reshape(rows).sum(1).cpu().double() * density).round().long()
     kept = highest_in_rows(scores.reshape(rows), counts.to(scores.device), eligible.reshape(rows))
-    return kept.view(scores.shape).movedim(0, output_axis)
+    return kept.view(scores.shape).movedim(front, units)
 
 
-def _in_groups(layer: Pools, count: int, size: int, output_axis: int) -> Tensor:
-    layer.check_has_rows("pattern=")
-    scores, eligible = _moved(layer, 1 - output_axis, -1)
+def _in_groups(layer: Pools, count: int, size: int, axes: Axes) -> Tensor:
+    layer.check_has_rows("pattern=", axes)
+    scores, eligible = _moved(layer, (axes.inputs,), (-1,))
     if scores.shape[-1] % size:
         raise MaskError(
             f"{layer.name}: has {scores.shape[-1]} inputs, expected a multiple of {size} for "
@@ -188,11 +199,11 @@ def _in_groups(layer: Pools, count: int, size: int, output_axis: int) -> Tensor:
     groups = scores.reshape(-1, size)
     counts = torch.tensor(count, device=scores.device).expand(len(groups))
     kept = highest_in_rows(groups, counts, eligible.reshape(-1, size))
-    return kept.view(scores.shape).movedim(-1, 1 - output_axis)
+    return kept.view(scores.shape).movedim(-1, axes.inputs)
 
 
-def _moved(layer: Pools, axis: int, destination: int) -> tuple[Tensor, Tensor]:
-    """The scores and which of them are eligible, with one axis moved."""
+def _moved(layer: Pools, axis: Shape, destination: Shape) -> tuple[Tensor, Tensor]:
+    """The scores and which of them are eligible, with some axes moved."""
     eligible = layer.eligible
     if eligible is None:
         eligible = layer.scores.new_ones((), dtype=torch.bool).expand(layer.scores.shape)

@@ -6,7 +6,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from maskgrad.core.ranking import highest
+from maskgrad.core.selection import highest
 
 # Temporaries of this many elements stay in the cache, and up to this many scores are just joined.
 _CHUNK = 2**20

@@ -1,6 +1,18 @@
 """Files that hold a model's weights together with its masks."""
 
-from maskgrad.storage.loading import load
-from maskgrad.storage.saving import save
+from maskgrad.storage.container import seal, unseal, write_file
+from maskgrad.storage.inventory import Inventory
+from maskgrad.storage.loading import Loaded, load, load_contents
+from maskgrad.storage.saving import capture, save
 
-__all__ = ["load", "save"]
+__all__ = [
+    "Inventory",
+    "Loaded",
+    "capture",
+    "load",
+    "load_contents",
+    "save",
+    "seal",
+    "unseal",
+    "write_file",
+]

@@ -5,17 +5,16 @@ its type only skips, so a rare long gap does not force a wide type on the whole 
 """
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from maskgrad.core.indexing import Shape
+from maskgrad.core.selection import Shape
 from maskgrad.errors import MaskError
 
 CODINGS = ("bits", "gaps", "complement")
-_GAP_TYPES: dict[torch.dtype, Any] = {
+_GAP_TYPES: dict[torch.dtype, type[np.integer]] = {
     torch.uint8: np.uint8,
     torch.uint16: np.uint16,
     torch.uint32: np.uint32,
@@ -47,6 +46,7 @@ def encode_positions(positions: Tensor, size: int) -> tuple[str, Tensor]:
 
 
 def decode_mask(coding: str, code: Tensor, shape: Shape, name: str) -> Tensor:
+    """Undo `encode_mask`. `name` is for errors."""
     size = math.prod(shape)
     if coding == "bits":
         flat = _unpacked(code, size, name)
@@ -57,6 +57,7 @@ def decode_mask(coding: str, code: Tensor, shape: Shape, name: str) -> Tensor:
 
 
 def decode_positions(coding: str, code: Tensor, size: int, name: str) -> Tensor:
+    """Undo `encode_positions`. `name` is for errors."""
     if coding == "bits":
         return torch.from_numpy(np.flatnonzero(_unpacked(code, size, name)))
     return torch.from_numpy(_marked(code, size, name))
@@ -66,10 +67,10 @@ def _bytes_for_bits(size: int) -> int:
     return (size + 7) // 8
 
 
-def _gaps(positions: Any) -> Tensor:
+def _gaps(positions: np.ndarray) -> Tensor:
     gaps = np.diff(positions, prepend=-1) - 1
 
-    def length(kind: Any) -> int:
+    def length(kind: type[np.integer]) -> int:
         return len(gaps) + int((gaps // np.iinfo(kind).max).sum())
 
     kind = min(_GAP_TYPES.values(), key=lambda kind: length(kind) * np.dtype(kind).itemsize)
@@ -79,7 +80,7 @@ def _gaps(positions: Any) -> Tensor:
     return torch.from_numpy(code)
 
 
-def _unpacked(code: Tensor, size: int, name: str) -> Any:
+def _unpacked(code: Tensor, size: int, name: str) -> np.ndarray:
     if code.dtype != torch.uint8 or code.shape != (_bytes_for_bits(size),):
         raise MaskError(
             f"{name}: got {code.dtype} of shape {tuple(code.shape)}, expected the "
@@ -88,7 +89,7 @@ def _unpacked(code: Tensor, size: int, name: str) -> Any:
     return np.unpackbits(code.numpy(), count=size, bitorder="little").view(bool)
 
 
-def _marked(code: Tensor, size: int, name: str) -> Any:
+def _marked(code: Tensor, size: int, name: str) -> np.ndarray:
     if code.dtype in _GAP_TYPES and code.ndim == 1:
         numbers = code.numpy()
         marks = numbers != np.iinfo(numbers.dtype).max

@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +22,8 @@ _FORMAT, _MANIFEST, _CHECKSUM = "maskgrad.format", "maskgrad.manifest", "maskgra
 
 @dataclass
 class Contents:
+    """A file in memory."""
+
     manifest: Manifest
     tensors: dict[str, Tensor]
 
@@ -42,6 +43,7 @@ def seal(contents: Contents) -> tuple[dict[str, str], dict[str, Tensor]]:
 
 
 def unseal(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Contents:
+    """Undo `seal`, after checking the format and the checksum."""
     _check_format(metadata)
     text = metadata.get(_MANIFEST, "")
     if metadata.get(_CHECKSUM) != checksum(text, tensors):
@@ -58,6 +60,7 @@ def unseal(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Conten
 
 
 def checksum(manifest: str, tensors: Mapping[str, Tensor]) -> str:
+    """The CRC-32 of the manifest and of each tensor's name, type, shape and bytes."""
     value = zlib.crc32(manifest.encode())
     for key, tensor in sorted(tensors.items()):
         label = f"{key} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
@@ -65,14 +68,15 @@ def checksum(manifest: str, tensors: Mapping[str, Tensor]) -> str:
     return f"{value:08x}"
 
 
-def checked_path(path: Any) -> Path:
+def checked_path(path: object) -> Path:
+    """`path` as a `Path`, if it can name a file."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text or "\0" in text:
         raise MaskError(f"path: got {reprlib.repr(path)}, expected the name of a file.")
     return Path(text)
 
 
-def read(path: Path) -> Contents:
+def read_file(path: Path) -> Contents:
     """The tensors are mapped from the file, whose length safetensors checks against its header."""
     from safetensors import SafetensorError, safe_open
 
@@ -93,7 +97,7 @@ def read(path: Path) -> Contents:
     return unseal(metadata, tensors)
 
 
-def write(contents: Contents, path: Path) -> None:
+def write_file(contents: Contents, path: Path) -> None:
     """Replace `path` in one step, once the new file is complete and on the disk."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
@@ -115,7 +119,7 @@ def write(contents: Contents, path: Path) -> None:
             draft.replace(target)
     except (SafetensorError, OSError) as error:
         raise MaskError(
-            f"{path}: could not be written ({getattr(error, 'strerror', None) or error}). Any "
+            f"{path}: could not be written ({getattr(error, 'strerror', None) or error}). object "
             "earlier file is unchanged. Save into a folder that exists and has room."
         ) from error
     except KeyError as error:

@@ -2,22 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from maskgrad import _torch
-from maskgrad.core.anchor import hold_of
 from maskgrad.core.distributed import local, replica_groups, shard_groups
-from maskgrad.core.names import unwrapped
-from maskgrad.core.slots import Slot, check_module, slots_of
-from maskgrad.core.stages import stages_of
+from maskgrad.core.masks import masks_of
+from maskgrad.core.selection import ParamRef, check_module, param_refs, unwrapped
 from maskgrad.errors import MaskError
-from maskgrad.layers.sparse_layer import SparseLayer
-
-_PACKED_ENDINGS = ("values", "positions")
-_SPARSE_KEYS = ("positions", "dense_shape", "names")
+from maskgrad.gating import gate_of
 
 
 class Inventory:
@@ -34,79 +29,60 @@ class Inventory:
     def __init__(self, model: nn.Module) -> None:
         check_module(model)
         self.model = model
-        slots = slots_of(model)
-        for slot in slots:
-            if nn.parameter.is_lazy(slot.parameter):
-                slot.check_maskable()
+        refs = param_refs(model)
+        for ref in refs:
+            if nn.parameter.is_lazy(ref.parameter):
+                ref.check_maskable()
         self.state = model.state_dict(keep_vars=True)
-        paths = {slot: _paths(slot) for slot in slots}
+        paths = {ref: _paths(ref) for ref in refs}
         counts = Counter(unwrapped(path) for listed in paths.values() for path in listed)
         # A model's own child may be called `module`, and only then can two names become one.
         self._plain = str if max(counts.values(), default=1) > 1 else unwrapped
-        self.names = {slot: list(map(self._plain, listed)) for slot, listed in paths.items()}
+        self.names = {ref: list(map(self._plain, listed)) for ref, listed in paths.items()}
         self.keys = {self._plain(key): key for key in self.state}
-        covered = {key for slot in slots for key in self._keys_covered_by(slot)}
-        parameters = {id(slot.parameter) for slot in slots}
+        covered = {key for ref in refs for key in self._keys_covered_by(ref)}
+        parameters = {id(ref.parameter) for ref in refs}
         self.others = {
             name: key
             for name, key in self.keys.items()
             if name not in covered and id(self.state[key]) not in parameters
         }
 
-    def sibling(self, slot: Slot, ending: str) -> str:
-        """The name of another item in the module that holds `slot`."""
-        return "".join(self.names[slot][0].rpartition(".")[:2]) + ending
-
-    def groups(self, *, replicas: bool) -> list[Any]:
+    def groups(self, *, replicas: bool) -> list[ProcessGroup]:
         """The process groups that share the parameters, in the same order on all ranks."""
-        found = [group for slot in self.names for group in shard_groups(slot.parameter)]
+        found = [group for ref in self.names for group in shard_groups(ref.parameter)]
         found += replica_groups(self.model).values() if replicas else ()
         return list(dict.fromkeys(found))
 
-    def _keys_covered_by(self, slot: Slot) -> Iterator[str]:
-        for name in self.names[slot]:
+    def _keys_covered_by(self, ref: ParamRef) -> Iterator[str]:
+        keys = [
+            key for _, name in ref.owners if ref.storage for key in ref.storage.state_keys(name)
+        ]
+        keys += ref.sparse.state_keys(ref.readers[0][1]) if ref.sparse else []
+        for name in self.names[ref]:
             yield name
-            if slot.is_packed:
-                yield from (f"{name}_{ending}" for ending in _PACKED_ENDINGS)
-            if sparse_layer(slot) is not None:
-                yield from (name.removesuffix("values") + key for key in _SPARSE_KEYS)
+            yield from (sibling(name, key) for key in keys)
 
 
-def sparse_layer(slot: Slot) -> Any:
-    """The sparse layer whose `values` this is, if any."""
-    module, name = slot.readers[0]
-    return module if isinstance(module, SparseLayer) and name == "values" else None
+def sibling(name: str, ending: str) -> str:
+    """The name of another item in the same module."""
+    return "".join(name.rpartition(".")[:2]) + ending
 
 
-def stored_shape(slot: Slot) -> tuple[int, ...]:
-    """The shape of a parameter's masks and values in a file."""
-    layer = sparse_layer(slot)
-    if layer is not None:
-        return (len(layer.pattern),)
-    return slot.shape if slot.is_packed else tuple(slot.parameter.shape)
+def gate_name(ref: ParamRef) -> str | None:
+    """The class of a parameter's gate, by which a file can tell that one is missing."""
+    transform = gate_of(ref)
+    return None if transform is None else type(transform.gate).__name__
 
 
-def stored_weight(slot: Slot) -> Tensor:
-    """The weight as it is before gates: for a packed one, its dense form."""
-    if not slot.is_packed:
-        return slot.parameter.detach()
-    module, name = slot.readers[0]
-    with torch.no_grad():
-        return stages_of(module)[name][0](module, slot.parameter)
-
-
-def gate_of(slot: Slot) -> str | None:
-    module, name = slot.readers[0]
-    gates = [helper for stage in stages_of(module).get(name, ()) for helper in stage.helpers()]
-    return type(gates[0]).__name__ if gates else None
-
-
-def has_cleared_flag(parameter: Tensor) -> bool:
-    hold = hold_of(parameter)
-    return hold is not None and hold.cleared_flag and not parameter.requires_grad
+def has_cleared_flag(ref: ParamRef) -> bool:
+    """Whether it was this library that turned the parameter's `requires_grad` off."""
+    masks = masks_of(ref)
+    return masks is not None and masks.turned_off_grad and not ref.parameter.requires_grad
 
 
 def check_has_values(tensor: Tensor, name: str) -> None:
+    """Raise unless this is a dense tensor with data."""
     if not _torch.has_values(local(tensor)):
         raise MaskError(
             f"{name}: is on the meta device, so it has no values. Call model.to_empty(device=...) "
@@ -119,7 +95,7 @@ def check_has_values(tensor: Tensor, name: str) -> None:
         )
 
 
-def _paths(slot: Slot) -> list[str]:
+def _paths(ref: ParamRef) -> list[str]:
     """The aliases of a parameter, without those that packing and sparse layers add."""
-    read = {name for _, name in slot.readers}
-    return [alias for alias in slot.aliases if alias.rpartition(".")[2] in read]
+    read = {name for _, name in ref.readers}
+    return [alias for alias in ref.aliases if alias.rpartition(".")[2] in read]

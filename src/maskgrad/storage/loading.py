@@ -3,21 +3,16 @@
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
+from maskgrad.core import state
 from maskgrad.core.distributed import failing_together
 from maskgrad.errors import MaskError
-from maskgrad.storage import container
-from maskgrad.storage.container import Contents
+from maskgrad.storage.container import Contents, checked_path, read_file
 from maskgrad.storage.inventory import Inventory
 from maskgrad.storage.planning import Planner
-from maskgrad.storage.plans import Plan, carry_out
-
-# The handles of each model that can still be undone, oldest first.
-_pending: "weakref.WeakKeyDictionary[nn.Module, weakref.WeakKeyDictionary[Loaded, None]]"
-_pending = weakref.WeakKeyDictionary()
+from maskgrad.storage.writes import LoadPlan, carry_out
 
 
 class Loaded:
@@ -26,11 +21,11 @@ class Loaded:
     As a context manager, it undoes the load at the end of the block.
     """
 
-    def __init__(self, model: nn.Module, source: str, inverse: Plan) -> None:
+    def __init__(self, model: nn.Module, source: str, inverse: LoadPlan) -> None:
         self._model = model
         self._source = source
-        self._inverse: Plan | None = inverse
-        _pending.setdefault(model, weakref.WeakKeyDictionary())[self] = None
+        self._inverse: LoadPlan | None = inverse
+        state.loads.setdefault(model, weakref.WeakKeyDictionary())[self] = source
 
     def undo(self) -> None:
         """Give back the earlier masks, and the earlier bits of all that the load wrote.
@@ -39,20 +34,20 @@ class Loaded:
         """
         if self._inverse is None:
             return
-        *_, last = _pending[self._model]
+        *_, (last, source) = state.loads[self._model].items()
         if last is not self:
             raise MaskError(
-                f"{self._source}: cannot be undone yet, because {last._source} was loaded over it. "
+                f"{self._source}: cannot be undone yet, because {source} was loaded over it. "
                 "Undo that load first."
             )
         carry_out(self._inverse, Inventory(self._model))
         self._inverse = None
-        del _pending[self._model][self]
+        del state.loads[self._model][self]
 
     def __enter__(self) -> "Loaded":
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self.undo()
 
     def __repr__(self) -> str:
@@ -76,11 +71,12 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> Loaded:
     >>> int((base.weight == tuned.weight).sum())
     0
     """
-    source = container.checked_path(path)
-    return load_contents(model, lambda: container.read(source), str(source))
+    source = checked_path(path)
+    return load_contents(model, lambda: read_file(source), str(source))
 
 
 def load_contents(model: nn.Module, read: Callable[[], Contents], source: str) -> Loaded:
+    """`load`, from whatever `read` returns. `source` names that in errors."""
     inventory = Inventory(model)
     try:
         with failing_together(inventory.groups(replicas=True)):

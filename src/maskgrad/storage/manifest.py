@@ -4,7 +4,6 @@ import json
 import reprlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
 
 from maskgrad.errors import MaskError
 from maskgrad.storage.coding import CODINGS
@@ -28,20 +27,24 @@ class Entry:
     gate: str | None = None
 
     def key(self, part: str) -> str:
+        """The name of one of this parameter's tensors."""
         # No state_dict has such a key, since a parameter has no children.
         return f"{self.names[0]}.{part}"
 
 
 @dataclass
 class Manifest:
+    """The table of contents of a file."""
+
     scope: str
     parameters: list[Entry] = field(default_factory=list)
     buffers: list[str] = field(default_factory=list)
-    extra_state: dict[str, Any] = field(default_factory=dict)
+    extra_state: dict[str, object] = field(default_factory=dict)
     complex: list[str] = field(default_factory=list)
     """Tensors whose last axis holds the real and the imaginary part."""
 
     def to_json(self) -> str:
+        """Without the fields that have their default."""
         table = asdict(self)
         table["parameters"] = [
             {key: value for key, value in entry.items() if value or key in _REQUIRED}
@@ -51,6 +54,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, text: str) -> "Manifest":
+        """Read and check a manifest."""
         try:
             table = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -61,12 +65,12 @@ class Manifest:
         return cls(**{**table, "parameters": [Entry(**entry) for entry in table["parameters"]]})
 
 
-def _list_of(kind: type) -> Callable[[Any], bool]:
+def _list_of(kind: type) -> Callable[[object], bool]:
     return lambda value: type(value) is list and all(type(item) is kind for item in value)
 
 
 _REQUIRED = ("names", "shape", "requires_grad")
-_IS_VALID: dict[str, Callable[[Any], bool]] = {
+_IS_VALID: dict[str, Callable[[object], bool]] = {
     "scope": lambda value: value in SCOPES,
     "parameters": _list_of(dict),
     "buffers": _list_of(str),
@@ -83,9 +87,9 @@ _IS_VALID: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def _check(table: Any, kind: type, required: tuple[str, ...]) -> None:
+def _check(table: object, kind: type, required: tuple[str, ...]) -> None:
     known = {part.name for part in fields(kind)}
-    if not (type(table) is dict and set(required) <= table.keys() <= known):
+    if not (isinstance(table, dict) and set(required) <= table.keys() <= known):
         raise MaskError(
             f"its manifest has {reprlib.repr(table)}, expected the fields {', '.join(required)}. "
             "Use an undamaged file."

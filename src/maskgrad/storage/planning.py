@@ -1,29 +1,22 @@
 """Checking a file against a model, and working out every write before the first is made."""
 
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from maskgrad.core.changes import State, state_of
 from maskgrad.core.distributed import is_sharded, local, placed_like, whole
-from maskgrad.core.resolve import mask_device
-from maskgrad.core.slots import Slot
+from maskgrad.core.masks import MaskState, mask_state
+from maskgrad.core.selection import ParamRef, SparseStorage, moved
 from maskgrad.errors import MaskError, warn
 from maskgrad.kernels import Pattern
+from maskgrad.layers import SparseLinear
 from maskgrad.storage import coding
 from maskgrad.storage.container import Contents
-from maskgrad.storage.inventory import (
-    Inventory,
-    check_has_values,
-    gate_of,
-    sparse_layer,
-    stored_shape,
-)
+from maskgrad.storage.inventory import Inventory, check_has_values, gate_name
 from maskgrad.storage.manifest import Entry
-from maskgrad.storage.plans import Patch, Plan, Wiring, Write, form_of
+from maskgrad.storage.writes import LoadPlan, Patch, SparsePart, Write, form_of
 
 _NAMES_SHOWN = 5
 
@@ -36,22 +29,23 @@ class Planner:
         self.manifest = contents.manifest
         self.tensors = contents.tensors
         self.used: set[str] = set()
-        self.others: dict[str, Any] = {}
+        self.others: dict[str, object] = {}
 
-    def plan(self) -> Plan:
+    def plan(self) -> LoadPlan:
+        """All the writes, or an error if the file does not fit the model."""
         entries = self._matched_entries()
         if self.manifest.scope != "masks":
             self._plan_others()
         writes = {
-            self.inventory.names[slot][0]: self._plan_write(slot, entry)
-            for slot, entry in entries.items()
+            self.inventory.names[ref][0]: self._plan_write(ref, entry)
+            for ref, entry in entries.items()
         }
         if unused := self.tensors.keys() - self.used:
             raise MaskError(
                 f"has the tensors {_listed(unused)}, which its manifest does not account for. Use "
                 "an undamaged file."
             )
-        return Plan(writes, self.others)
+        return LoadPlan(writes, self.others)
 
     def _take(self, key: str) -> Tensor:
         if key not in self.tensors:
@@ -59,36 +53,34 @@ class Planner:
         self.used.add(key)
         return self.tensors[key]
 
-    def _matched_entries(self) -> dict[Slot, Entry]:
+    def _matched_entries(self) -> dict[ParamRef, Entry]:
         by_name = {name: entry for entry in self.manifest.parameters for name in entry.names}
         if len(by_name) != sum(len(entry.names) for entry in self.manifest.parameters):
             raise MaskError("its manifest lists a parameter twice. Use an undamaged file.")
         own = [name for names in self.inventory.names.values() for name in names]
         _check_same_names(by_name, own, "parameters")
         matched = {}
-        for slot, names in self.inventory.names.items():
-            entry = matched[slot] = by_name[names[0]]
+        for ref, names in self.inventory.names.items():
+            entry = matched[ref] = by_name[names[0]]
             if any(by_name[name] is not entry for name in names):
                 raise MaskError(
                     f"{_listed(names)}: are tied in the model, but separate in the file. Untie "
                     "them, or save from a tied model."
                 )
-            layer = sparse_layer(slot)
-            shape = slot.shape if layer is None else layer.dense_shape
-            if tuple(entry.shape) != shape or (layer is None) != (entry.pattern is None):
+            if tuple(entry.shape) != ref.shape or (ref.sparse is None) != (entry.pattern is None):
                 raise MaskError(
                     f"{names[0]}: is {_described(entry.shape, entry.pattern)} in the file, "
-                    f"expected {_described(shape, layer)}. Build the model as it was saved."
+                    f"expected {_described(ref.shape, ref.sparse)}. Build it as it was saved."
                 )
-            if entry.gate != gate_of(slot):
+            if entry.gate != gate_name(ref):
                 warn(
                     f"{names[0]}: was saved with the gate {entry.gate!r}, but has "
-                    f"{gate_of(slot)!r} now. Add the same gates to get the same outputs."
+                    f"{gate_name(ref)!r} now. Add the same gates to get the same outputs."
                 )
         return matched
 
     def _plan_others(self) -> None:
-        saved = {name: self._take(name) for name in self.manifest.buffers}
+        saved: dict[str, object] = {name: self._take(name) for name in self.manifest.buffers}
         saved.update(self.manifest.extra_state)
         _check_same_names(saved, self.inventory.others, "buffers")
         for name, value in saved.items():
@@ -99,30 +91,30 @@ class Planner:
                 value = placed_like(value, current) if is_sharded(current) else value
             self.others[name] = value
 
-    def _plan_write(self, slot: Slot, entry: Entry) -> Write:
-        parameter, shape = slot.parameter, stored_shape(slot)
-        if not slot.is_maskable and (entry.frozen or entry.pruned or entry.requires_grad):
-            slot.check_maskable()
-        wiring = self._wiring(slot, entry) if entry.pattern else None
+    def _plan_write(self, ref: ParamRef, entry: Entry) -> Write:
+        parameter, shape = ref.parameter, ref.mask_shape
+        if not ref.is_maskable and (entry.frozen or entry.pruned or entry.requires_grad):
+            ref.check_maskable()
+        sparse = self._sparse_part(ref, ref.sparse, entry) if ref.sparse else None
         frozen, pruned = (self._mask(entry, kind, shape) for kind in ("frozen", "pruned"))
-        patches = self._patches(slot, entry, frozen, pruned)
-        if slot.is_packed:
-            patches = self._for_packed(slot, ~(frozen | pruned), pruned, patches)
-        elif wiring and self.manifest.scope != "all":
+        patches = self._patches(ref, entry, frozen, pruned)
+        if ref.has_fixed_masks:
+            patches = self._for_packed(ref, ~(frozen | pruned), pruned, patches)
+        elif sparse and ref.sparse and self.manifest.scope != "all":
             needed = ~pruned & (frozen | (not entry.requires_grad))
-            patches = self._moved_values(slot, wiring.pattern, needed) + patches
+            patches = self._moved_values(ref, ref.sparse, sparse.pattern, needed) + patches
         if is_sharded(parameter):
             patches = [_local_part(patch, parameter) for patch in patches]
-        device = mask_device(slot)
-        state = State(frozen.to(device), pruned.to(device), entry.requires_grad)
-        return Write(form_of(slot), state, entry.cleared_flag, patches, wiring)
+        device = ref.mask_device
+        state = MaskState(frozen.to(device), pruned.to(device), entry.requires_grad)
+        return Write(form_of(ref), state, entry.cleared_flag, patches, sparse)
 
     def _mask(self, entry: Entry, kind: str, shape: tuple[int, ...]) -> Tensor:
         if (used := getattr(entry, kind)) is None:
             return torch.zeros((), dtype=torch.bool, device="cpu").expand(shape)
         return coding.decode_mask(used, self._take(entry.key(kind)), shape, entry.key(kind))
 
-    def _patches(self, slot: Slot, entry: Entry, frozen: Tensor, pruned: Tensor) -> list[Patch]:
+    def _patches(self, ref: ParamRef, entry: Entry, frozen: Tensor, pruned: Tensor) -> list[Patch]:
         places: dict[str, Tensor | None] = {}
         scope, trainable = self.manifest.scope, entry.key("trainable")
         if scope == "all" and entry.pruned:
@@ -143,56 +135,55 @@ class Planner:
                     f"{key}: has shape {tuple(values.shape)}, expected {tuple(expected)} by its "
                     "masks. Use an undamaged file."
                 )
-            check_has_values(slot.parameter, slot.name)
-            _check_dtype(values, slot.parameter, key)
+            check_has_values(ref.parameter, ref.name)
+            _check_dtype(values, ref.parameter, key)
             patches.append(Patch(where, values.view(frozen.shape) if where is None else values))
         return patches
 
-    def _wiring(self, slot: Slot, entry: Entry) -> Wiring:
-        layer, key = sparse_layer(slot), entry.key("pattern")
+    def _sparse_part(self, ref: ParamRef, storage: SparseStorage, entry: Entry) -> SparsePart:
+        layer, key = ref.readers[0][0], entry.key("pattern")
         positions = coding.decode_positions(
-            str(entry.pattern), self._take(key), math.prod(layer.dense_shape), key
+            str(entry.pattern), self._take(key), math.prod(storage.shape), key
         )
-        if len(positions) != len(layer.pattern):
+        if len(positions) != len(storage.pattern):
             raise MaskError(
-                f"{slot.name}: has {len(positions):,} connections in the file, expected the "
-                f"layer's {len(layer.pattern):,}. Build the layer with as many as were saved."
+                f"{ref.name}: has {len(positions):,} connections in the file, expected the "
+                f"layer's {len(storage.pattern):,}. Build the layer with as many as were saved."
             )
-        names = layer.axis_names()
-        if names is not None and entry.key("names") in self.tensors:
+        names = storage.axis_names
+        if isinstance(layer, SparseLinear) and entry.key("names") in self.tensors:
             names = layer.check_saved_names(self._take(entry.key("names")), entry.key("names"))
         elif names is not None and any(axis is not None for axis in names):
             raise MaskError(
-                f"{slot.name}: has no names in the file, but the layer has, so its weights could "
+                f"{ref.name}: has no names in the file, but the layer has, so its weights could "
                 "land on other edges. Load it into a layer without names."
             )
-        if positions.equal(layer.pattern.positions):
-            return Wiring(layer.pattern, names)
-        if slot.is_packed:
-            raise _packed_error(slot)
-        return Wiring(Pattern(positions, layer.pattern.shape), names)
+        if positions.equal(storage.pattern.positions):
+            return SparsePart(storage.pattern, names)
+        if ref.has_fixed_masks:
+            raise _packed_error(ref)
+        return SparsePart(Pattern(positions, storage.pattern.shape), names)
 
-    def _moved_values(self, slot: Slot, pattern: Pattern, needed: Tensor) -> list[Patch]:
+    def _moved_values(
+        self, ref: ParamRef, storage: SparseStorage, pattern: Pattern, needed: Tensor
+    ) -> list[Patch]:
         """Keep each of the model's values on its connection, as the layer takes `pattern`."""
-        current = sparse_layer(slot).pattern
-        if pattern is current or slot.parameter.is_meta:
+        if pattern is storage.pattern or ref.parameter.is_meta:
             return []
-        old, new = current.positions, pattern.positions
-        places = torch.searchsorted(old, new).clamp_(max=len(old) - 1)
-        is_new = old[places] != new
-        if self.manifest.scope == "trainable" and (is_new & needed).any():
+        sources = storage.sources(pattern)
+        if self.manifest.scope == "trainable" and ((sources < 0) & needed).any():
             raise MaskError(
-                f"{slot.name}: lacks connections that are frozen in the file, which does not hold "
+                f"{ref.name}: lacks connections that are frozen in the file, which does not hold "
                 "their values. Load it into the model that it was trained from."
             )
-        return [Patch(None, whole(slot.parameter.detach()).cpu()[places].masked_fill_(is_new, 0))]
+        return [Patch(None, moved(whole(ref.parameter.detach()).cpu(), sources))]
 
     def _for_packed(
-        self, slot: Slot, free: Tensor, pruned: Tensor, patches: list[Patch]
+        self, ref: ParamRef, free: Tensor, pruned: Tensor, patches: list[Patch]
     ) -> list[Patch]:
-        now = state_of(slot)
+        now = mask_state(ref)
         if not (now.pruned.cpu().equal(pruned) and (now.frozen | now.pruned).cpu().equal(~free)):
-            raise _packed_error(slot)
+            raise _packed_error(ref)
         if not patches:
             return []
         if self.manifest.scope == "all":
@@ -200,7 +191,7 @@ class Planner:
             if where is not None:
                 weight = weight.new_zeros(where.shape).masked_scatter_(where, weight)
             # The frozen elements are no parameter, and have this key if there are any.
-            for name in filter(self.inventory.keys.get, self.inventory.names[slot]):
+            for name in filter(self.inventory.keys.get, self.inventory.names[ref]):
                 self.others[name] = weight
             if len(patches) == 1:
                 return [Patch(None, weight[free])]
@@ -238,14 +229,14 @@ def _check_same_names(saved: Collection[str], own: Collection[str], what: str) -
         )
 
 
-def _packed_error(slot: Slot) -> MaskError:
+def _packed_error(ref: ParamRef) -> MaskError:
     return MaskError(
-        f"{slot.name}: is packed with other masks than the file's. Call mg.unpack(model), load, "
+        f"{ref.name}: is packed with other masks than the file's. Call mg.unpack(model), load, "
         "and pack again."
     )
 
 
-def _described(shape: Any, sparse: Any) -> str:
+def _described(shape: Sequence[int], sparse: object) -> str:
     return f"{'a' if sparse is None else 'a sparse'} weight of shape {tuple(shape[:16])}"
 
 

@@ -5,25 +5,23 @@ import math
 import os
 import reprlib
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from maskgrad.core.bits import is_empty
-from maskgrad.core.changes import state_of
 from maskgrad.core.distributed import failing_together, whole
-from maskgrad.core.slots import Slot
+from maskgrad.core.masks import is_empty, mask_state
+from maskgrad.core.selection import ParamRef
 from maskgrad.errors import MaskError
-from maskgrad.storage import coding, container
-from maskgrad.storage.container import Contents
+from maskgrad.storage import coding
+from maskgrad.storage.container import Contents, checked_path, write_file
 from maskgrad.storage.inventory import (
     Inventory,
     check_has_values,
-    gate_of,
+    gate_name,
     has_cleared_flag,
-    sparse_layer,
-    stored_weight,
+    sibling,
 )
 from maskgrad.storage.manifest import Entry, Manifest
 
@@ -56,13 +54,13 @@ def save(
     if not (only is None or (isinstance(only, str) and only in ("trainable", "masks"))):
         raise MaskError(f'only: got {reprlib.repr(only)}, expected "trainable", "masks" or None.')
     inventory = Inventory(model)
-    target = container.checked_path(path)
+    target = checked_path(path)
     groups = inventory.groups(replicas=False)
     is_writer = all(dist.get_rank(group) == 0 for group in groups)
     contents = capture(inventory, only or "all", keep_tensors=is_writer)
     with failing_together(groups):
         if is_writer:
-            container.write(contents, target)
+            write_file(contents, target)
 
 
 def capture(inventory: Inventory, scope: str, *, keep_tensors: bool = True) -> Contents:
@@ -74,18 +72,18 @@ def capture(inventory: Inventory, scope: str, *, keep_tensors: bool = True) -> C
 
 def _describe(inventory: Inventory, manifest: Manifest) -> Named:
     """Fill `manifest` in, and yield its tensors one at a time."""
-    for slot, names in inventory.names.items():
-        layer = sparse_layer(slot)
-        shape = slot.shape if layer is None else layer.dense_shape
-        entry = Entry(names, list(shape), slot.parameter.requires_grad, gate=gate_of(slot))
-        entry.cleared_flag = has_cleared_flag(slot.parameter)
+    for ref, names in inventory.names.items():
+        entry = Entry(names, list(ref.shape), ref.parameter.requires_grad, gate=gate_name(ref))
+        entry.cleared_flag = has_cleared_flag(ref)
         manifest.parameters.append(entry)
-        if layer is not None:
-            entry.pattern, code = coding.encode_positions(layer.pattern.positions, math.prod(shape))
+        if ref.sparse:
+            entry.pattern, code = coding.encode_positions(
+                ref.sparse.pattern.positions, math.prod(ref.shape)
+            )
             yield entry.key("pattern"), code
-            if key := inventory.keys.get(inventory.sibling(slot, "names")):
+            if key := inventory.keys.get(sibling(names[0], "names")):
                 yield entry.key("names"), inventory.state[key]
-        yield from _masks_and_values(slot, entry, manifest.scope)
+        yield from _masks_and_values(ref, entry, manifest.scope)
     for name, key in inventory.others.items() if manifest.scope != "masks" else ():
         value = inventory.state[key]
         if isinstance(value, Tensor):
@@ -96,8 +94,8 @@ def _describe(inventory: Inventory, manifest: Manifest) -> Named:
             manifest.extra_state[name] = _checked_json(value, name)
 
 
-def _masks_and_values(slot: Slot, entry: Entry, scope: str) -> Named:
-    state = state_of(slot)
+def _masks_and_values(ref: ParamRef, entry: Entry, scope: str) -> Named:
+    state = mask_state(ref)
     for kind, mask in (("frozen", state.frozen), ("pruned", state.pruned)):
         if not is_empty(mask):
             chosen, code = coding.encode_mask(mask)
@@ -105,22 +103,22 @@ def _masks_and_values(slot: Slot, entry: Entry, scope: str) -> Named:
             yield entry.key(kind), code
     if scope == "masks" or (scope == "trainable" and not state.requires_grad):
         return
-    check_has_values(slot.parameter, slot.name)
+    check_has_values(ref.parameter, ref.name)
     if scope == "all":
-        weight = whole(stored_weight(slot))
+        weight = whole(ref.weight().detach())
         if entry.pruned:
             yield entry.key("unpruned"), weight[~state.pruned]
         else:
             yield entry.names[0], weight
-        if weight.dtype == slot.parameter.dtype:
+        if weight.dtype == ref.parameter.dtype:
             return
     # Also in a full file, for packed values that are more precise than their weight.
-    values = whole(slot.parameter.detach())
-    is_partial = (entry.frozen or entry.pruned) and not slot.is_packed
+    values = whole(ref.parameter.detach())
+    is_partial = (entry.frozen or entry.pruned) and values.shape == ref.mask_shape
     yield entry.key("trainable"), values[state.trainable] if is_partial else values.flatten()
 
 
-def _checked_json(value: Any, name: str) -> Any:
+def _checked_json(value: object, name: str) -> object:
     try:
         if json.loads(json.dumps(value)) == value:
             return value

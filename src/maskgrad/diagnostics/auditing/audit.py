@@ -8,9 +8,8 @@ from torch.optim import Optimizer
 
 from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded
-from maskgrad.core.optimizer_state import parameters_of
-from maskgrad.core.slots import check_module
-from maskgrad.core.transfer import trainable
+from maskgrad.core.masks import parameters_of, trainable
+from maskgrad.core.selection import check_module
 from maskgrad.diagnostics.auditing.attributes import check_registered, check_stale, loose_attributes
 from maskgrad.diagnostics.auditing.no_grad import explain_absent, nothing_trains
 from maskgrad.diagnostics.auditing.non_finite import check_finite

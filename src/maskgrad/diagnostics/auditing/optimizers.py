@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from maskgrad.core.optimizer_state import parameters_of
-from maskgrad.core.stages import helper_modules
-from maskgrad.core.transfer import trainable
+from maskgrad.core.masks import parameters_of, trainable
+from maskgrad.core.selection import helper_modules
 from maskgrad.diagnostics.auditing.graph import leaves, node_of
 from maskgrad.diagnostics.auditing.report import Finding
 from maskgrad.diagnostics.auditing.step import TracedStep

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from maskgrad._torch import without_compilation
-from maskgrad.core.scratch import scratch_buffers
+from maskgrad.core.computed import scratch_buffers
 
 _Container = dict | list | deque
 _CONTAINERS = (dict, OrderedDict, list, deque)

@@ -1,22 +1,24 @@
 """`pack` and `unpack`."""
 
-from typing import Any
+from collections.abc import Container
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from maskgrad.core.anchor import hold_of
-from maskgrad.core.changes import state_of
-from maskgrad.core.computed import add_stage, check_loads_early, remove_stage, stop_checking_loads
+from maskgrad.core.computed import (
+    add_transform,
+    check_loads_early,
+    compute,
+    remove_transform,
+    stop_checking_loads,
+    transforms_of,
+)
 from maskgrad.core.distributed import is_sharded, replica_groups
-from maskgrad.core.names import is_transposed_linear
-from maskgrad.core.record import watch_children
-from maskgrad.core.selection import gather
-from maskgrad.core.slots import Slot, check_module, slots_of
-from maskgrad.core.stages import stages_of
-from maskgrad.core.transfer import Model
+from maskgrad.core.masks import Model, mask_state, masks_of, watch_children
+from maskgrad.core.selection import ParamRef, check_module, gather, param_refs
 from maskgrad.errors import MaskError
-from maskgrad.layers.packing.stage import PackStage, swap_parameter
+from maskgrad.layer_types import weight_type
+from maskgrad.layers.packing.transform import PackTransform, swap_parameter
 from maskgrad.layers.packing.weight import PackedWeight
 
 
@@ -43,14 +45,14 @@ def pack(model: Model, dtype: torch.dtype | None = None) -> Model:
     replicated = replica_groups(model)
     with torch.inference_mode(False), torch.no_grad():
         plans = []
-        for slot in slots_of(model):
-            if _is_partly_trainable(slot):
-                _check_packable(slot, replicated)
-                plans.append((slot, *_split(slot, dtype)))
-        for slot, values, stage in plans:
-            stored = [(module, stage.stored_name(name)) for module, name in slot.owners]
-            swap_parameter(slot.parameter, values, slot.owners, stored, f"{slot.name}: was packed")
-            add_stage(slot.owners, stage, first=True)
+        for ref in param_refs(model):
+            if _is_partly_trainable(ref):
+                _check_packable(ref, replicated)
+                plans.append((ref, *_split(ref, dtype)))
+        for ref, values, transform in plans:
+            stored = [(module, transform.stored_name(name)) for module, name in ref.owners]
+            swap_parameter(ref.parameter, values, ref.owners, stored, f"{ref.name}: was packed")
+            add_transform(ref.owners, transform, first=True)
     if plans:
         check_loads_early(model)
     watch_children(model)
@@ -64,62 +66,90 @@ def unpack(model: Model) -> Model:
     """
     check_module(model)
     replicated = replica_groups(model)
-    slots = [slot for slot in slots_of(model) if slot.is_packed]
-    for slot in slots:
-        _check_not_distributed(slot, replicated)
+    refs = [ref for ref in param_refs(model) if isinstance(ref.storage, PackedWeight)]
+    for ref in refs:
+        _check_not_distributed(ref, replicated)
     with torch.inference_mode(False):
-        for slot in slots:
-            module, name = slot.readers[0]
-            remove_stage(slot.readers, stages_of(module)[name][0])
+        for ref in refs:
+            module, name = ref.readers[0]
+            remove_transform(ref.readers, transforms_of(module)[name][0])
     stop_checking_loads(model)
     watch_children(model)
     return model
 
 
-def _is_partly_trainable(slot: Slot) -> bool:
-    if slot.is_packed or hold_of(slot.parameter) is None:
+def _is_partly_trainable(ref: ParamRef) -> bool:
+    if isinstance(ref.storage, PackedWeight) or masks_of(ref) is None:
         return False
-    trainable = state_of(slot).trainable
+    trainable = mask_state(ref).trainable
     return bool(trainable.any() and not trainable.all())
 
 
-def _check_packable(slot: Slot, replicated: dict[int, Any]) -> None:
-    slot.check_computable()
-    _check_not_distributed(slot, replicated)
-    if slot.parameter.is_meta:
-        raise MaskError(f"{slot.name}: is on the meta device. Load its values before packing.")
-    for module, name in slot.owners:
-        for needed in (f"{name}_values", f"{name}_positions"):
+def _check_packable(ref: ParamRef, replicated: Container[int]) -> None:
+    ref.check_computable()
+    _check_not_distributed(ref, replicated)
+    if ref.parameter.is_meta:
+        raise MaskError(f"{ref.name}: is on the meta device. Load its values before packing.")
+    for module, name in ref.owners:
+        _check_product(ref, module, name)
+        for needed in (f"{name}_{ending}" for ending in ("values", "positions", "pattern", "base")):
             if hasattr(module, needed):
                 raise MaskError(
-                    f"{slot.name}: packing needs the name {needed}, which its module uses. "
+                    f"{ref.name}: packing needs the name {needed}, which its module uses. "
                     "Rename that attribute."
                 )
 
 
-def _check_not_distributed(slot: Slot, replicated: dict[int, Any]) -> None:
-    if is_sharded(slot.parameter):
+def _check_product(ref: ParamRef, module: nn.Module, name: str) -> None:
+    """The kernels stand in for `forward`, so try whether a user's layer is what it declares."""
+    entry, weight = weight_type(type(module), name), ref.parameter
+    if not (entry and entry.product == "linear" and weight.ndim == 2):
+        return
+    if entry.layer.__module__.startswith(("torch.", "transformers.", "maskgrad.")):
+        return
+    weight = compute(module, name) if entry.axes.outputs == 0 else compute(module, name).mT
+    x = torch.randn(
+        8, weight.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu"
+    ).to(weight)
+    expected = nn.functional.linear(x, weight, getattr(module, "bias", None))
+    found = entry.layer.forward(module, x)
+    is_alike = isinstance(found, Tensor) and found.shape == expected.shape
+    if (
+        not is_alike
+        or (found - expected).norm() > torch.finfo(x.dtype).eps ** 0.5 * expected.norm()
+    ):
         raise MaskError(
-            f"{slot.name}: is sharded, and packed weights cannot be. Under FSDP2, use mg.freeze "
+            f"{ref.name}: {entry.layer.__name__} is registered with product='linear', but its "
+            "forward is not that product plus `bias`. Check outputs= and inputs=, or register it "
+            "without product=."
+        )
+
+
+def _check_not_distributed(ref: ParamRef, replicated: Container[int]) -> None:
+    if is_sharded(ref.parameter):
+        raise MaskError(
+            f"{ref.name}: is sharded, and packed weights cannot be. Under FSDP2, use mg.freeze "
             "and mg.prune without mg.pack."
         )
-    if id(slot.parameter) in replicated:
+    if id(ref.parameter) in replicated:
         raise MaskError(
-            f"{slot.name}: DistributedDataParallel would not see its new parameter. Call this on "
+            f"{ref.name}: DistributedDataParallel would not see its new parameter. Call this on "
             "the bare model, and wrap it afterwards."
         )
 
 
-def _split(slot: Slot, dtype: torch.dtype | None) -> tuple[nn.Parameter, PackStage]:
-    weight = slot.parameter
-    if hold := hold_of(weight):
-        hold.sweep(weight, thorough=True)
-    packed = PackedWeight(weight, state_of(slot), slot.name)
-    if not packed.has_frozen and any(is_transposed_linear(module) for module, _ in slot.owners):
+def _split(ref: ParamRef, dtype: torch.dtype | None) -> tuple[nn.Parameter, PackTransform]:
+    weight = ref.parameter
+    if masks := masks_of(ref):
+        masks.rezero(weight, thorough=True)
+    packed = PackedWeight(weight, mask_state(ref), ref.name)
+    entries = [weight_type(type(module), name) for module, name in ref.owners]
+    is_transposed = any(e and e.product == "linear" and e.axes.outputs == 1 for e in entries)
+    if is_transposed and not packed.has_frozen:
         packed.prepare_transposed()
     if dtype is not None and weight.is_complex():
         dtype = dtype.to_complex()
     values = nn.Parameter(gather(weight, packed.places).to(dtype or weight.dtype))
     if weight.grad is not None:
         values.grad = gather(weight.grad.to_dense(), packed.places).to(values.dtype)
-    return values, PackStage(packed)
+    return values, PackTransform(packed)

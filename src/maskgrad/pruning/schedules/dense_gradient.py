@@ -1,17 +1,19 @@
 """The gradient that absent and pruned weights would get, collected during one training step."""
 
 import itertools
-import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from maskgrad import _torch
-from maskgrad.core.slots import Slot
+from maskgrad.core import state
+from maskgrad.core.selection import ParamRef
+from maskgrad.kernels import working_dtype
 from maskgrad.pruning import ranks
-from maskgrad.pruning.scores.scoring import precise
+from maskgrad.pruning.ranks import Group
 
 # A tile has about as many elements as the layer has connections, within these bounds.
 _SMALLEST_TILE, _LARGEST_TILE = 2**14, 2**22
@@ -23,7 +25,8 @@ class Collector:
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
 
-    def start(self, slot: Slot) -> None:
+    def start(self, ref: ParamRef) -> None:
+        """Collect from the next backward pass on."""
         raise NotImplementedError
 
     def stop(self) -> None:
@@ -34,11 +37,12 @@ class Collector:
         """Leave no hook behind. `start` may still follow."""
         self.stop()
 
-    def tiles(self, slot: Slot, group: Any) -> Iterator[Tensor]:
+    def tiles(self, ref: ParamRef, group: Group) -> Iterator[Tensor]:
         """Consecutive flat pieces of the gradient, summed over the passes and the ranks."""
         raise NotImplementedError
 
     def is_finite(self) -> bool:
+        """Whether all that was collected is finite."""
         return all(bool(tensor.isfinite().all()) for tensor in self.tensors)
 
 
@@ -47,11 +51,11 @@ class MaskedCollector(Collector):
 
     # Spares the warning that hooks are not saved.
     __torch_unserializable__ = True
-    _handle: Any = None
+    _handle: RemovableHandle | None = None
 
-    def start(self, slot: Slot) -> None:
-        if slot.parameter.requires_grad:
-            self._handle = _torch.register_first_gradient_hook(slot.parameter, self)
+    def start(self, ref: ParamRef) -> None:
+        if ref.parameter.requires_grad:
+            self._handle = _torch.register_first_gradient_hook(ref.parameter, self)
 
     def stop(self) -> None:
         super().stop()
@@ -66,8 +70,8 @@ class MaskedCollector(Collector):
                 self.tensors = [_zeros(gradient.shape, gradient)]
             self.tensors[0] += gradient.detach()
 
-    def tiles(self, slot: Slot, group: Any) -> Iterator[Tensor]:
-        total = self.tensors[0] if self.tensors else _zeros(slot.shape, slot.parameter)
+    def tiles(self, ref: ParamRef, group: Group) -> Iterator[Tensor]:
+        total = self.tensors[0] if self.tensors else _zeros(ref.shape, ref.parameter)
         yield ranks.summed(total, group).flatten()
 
 
@@ -82,17 +86,17 @@ class SparseCollector(Collector):
         super().__init__()
         self.is_on = False
         self.key = next(_keys)
-        _collectors[self.key] = self
-        self._handle: Any = None
+        state.collectors[self.key] = self
+        self._handle: RemovableHandle | None = None
         if layer is not None:
             self._attach(layer)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return SparseCollector, ()
 
-    def start(self, slot: Slot) -> None:
+    def start(self, ref: ParamRef) -> None:
         if self._handle is None:
-            self._attach(slot.owners[0][0])
+            self._attach(ref.owners[0][0])
         self.is_on = True
 
     def stop(self) -> None:
@@ -105,21 +109,27 @@ class SparseCollector(Collector):
             self._handle.remove()
             self._handle = None
 
-    def __call__(self, _: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Any:
+    def __call__(
+        self,
+        _: nn.Module,
+        arguments: tuple[Tensor, ...],
+        keywords: dict[str, Tensor],
+        output: Tensor,
+    ) -> Tensor | None:
         if self.is_on and output.requires_grad:
             inputs = arguments[0] if arguments else keywords["input"]
             return torch.ops.maskgrad.tap(output, inputs.detach(), self.key)
         return None
 
-    def tiles(self, slot: Slot, group: Any) -> Iterator[Tensor]:
-        rows, columns = slot.shape
-        dtype = precise(slot.parameter.dtype)
+    def tiles(self, ref: ParamRef, group: Group) -> Iterator[Tensor]:
+        rows, columns = ref.shape
+        dtype = working_dtype(ref.parameter.dtype)
         inputs = [x.reshape(-1, columns).to(dtype).conj() for x in self.tensors[::2]]
         gradients = [g.reshape(-1, rows).to(dtype) for g in self.tensors[1::2]]
-        area = min(max(slot.parameter.numel(), _SMALLEST_TILE), _LARGEST_TILE)
+        area = min(max(ref.parameter.numel(), _SMALLEST_TILE), _LARGEST_TILE)
         height = max(area // columns, 1)
         for top in range(0, rows, height):
-            tile = _zeros((min(height, rows - top), columns), slot.parameter)
+            tile = _zeros((min(height, rows - top), columns), ref.parameter)
             for x, gradient in zip(inputs, gradients, strict=True):
                 tile.addmm_(gradient[:, top : top + height].T, x)
             yield ranks.summed(tile, group).flatten()
@@ -130,27 +140,33 @@ class SparseCollector(Collector):
 
 
 def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    return torch.zeros(shape, dtype=precise(like.dtype), device=like.device)
+    return torch.zeros(shape, dtype=working_dtype(like.dtype), device=like.device)
 
 
 _keys = itertools.count()
-_collectors: "weakref.WeakValueDictionary[int, SparseCollector]" = weakref.WeakValueDictionary()
 
 
 def _collect(gradient: Tensor, inputs: Tensor, key: int) -> Tensor:
-    collector = _collectors.get(key)
-    if collector is not None and collector.is_on:
+    collector = state.collectors.get(key)
+    if isinstance(collector, SparseCollector) and collector.is_on:
         # Copies, since a compiled graph reuses its buffers and a loader may reuse the batch's.
         collector.tensors += [inputs.detach().clone(), gradient.detach().clone()]
     return gradient.clone()
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
+class _Saved(Protocol):
+    key: int
+    saved_tensors: tuple[Tensor, ...]
+
+    def save_for_backward(self, *tensors: Tensor) -> None: ...
+
+
+def _save(ctx: _Saved, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
     ctx.key = inputs[2]
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+def _backward(ctx: _Saved, gradient: Tensor) -> tuple[Tensor, None, None]:
     (inputs,) = ctx.saved_tensors
     # A backward pass that builds a graph is a penalty's, and so a part of the forward pass.
     if not torch.is_grad_enabled():

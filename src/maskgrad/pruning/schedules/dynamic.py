@@ -3,26 +3,24 @@
 import math
 import weakref
 from abc import abstractmethod
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from maskgrad.core.changes import Change, apply_changes, state_of
 from maskgrad.core.distributed import is_sharded
-from maskgrad.core.optimizer_state import parameters_of
-from maskgrad.core.slots import Slot
-from maskgrad.core.stages import stages_of
+from maskgrad.core.masks import MaskChange, apply_changes, mask_state, parameters_of, rewire
+from maskgrad.core.selection import ParamRef, Params
 from maskgrad.errors import MaskError, warn
+from maskgrad.gating import gate_of
 from maskgrad.kernels import Pattern
-from maskgrad.layers import SparseLinear
+from maskgrad.layer_types import connects_units
 from maskgrad.pruning import ranks, scores
 from maskgrad.pruning.arguments import checked_fraction, checked_int, checked_scale, density_of
-from maskgrad.pruning.schedules.base import Schedule, budget, keep_best, not_frozen, sparse_layer
+from maskgrad.pruning.ranks import Group
+from maskgrad.pruning.schedules.base import Schedule, budget, keep_best, not_frozen
 from maskgrad.pruning.schedules.dense_gradient import Collector, MaskedCollector, SparseCollector
-from maskgrad.pruning.schedules.wiring import Wiring, largest_free, random_free
-from maskgrad.pruning.scores.scoring import Params
+from maskgrad.pruning.schedules.growth import Occupancy, largest_free, random_free
 
 # How far `sparsity=` may be from that of sparse layers, whose patterns are often drawn at random.
 _SPARSITY_TOLERANCE = 0.01
@@ -45,7 +43,7 @@ class _Dynamic(Schedule):
         scope: str,
         seed: int | None,
         params: Params,
-        process_group: Any,
+        process_group: Group,
     ) -> None:
         self.every = checked_int(every, "every", 1)
         self.fraction = checked_fraction(fraction, "fraction")
@@ -63,23 +61,30 @@ class _Dynamic(Schedule):
         self._begin(self._first_masks(sparsity, scope))
 
     @abstractmethod
-    def _grow(self, wiring: Wiring, taken: Tensor, count: int, generator: Any) -> Tensor:
+    def _grow(
+        self, before: Occupancy, taken: Tensor, count: int, generator: torch.Generator
+    ) -> Tensor:
         """`count` positions that are not `taken`."""
 
-    def _check(self, slot: Slot) -> None:
-        super()._check(slot)
-        layer, parameter = sparse_layer(slot), slot.parameter
-        if layer and "values" in stages_of(layer):
+    def _check(self, ref: ParamRef) -> None:
+        super()._check(ref)
+        if ref.sparse and gate_of(ref):
             problem = "is gated, and a gate cannot follow the rewiring. Call mg.remove_gates first"
-        elif layer and len(slot.owners) > 1:
+        elif ref.sparse and len(ref.owners) > 1:
             problem = "is shared by several sparse layers, which have a pattern each. Untie it"
-        elif parameter.requires_grad and all(
-            parameter is not held for held in parameters_of(self.optimizer)
-        ):
-            problem = "is not in the optimizer, whose state has to follow the masks. Add it"
         else:
             return
-        raise MaskError(f"{slot.name}: {problem}, or leave it out with params=.")
+        raise MaskError(f"{ref.name}: {problem}, or leave it out with params=.")
+
+    def _refs(self) -> list[ParamRef]:
+        refs, optimized = super()._refs(), set(parameters_of(self.optimizer))
+        for ref in refs:
+            if ref.parameter.requires_grad and ref.parameter not in optimized:
+                raise MaskError(
+                    f"{ref.name}: is not in the optimizer, whose state has to follow the masks. "
+                    "Add it, or leave it out with params=."
+                )
+        return refs
 
     def _generator(self, step: int) -> torch.Generator:
         """One for each step, so that every rank and every resumed run draws the same."""
@@ -93,11 +98,11 @@ class _Dynamic(Schedule):
                     "pruned or absent. Pass the fraction to remove, such as sparsity=0.9."
                 )
             return {}
-        slots = self._slots()
-        dense = [slot for slot in slots if not sparse_layer(slot)]
-        stored = not_frozen([slot for slot in slots if sparse_layer(slot)])
-        left, room = budget(slots, sparsity) - stored, not_frozen(dense)
-        size = sum(torch.Size(slot.shape).numel() for slot in slots)
+        refs = self._refs()
+        dense = [ref for ref in refs if not ref.sparse]
+        stored = not_frozen([ref for ref in refs if ref.sparse])
+        left, room = budget(refs, sparsity) - stored, not_frozen(dense)
+        size = sum(torch.Size(ref.shape).numel() for ref in refs)
         slack = 0 if room else _SPARSITY_TOLERANCE * size
         if not -slack <= left <= room + slack:
             raise MaskError(
@@ -107,48 +112,50 @@ class _Dynamic(Schedule):
             )
         if not room:
             return {}
-        names, generator = [slot.name for slot in dense], self._generator(0)
+        names, generator = [ref.name for ref in dense], self._generator(0)
         drawn = scores.random(self.model, names, generator=generator, process_group=self._group)
-        density = left / room if len(dense) < len(slots) else density_of(sparsity)
+        density = left / room if len(dense) < len(refs) else density_of(sparsity)
         return keep_best(dense, drawn, density, scope=scope)
 
-    def _rewire(self, step: int, fraction: float, slots: list[Slot], init_std: float = 0) -> None:
+    def _rewire(
+        self, step: int, fraction: float, refs: list[ParamRef], init_std: float = 0
+    ) -> None:
         generator = self._generator(step)
         changes, patterns, newcomers = [], {}, {}
-        for slot in slots:
-            wiring = Wiring(slot)
+        for ref in refs:
+            before = Occupancy(ref)
             # Rounded first, since 0.29 * 100 is just under 29 in binary.
-            count = math.floor(round(fraction * wiring.active, 6))
-            if count == 0 or len(wiring.taken) == wiring.size:
+            count = math.floor(round(fraction * before.active, 6))
+            if count == 0 or len(before.taken) == before.size:
                 continue
-            survivors = wiring.survivors(count)
-            grown = self._grow(wiring, survivors, count, generator)
+            survivors = before.survivors(count)
+            grown = self._grow(before, survivors, count, generator)
             positions = torch.cat([survivors, grown])
-            if wiring.layer:
+            if ref.sparse:
                 positions = positions.sort().values
-                patterns[wiring.layer] = Pattern(positions, wiring.layer.pattern.shape)
+                patterns[ref] = Pattern(positions, ref.sparse.pattern.shape)
             else:
-                changes.append(wiring.mask_change(positions))
+                changes.append(before.mask_change(positions))
             if init_std:
-                new = grown[~torch.isin(grown, wiring.taken)].sort().values
-                newcomers[slot] = torch.searchsorted(positions, new) if wiring.layer else new
+                new = grown[~torch.isin(grown, before.taken)].sort().values
+                newcomers[ref] = torch.searchsorted(positions, new) if ref.sparse else new
         # ZeroRedundancyOptimizer keeps this rank's state in an optimizer inside it.
         optimizer = getattr(self.optimizer, "optim", self.optimizer)
         apply_changes(self.model, changes, optimizer)
-        for layer, pattern in patterns.items():
-            layer.rewire(pattern, optimizer)
+        for ref, pattern in patterns.items():
+            rewire(ref, pattern, optimizer)
         if newcomers:
             drawn = [_drawn(*pair, init_std, generator) for pair in newcomers.items()]
             apply_changes(self.model, drawn)
 
 
-def _drawn(slot: Slot, places: Tensor, std: float, generator: torch.Generator) -> Change:
+def _drawn(ref: ParamRef, places: Tensor, std: float, generator: torch.Generator) -> MaskChange:
     """The change that gives normal values to the flat `places` of the stored parameter."""
-    shape, dtype = slot.parameter.shape, slot.parameter.dtype
+    shape, dtype = ref.parameter.shape, ref.parameter.dtype
     values = torch.zeros(shape, dtype=dtype, device=places.device)
     noise = torch.randn(len(places), generator=generator, dtype=torch.float32, device="cpu")
     values.view(-1)[places] = (std * noise).to(values)
-    return Change(slot, state_of(slot), (values != 0, values))
+    return MaskChange(ref, mask_state(ref), (values != 0, values))
 
 
 class SET(_Dynamic):
@@ -193,7 +200,7 @@ class SET(_Dynamic):
         scope: str = "erk",
         seed: int | None = None,
         params: Params = None,
-        process_group: Any = None,
+        process_group: Group = None,
     ) -> None:
         self.end = None if end is None else checked_int(end, "end", 1)
         self.init_std = checked_scale(init_std, "init_std")
@@ -203,10 +210,12 @@ class SET(_Dynamic):
 
     def _advance(self, step: int) -> None:
         if step % self.every == 0 and (self.end is None or step < self.end):
-            self._rewire(step, self.fraction, self._slots(), self.init_std)
+            self._rewire(step, self.fraction, self._refs(), self.init_std)
 
-    def _grow(self, wiring: Wiring, taken: Tensor, count: int, generator: Any) -> Tensor:
-        return random_free(wiring.size, taken, count, generator)
+    def _grow(
+        self, before: Occupancy, taken: Tensor, count: int, generator: torch.Generator
+    ) -> Tensor:
+        return random_free(before.size, taken, count, generator)
 
 
 class RigL(_Dynamic):
@@ -246,7 +255,7 @@ class RigL(_Dynamic):
         scope: str = "erk",
         seed: int | None = None,
         params: Params = None,
-        process_group: Any = None,
+        process_group: Group = None,
     ) -> None:
         self.end = checked_int(end, "end (the step at which the masks stop moving)", 1)
         self.postponed = 0
@@ -263,41 +272,41 @@ class RigL(_Dynamic):
     def _is_due(self, step: int) -> bool:
         return step < self.end and (step % self.every == 0 or self.postponed > 0)
 
-    def _check(self, slot: Slot) -> None:
-        super()._check(slot)
-        layer = sparse_layer(slot)
-        if is_sharded(slot.parameter) or (layer and not isinstance(layer, SparseLinear)):
-            what = "sharded" if is_sharded(slot.parameter) else f"in a {type(layer).__name__}"
+    def _check(self, ref: ParamRef) -> None:
+        super()._check(ref)
+        layer = ref.owners[0][0]
+        if is_sharded(ref.parameter) or (ref.sparse and not connects_units(type(layer), "values")):
+            what = "sharded" if is_sharded(ref.parameter) else f"in a {type(layer).__name__}"
             raise MaskError(
-                f"{slot.name}: is {what}, where RigL cannot see the gradient of absent weights. "
+                f"{ref.name}: is {what}, where RigL cannot see the gradient of absent weights. "
                 "Use SET, or leave it out with params=."
             )
 
     def _prepare(self) -> None:
-        for slot in () if self._collectors else self._slots():
-            layer = sparse_layer(slot)
-            collector: Collector = SparseCollector(layer) if layer else MaskedCollector()
-            self._collectors[slot.name] = collector
+        for ref in () if self._collectors else self._refs():
+            layer = ref.owners[0][0]
+            collector: Collector = SparseCollector(layer) if ref.sparse else MaskedCollector()
+            self._collectors[ref.name] = collector
             weakref.finalize(self, collector.close)
         for collector in self._collectors.values():
             collector.stop()
             if self.steps >= self.end:
                 collector.close()
         if self._is_due(self.steps + 1):
-            for slot in self._slots():
-                self._collectors[slot.name].start(slot)
+            for ref in self._refs():
+                self._collectors[ref.name].start(ref)
 
     def _advance(self, step: int) -> None:
         if not self._is_due(step):
             return
-        slots = self._slots()
-        collectors = [self._collectors[slot.name] for slot in slots]
+        refs = self._refs()
+        collectors = [self._collectors[ref.name] for ref in refs]
         counts = [sum(not collector.is_finite() for collector in collectors)]
         counts += [len(collector.tensors) for collector in collectors]
         overflows, *reached = ranks.summed_counts(counts, self._device, self._group)
         if any(reached) and not overflows:
-            slots = [slot for slot, count in zip(slots, reached, strict=True) if count]
-            self._rewire(step, self.fraction_at(step), slots)
+            refs = [ref for ref, count in zip(refs, reached, strict=True) if count]
+            self._rewire(step, self.fraction_at(step), refs)
             self.postponed = 0
             return
         if not overflows and not self.postponed:
@@ -307,6 +316,8 @@ class RigL(_Dynamic):
             )
         self.postponed += 1
 
-    def _grow(self, wiring: Wiring, taken: Tensor, count: int, generator: Any) -> Tensor:
-        tiles = self._collectors[wiring.slot.name].tiles(wiring.slot, self._group)
+    def _grow(
+        self, before: Occupancy, taken: Tensor, count: int, generator: torch.Generator
+    ) -> Tensor:
+        tiles = self._collectors[before.ref.name].tiles(before.ref, self._group)
         return largest_free(tiles, taken, count)

@@ -1,18 +1,17 @@
 """Magnitude pruning that proceeds during training."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from maskgrad.core.slots import Slot
-from maskgrad.core.verbs import prune
+from maskgrad.core.masks import prune
+from maskgrad.core.selection import ParamRef, Params
 from maskgrad.errors import MaskError
 from maskgrad.pruning.arguments import checked_fraction, checked_int, density_of
-from maskgrad.pruning.schedules.base import Schedule, budget, keep_best, not_frozen, sparse_layer
+from maskgrad.pruning.ranks import Group
+from maskgrad.pruning.schedules.base import Schedule, budget, keep_best, not_frozen
 from maskgrad.pruning.scores import magnitude
-from maskgrad.pruning.scores.scoring import Params
 
 
 class Gradual(Schedule):
@@ -54,7 +53,7 @@ class Gradual(Schedule):
         block: Sequence[int] | None = None,
         per: int | None = None,
         params: Params = None,
-        process_group: Any = None,
+        process_group: Group = None,
     ) -> None:
         self.sparsity = checked_fraction(sparsity, "sparsity")
         self.initial_sparsity = checked_fraction(initial_sparsity, "initial_sparsity")
@@ -79,12 +78,12 @@ class Gradual(Schedule):
         left = max(self.end - step, 0) / (self.end - self.start)
         return self.sparsity + (self.initial_sparsity - self.sparsity) * left**3
 
-    def _check(self, slot: Slot) -> None:
-        super()._check(slot)
+    def _check(self, ref: ParamRef) -> None:
+        super()._check(ref)
         is_structured = self._options["block"] is not None or self._options["per"] is not None
-        if sparse_layer(slot) and (is_structured or self._options["scope"] in ("erk", "row")):
+        if ref.sparse and (is_structured or self._options["scope"] in ("erk", "row")):
             raise MaskError(
-                f"{slot.name}: is in a sparse layer, which Gradual prunes by single connections "
+                f"{ref.name}: is in a sparse layer, which Gradual prunes by single connections "
                 "with scope='global' or 'layer'. Use those, or call to_dense(prune=True)."
             )
 
@@ -94,13 +93,13 @@ class Gradual(Schedule):
             prune(self.model, keep=self._masks_at(step))
 
     def _masks_at(self, step: int) -> dict[str, Tensor]:
-        slots = self._slots()
+        refs = self._refs()
         scores = magnitude(self.model, self._names, process_group=self._group)
         sparsity, scope = self.sparsity_at(step), self._options["scope"]
-        if not any(map(sparse_layer, slots)):
-            return keep_best(slots, scores, density_of(sparsity), **self._options)
+        if not any(ref.sparse for ref in refs):
+            return keep_best(refs, scores, density_of(sparsity), **self._options)
         masks: dict[str, Tensor] = {}
-        for group in [slots] if scope == "global" else [[slot] for slot in slots]:
+        for group in [refs] if scope == "global" else [[ref] for ref in refs]:
             of_stored = min(budget(group, sparsity) / max(not_frozen(group), 1), 1)
             masks |= keep_best(group, scores, of_stored, **self._options)
         return masks

@@ -6,15 +6,16 @@ Weights that were loaded before then would be cut by the wrong masks, so a copy 
 
 import warnings
 import weakref
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from maskgrad import _torch
-from maskgrad.core.anchor import hold_of
 from maskgrad.core.distributed import placed_like, whole
-from maskgrad.core.protocol import Owner
+from maskgrad.core.masks import masks_on
+from maskgrad.core.selection import Owner
 from maskgrad.errors import MaskWarning, warn
 
 
@@ -27,8 +28,8 @@ class Spare:
     def __init__(self, owner: Owner | None = None, label: str = "") -> None:
         self.values: Tensor | None = None
         self._label = label
-        self._alarm: Any = None
-        self._module: Any = lambda: None
+        self._alarm: RemovableHandle | None = None
+        self._module: Callable[[], nn.Module | None] = lambda: None
         if owner is not None:
             self._module, self._name = weakref.ref(owner[0]), owner[1]
             self._key = f"maskgrad schedule {self._name}"
@@ -37,17 +38,17 @@ class Spare:
             # Ahead of the hook that would cut the values and warn.
             hooks.move_to_end(self._key, last=False)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Spare, ()
 
-    def __call__(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    def __call__(self, state_dict: dict[str, object], prefix: str, *_: object) -> None:
         module = self._module()
         source = None if module is None else state_dict.get(prefix + self._name)
-        if not isinstance(source, Tensor) or source.is_meta:
+        if module is None or not isinstance(source, Tensor) or source.is_meta:
             return
         self.take()
-        hold = hold_of(_torch.own_parameters(module).get(self._name))
-        pruned = hold.mask("pruned") if hold and hold.shape == source.shape else None
+        masks = masks_on(_torch.own_parameters(module).get(self._name))
+        pruned = masks.mask("pruned") if masks and masks.shape == source.shape else None
         if pruned is None:
             return
         values = whole(source.detach())
@@ -71,6 +72,7 @@ class Spare:
         self.report()
 
     def report(self) -> None:
+        """Warn, if values were cut and no schedule's state has come to claim them."""
         if self._alarm is not None:
             self._silence()
             warn(
@@ -80,11 +82,13 @@ class Spare:
             )
 
     def detach(self) -> None:
+        """Stop being a hook."""
         self.values = None
         module = self._module()
         # A later schedule may have taken the place.
-        if module is not None and _torch.load_hooks(module).get(self._key) is self:
-            del _torch.load_hooks(module)[self._key]
+        hooks = {} if module is None else _torch.load_hooks(module)
+        for key in [key for key, hook in hooks.items() if hook is self]:
+            del hooks[key]
 
     def _silence(self) -> None:
         if self._alarm is not None:
@@ -92,7 +96,7 @@ class Spare:
             self._alarm = None
 
 
-def alarm(module: nn.Module, _: Any) -> None:
+def alarm(module: nn.Module, _: object) -> None:
     """Warn when the model runs on weights that were cut. Pickles name this function."""
     if torch.compiler.is_dynamo_compiling():
         _torch.run_before_compiled_calls(_report, module)

@@ -13,5 +13,6 @@ Every score takes these:
 from maskgrad.pruning.scores.activations import wanda
 from maskgrad.pruning.scores.data_free import magnitude, random, synflow
 from maskgrad.pruning.scores.gradients import fisher, grasp, snip
+from maskgrad.pruning.scores.scoring import Scoring as Scoring
 
 __all__ = ["fisher", "grasp", "magnitude", "random", "snip", "synflow", "wanda"]

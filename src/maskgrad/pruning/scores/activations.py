@@ -3,29 +3,25 @@
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from maskgrad.core.names import is_transposed_linear
-from maskgrad.core.scratch import evaluating
-from maskgrad.core.slots import Slot
+from maskgrad.core.computed import evaluating
+from maskgrad.core.selection import ParamRef, Params
 from maskgrad.errors import MaskError
-from maskgrad.layers import SparseLinear
+from maskgrad.kernels import working_dtype
+from maskgrad.layer_types import weight_type
 from maskgrad.pruning import ranks
-from maskgrad.pruning.scores.scoring import (
-    BatchLoss,
-    Params,
-    Scoring,
-    check_data,
-    precise,
-    reading_as,
-)
+from maskgrad.pruning.ranks import Group
+from maskgrad.pruning.scores.scoring import Batch, BatchLoss, Scoring, check_data, reading_as
 
 # Takes a module and the arguments of a call. Gives the sum of the squared inputs that each weight
 # multiplies, in a shape that broadcasts to the weight's.
-Meter: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any]], Tensor]
+Meter: TypeAlias = Callable[..., Tensor]
+_Arguments: TypeAlias = tuple[Tensor, ...]
+_Keywords: TypeAlias = dict[str, Tensor]
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _ATTENTION_INPUTS = ("query", "key", "value")
@@ -34,11 +30,11 @@ _PROJECTIONS = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 def wanda(
     model: nn.Module,
-    batch_loss: BatchLoss,
-    batches: Iterable[Any],
+    batch_loss: BatchLoss[Batch],
+    batches: Iterable[Batch],
     params: Params = None,
     *,
-    process_group: Any = None,
+    process_group: Group = None,
     progress: bool = True,
 ) -> dict[str, Tensor]:
     """Wanda (Sun et al., 2024): `|w|` times the L2 norm of its input feature over all batches.
@@ -55,14 +51,14 @@ def wanda(
     """
     scoring = Scoring(model, params, process_group)
     check_data(batch_loss, batches)
-    squares: dict[Slot, Tensor] = {}
+    squares: dict[ParamRef, Tensor] = {}
 
-    def measure(slot: Slot, meter: Meter, *call: Any) -> None:
-        squares[slot] = meter(*call) + squares.get(slot, 0)
+    def measure(ref: ParamRef, meter: Meter, *call: object) -> None:
+        squares[ref] = meter(*call) + squares.get(ref, 0)
 
     with ExitStack() as stack:
-        for slot, module, meter in _meters(model, scoring.slots):
-            hook = partial(measure, slot, meter)
+        for ref, module, meter in _meters(model, scoring.refs):
+            hook = partial(measure, ref, meter)
             stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
         for context in (torch.no_grad(), evaluating(model.modules()), scoring.leaving_no_trace()):
             stack.enter_context(context)
@@ -72,74 +68,74 @@ def wanda(
         fast_path.set_fastpath_enabled(False)
         scoring.run(batch_loss, batches, "Wanda" if progress else None)
 
-    seen = [int(slot in squares) for slot in scoring.slots]
+    seen = [int(ref in squares) for ref in scoring.refs]
     seen = ranks.summed_counts(seen, scoring.device, scoring.group)
     if not all(seen):
         raise MaskError(
-            f"{scoring.slots[seen.index(0)].name}: its layer was never called, so it has no inputs "
+            f"{scoring.refs[seen.index(0)].name}: its layer was never called, so it has no inputs "
             "to measure. Pass batches that reach it, or leave it out with params=."
         )
 
-    def score(slot: Slot, weight: Tensor) -> Tensor:
+    def score(ref: ParamRef, weight: Tensor) -> Tensor:
         magnitudes = weight.abs()
-        total = torch.zeros_like(magnitudes).add_(squares.pop(slot, 0))
+        total = torch.zeros_like(magnitudes).add_(squares.pop(ref, 0))
         return ranks.summed(total, scoring.group).sqrt_().mul_(magnitudes)
 
-    return scoring.result(map(score, scoring.slots, scoring.weights()))
+    return scoring.result(map(score, scoring.refs, scoring.weights()))
 
 
-def _meters(model: nn.Module, slots: list[Slot]) -> list[tuple[Slot, nn.Module, Meter]]:
+def _meters(model: nn.Module, refs: list[ParamRef]) -> list[tuple[ParamRef, nn.Module, Meter]]:
     """For each use of each weight, the module whose calls show its inputs."""
     attention_of = {
         module.out_proj: module
         for module in model.modules()
         if isinstance(module, nn.MultiheadAttention)
     }
-    found: list[tuple[Slot, nn.Module, Meter]] = []
-    for slot in slots:
+    found: list[tuple[ParamRef, nn.Module, Meter]] = []
+    for ref in refs:
         count = len(found)
-        for module, name in slot.readers:
+        for module, name in ref.readers:
             if module in attention_of and name == "weight":
-                found.append((slot, attention_of[module], _attention_output))
-            elif meter := _meter(module, name):
-                found.append((slot, module, meter))
+                found.append((ref, attention_of[module], _attention_output))
+            elif meter := _meter(ref, module, name):
+                found.append((ref, module, meter))
         if len(found) == count:
             raise MaskError(
-                f"{slot.name}: belongs to a {type(slot.readers[0][0]).__name__}, but Wanda needs "
+                f"{ref.name}: belongs to a {type(ref.readers[0][0]).__name__}, but Wanda needs "
                 "the weight of a linear, convolution or attention layer. Name those with params=."
             )
     return found
 
 
-def _meter(module: nn.Module, name: str) -> Meter | None:
-    if isinstance(module, nn.MultiheadAttention):
+def _meter(ref: ParamRef, module: nn.Module, name: str) -> Meter | None:
+    entry = weight_type(type(module), name)
+    if entry is None:
+        return None
+    if entry.product == "attention":
         if name in _PROJECTIONS:
             return partial(_attention_input, _PROJECTIONS.index(name))
-        return _attention_inputs if name == "in_proj_weight" else None
-    if isinstance(module, SparseLinear) and name == "values":
-        return lambda layer, *call: _feature_squares(_first(*call))[layer.indices()[1]]
-    if name != "weight":
-        return None
-    if isinstance(module, nn.Linear):
-        return lambda _, *call: _feature_squares(_first(*call))
-    if is_transposed_linear(module):
-        return lambda _, *call: _feature_squares(_first(*call))[:, None]
-    return _patch_squares if isinstance(module, _CONVOLUTIONS) else None
+        return _attention_inputs
+    if entry.product == "linear":
+        # A sparse layer has one score for each connection.
+        columns = ref.sparse.pattern.coordinates()[1] if ref.sparse else slice(None)
+        index = columns if entry.axes.inputs == 1 else (columns, None)
+        return lambda _, *call: _feature_squares(_first(*call))[index]
+    return _patch_squares if entry.product == "convolution" else None
 
 
-def _first(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
+def _first(arguments: _Arguments, keywords: _Keywords) -> Tensor:
     return (*arguments, *keywords.values())[0]
 
 
 def _squares(inputs: Tensor) -> Tensor:
-    return inputs.to(precise(inputs.dtype)).abs().square_()
+    return inputs.to(working_dtype(inputs.dtype)).abs().square_()
 
 
 def _feature_squares(inputs: Tensor) -> Tensor:
     return _squares(inputs).reshape(-1, inputs.shape[-1]).sum(0)
 
 
-def _patch_squares(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Tensor:
+def _patch_squares(layer: nn.Conv2d, arguments: _Arguments, keywords: _Keywords) -> Tensor:
     """A convolution is linear in its weight, whose gradient is thus the sum of what it meets."""
     with torch.inference_mode(False), torch.enable_grad():
         squares = _squares(_first(arguments, keywords).detach())
@@ -157,17 +153,21 @@ def _patch_squares(layer: Any, arguments: tuple[Any, ...], keywords: dict[str, A
     return sums.repeat_interleave(layer.out_channels // layer.groups, dim=0)
 
 
-def _attention_input(index: int, _: Any, arguments: Any, keywords: dict[str, Any]) -> Tensor:
+def _attention_input(index: int, _: object, arguments: _Arguments, keywords: _Keywords) -> Tensor:
     by_name = dict(zip(_ATTENTION_INPUTS, arguments, strict=False)) | keywords
     return _feature_squares(by_name[_ATTENTION_INPUTS[index]])
 
 
-def _attention_inputs(attention: Any, *call: Any) -> Tensor:
-    thirds = [_attention_input(index, attention, *call) for index in range(3)]
+def _attention_inputs(
+    attention: nn.MultiheadAttention, arguments: _Arguments, keywords: _Keywords
+) -> Tensor:
+    thirds = [_attention_input(index, attention, arguments, keywords) for index in range(3)]
     return torch.stack(thirds).repeat_interleave(attention.embed_dim, dim=0)
 
 
-def _attention_output(attention: Any, arguments: Any, keywords: dict[str, Any]) -> Tensor:
+def _attention_output(
+    attention: nn.MultiheadAttention, arguments: _Arguments, keywords: _Keywords
+) -> Tensor:
     """`out_proj` is never called. With the identity in its place, the output is its input."""
 
     def identity(weight: Tensor) -> Tensor:
@@ -177,4 +177,5 @@ def _attention_output(attention: Any, arguments: Any, keywords: dict[str, Any]) 
         stack.enter_context(reading_as([(attention.out_proj, "weight")], identity))
         if attention.out_proj.bias is not None:
             stack.enter_context(reading_as([(attention.out_proj, "bias")], torch.zeros_like))
-        return _feature_squares(attention.forward(*arguments, **keywords)[0])
+        forward: Callable[..., tuple[Tensor, object]] = attention.forward
+        return _feature_squares(forward(*arguments, **keywords)[0])

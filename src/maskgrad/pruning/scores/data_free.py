@@ -2,22 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
-from maskgrad.core.scratch import evaluating
-from maskgrad.core.slots import slots_of
-from maskgrad.core.stages import helper_modules
+from maskgrad.core.computed import evaluating
+from maskgrad.core.selection import Params, helper_modules, param_refs
 from maskgrad.errors import MaskError
+from maskgrad.pruning.ranks import Group
 from maskgrad.pruning.scores.gradients import gradients_of
-from maskgrad.pruning.scores.scoring import Params, Scoring, probing, reading_as
+from maskgrad.pruning.scores.scoring import Scoring, probing, reading_as
 
 
 def magnitude(
-    model: nn.Module, params: Params = None, *, process_group: Any = None
+    model: nn.Module, params: Params = None, *, process_group: Group = None
 ) -> dict[str, Tensor]:
     """`|w|`.
 
@@ -36,7 +36,7 @@ def random(
     params: Params = None,
     *,
     generator: torch.Generator | None = None,
-    process_group: Any = None,
+    process_group: Group = None,
 ) -> dict[str, Tensor]:
     """Uniform numbers from 0 to 1, drawn from `generator` or else from torch's global one."""
     scoring = Scoring(model, params, process_group)
@@ -52,7 +52,7 @@ def random(
 
 
 def synflow(
-    model: nn.Module, example_input: Any, params: Params = None, *, process_group: Any = None
+    model: nn.Module, example_input: object, params: Params = None, *, process_group: Group = None
 ) -> dict[str, Tensor]:
     """SynFlow (Tanaka et al., 2020): each weight's share of all paths from input to output.
 
@@ -75,14 +75,15 @@ def synflow(
     helpers = helper_modules(model)
     with ExitStack() as stack:
         stack.enter_context(evaluating(model.modules()))
-        for slot in slots_of(model):
-            if slot.is_maskable and slot.owners[0][0] not in helpers:
-                stack.enter_context(reading_as(slot.readers, _positive))
-        probes = stack.enter_context(probing(scoring.slots))
+        for ref in param_refs(model):
+            if ref.is_maskable and ref.owners[0][0] not in helpers:
+                stack.enter_context(reading_as(ref.readers, _positive))
+        probes = stack.enter_context(probing(scoring.refs))
         stack.enter_context(scoring.leaving_no_trace())
         for module in set(model.modules()) - helpers:
             buffers = _torch.own_buffers(module)
-            buffers.update(_replaced(buffers, _positive))
+            for name, buffer in buffers.items():
+                buffers[name] = cast(Tensor | None, _replaced(buffer, _positive))
         ones = _replaced(example_input, lambda tensor: torch.ones_like(tensor, dtype=torch.float64))
         if isinstance(ones, Mapping):
             output = model(**ones)
@@ -104,18 +105,18 @@ def _positive(tensor: Tensor) -> Tensor:
     return tensor.detach().abs().double()
 
 
-def _replaced(tree: Any, replace: Callable[[Tensor], Tensor]) -> Any:
+def _replaced(tree: object, replace: Callable[[Tensor], Tensor]) -> object:
     """A copy of nested tuples, lists and dicts, with each floating tensor replaced."""
     if isinstance(tree, Tensor):
         return replace(tree) if tree.is_floating_point() else tree
     if isinstance(tree, Mapping):
         return {key: _replaced(item, replace) for key, item in tree.items()}
-    if type(tree) in (tuple, list):
+    if type(tree) is tuple or type(tree) is list:
         return type(tree)(_replaced(item, replace) for item in tree)
     return tree
 
 
-def _attached_tensors(tree: Any) -> Iterator[Tensor]:
+def _attached_tensors(tree: object) -> Iterator[Tensor]:
     if isinstance(tree, Tensor) and tree.requires_grad:
         yield tree
     elif isinstance(tree, Mapping | tuple | list):

@@ -2,24 +2,26 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from maskgrad.core.changes import state_of
+from maskgrad.core.masks import mask_state
+from maskgrad.core.selection import Params
 from maskgrad.errors import MaskError
+from maskgrad.kernels import working_dtype
 from maskgrad.pruning import ranks
-from maskgrad.pruning.scores.scoring import BatchLoss, Params, Scoring, check_data, precise, probing
+from maskgrad.pruning.ranks import Group
+from maskgrad.pruning.scores.scoring import Batch, BatchLoss, Scoring, check_data, probing
 
 
 def snip(
     model: nn.Module,
-    batch_loss: BatchLoss,
-    batches: Iterable[Any],
+    batch_loss: BatchLoss[Batch],
+    batches: Iterable[Batch],
     params: Params = None,
     *,
-    process_group: Any = None,
+    process_group: Group = None,
     progress: bool = True,
 ) -> dict[str, Tensor]:
     """SNIP (Lee et al., 2019): `|w * g|`, with the gradient `g` summed over the batches.
@@ -43,11 +45,11 @@ def snip(
 
 def grasp(
     model: nn.Module,
-    batch_loss: BatchLoss,
-    batches: Iterable[Any],
+    batch_loss: BatchLoss[Batch],
+    batches: Iterable[Batch],
     params: Params = None,
     *,
-    process_group: Any = None,
+    process_group: Group = None,
     progress: bool = True,
 ) -> dict[str, Tensor]:
     """GraSP (Wang et al., 2020): `w * (H @ g)`, signed, with Hessian `H` and gradient `g`.
@@ -60,8 +62,8 @@ def grasp(
     batches = list(batches) if isinstance(batches, Iterator) else batches
     labels = ("GraSP, gradient", "GraSP, Hessian") if progress else (None, None)
     direction = _sum(scoring, batch_loss, batches, gradients_of, labels[0])
-    for slot, gradient in zip(scoring.slots, direction, strict=True):
-        gradient.masked_fill_(state_of(slot).pruned, 0)
+    for ref, gradient in zip(scoring.refs, direction, strict=True):
+        gradient.masked_fill_(mask_state(ref).pruned, 0)
 
     def hessian_products(loss: Tensor, probes: list[Tensor]) -> Sequence[Tensor]:
         pairs = zip(gradients_of(loss, probes, create_graph=True), direction, strict=True)
@@ -78,11 +80,11 @@ def grasp(
 
 def fisher(
     model: nn.Module,
-    batch_loss: BatchLoss,
-    batches: Iterable[Any],
+    batch_loss: BatchLoss[Batch],
+    batches: Iterable[Batch],
     params: Params = None,
     *,
-    process_group: Any = None,
+    process_group: Group = None,
     progress: bool = True,
 ) -> dict[str, Tensor]:
     """The empirical Fisher information (Sung et al., 2021): the mean squared gradient.
@@ -94,7 +96,7 @@ def fisher(
 
     def squares(loss: Tensor, probes: list[Tensor]) -> Iterator[Tensor]:
         for gradient in gradients_of(loss, probes):
-            gradient = gradient.to(precise(gradient.dtype))
+            gradient = gradient.to(working_dtype(gradient.dtype))
             yield gradient * gradient.conj()
 
     totals = _sum(scoring, batch_loss, batches, squares, "Fisher" if progress else None)
@@ -102,6 +104,7 @@ def fisher(
 
 
 def gradients_of(loss: Tensor, probes: list[Tensor], create_graph: bool = False) -> list[Tensor]:
+    """The dense gradient of `loss` for each probe; zeros for one that it does not depend on."""
     gradients = torch.autograd.grad(loss, probes, create_graph=create_graph, allow_unused=True)
     if all(gradient is None for gradient in gradients):
         raise MaskError(
@@ -116,18 +119,20 @@ def gradients_of(loss: Tensor, probes: list[Tensor], create_graph: bool = False)
 
 def _sum(
     scoring: Scoring,
-    batch_loss: BatchLoss,
-    batches: Iterable[Any],
+    batch_loss: BatchLoss[Batch],
+    batches: Iterable[Batch],
     terms: Callable[[Tensor, list[Tensor]], Iterable[Tensor]],
     label: str | None,
 ) -> list[Tensor]:
     """For each weight, the sum of `terms(loss, probes)` over all batches and ranks."""
     check_data(batch_loss, batches)
     scoring.check_not_sharded()
-    with probing(scoring.slots) as probes, scoring.leaving_no_trace():
-        totals = [probe.new_zeros(probe.shape, dtype=precise(probe.dtype)) for probe in probes]
+    with probing(scoring.refs) as probes, scoring.leaving_no_trace():
+        totals = [
+            probe.new_zeros(probe.shape, dtype=working_dtype(probe.dtype)) for probe in probes
+        ]
 
-        def add(batch: Any) -> None:
+        def add(batch: Batch) -> None:
             loss = batch_loss(batch)
             if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
                 raise MaskError(

@@ -7,65 +7,80 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
-from maskgrad.core.changes import state_of
-from maskgrad.core.computed import add_stage, remove_stage
+from maskgrad.core.computed import (
+    WeightTransform,
+    add_transform,
+    compute,
+    evaluating,
+    remove_transform,
+    scratch_buffers,
+)
 from maskgrad.core.distributed import is_sharded, whole
-from maskgrad.core.names import choose, is_transposed_linear
-from maskgrad.core.protocol import Owner, Stage
-from maskgrad.core.scratch import evaluating, scratch_buffers
-from maskgrad.core.slots import Slot, check_module
-from maskgrad.core.stages import compute, helper_modules
+from maskgrad.core.masks import mask_state
+from maskgrad.core.selection import (
+    Owner,
+    ParamRef,
+    Params,
+    check_module,
+    choose_params,
+    helper_modules,
+)
 from maskgrad.errors import MaskError
-from maskgrad.gating.blocks import Block
+from maskgrad.gating import Block
+from maskgrad.kernels import working_dtype
+from maskgrad.layer_types import weight_type
 from maskgrad.pruning import ranks
-from maskgrad.pruning.selecting import OUTPUT_AXIS
+from maskgrad.pruning.ranks import Group
+from maskgrad.pruning.score_tensor import with_axes
 
-Params: TypeAlias = str | Iterable[str] | None
-BatchLoss: TypeAlias = Callable[[Any], Any]
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+Batch = TypeVar("Batch")
+BatchLoss: TypeAlias = Callable[[Batch], object]
 
 _QUIET_SECONDS = 1.0
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class Scoring:
     """One call of a score."""
 
-    def __init__(self, model: nn.Module, params: Params, process_group: Any) -> None:
+    def __init__(self, model: nn.Module, params: Params, process_group: Group) -> None:
         check_module(model)
         self.model = model
-        self.slots = choose(model, params)
-        if not self.slots:
+        self.refs = choose_params(model, params)
+        if not self.refs:
             raise MaskError(f"params: got {params!r}, expected at least one name or pattern.")
-        for slot in self.slots:
-            if slot.parameter.is_meta:
-                raise MaskError(f"{slot.name}: is on the meta device. Load its values first.")
+        for ref in self.refs:
+            if ref.parameter.is_meta:
+                raise MaskError(f"{ref.name}: is on the meta device. Load its values first.")
         self.group = ranks.group_for(model, process_group)
-        self.device = self.slots[0].parameter.device
+        self.device = self.refs[0].parameter.device
         self.batch_count = 0
         """Of the last pass, over all ranks."""
 
     def weights(self) -> Iterator[Tensor]:
         """Each weight as its module reads it in `eval()`, in at least single precision."""
         helpers = helper_modules(self.model)
-        for slot in self.slots:
+        for ref in self.refs:
             with torch.no_grad(), evaluating(helpers):
-                weight = whole(compute(*slot.readers[0]).detach())
-            yield weight.to(precise(weight.dtype))
+                weight = whole(compute(*ref.readers[0]).detach())
+            yield weight.to(working_dtype(weight.dtype))
 
     def result(self, scores: Iterable[Tensor]) -> dict[str, Tensor]:
         """The scores by name, with pruned elements last. It takes over the tensors."""
         named = {}
-        for slot, score in zip(self.slots, scores, strict=True):
-            named[slot.name] = score.masked_fill_(state_of(slot).pruned, -math.inf)
-            module = slot.readers[0][0]
-            if is_transposed_linear(module) or isinstance(module, _TRANSPOSED):
-                setattr(score, OUTPUT_AXIS, 1)
+        for ref, score in zip(self.refs, scores, strict=True):
+            module, name = ref.readers[0]
+            entry = weight_type(type(module), name)
+            score.masked_fill_(mask_state(ref).pruned, -math.inf)
+            named[ref.name] = with_axes(score, entry.axes) if entry else score
         return named
 
     def shared_result(self, scores: Iterable[Tensor]) -> dict[str, Tensor]:
@@ -73,6 +88,7 @@ class Scoring:
         return self.result(ranks.from_first_rank(score, self.group) for score in scores)
 
     def check_not_sharded(self) -> None:
+        """Raise under FSDP2, for scores that need gradients."""
         for name, parameter in self.model.named_parameters():
             if is_sharded(parameter):
                 raise MaskError(
@@ -95,7 +111,9 @@ class Scoring:
                     stack.enter_context(module.no_sync())
             yield
 
-    def run(self, visit: Callable[[Any], None], batches: Iterable[Any], label: str | None) -> None:
+    def run(
+        self, visit: Callable[[Batch], object], batches: Iterable[Batch], label: str | None
+    ) -> None:
         """Visit each batch. A long pass shows a bar with `label`, unless that is None."""
         count, total = 0, operator.length_hint(batches) or None
         start, bar = time.monotonic(), None
@@ -113,7 +131,8 @@ class Scoring:
             raise MaskError("batches: is empty, expected at least one. An iterator serves once.")
 
 
-def check_data(batch_loss: Any, batches: Any) -> None:
+def check_data(batch_loss: object, batches: object) -> None:
+    """Raise unless these are a function and something to call it on."""
     if not callable(batch_loss) or isinstance(batch_loss, Tensor):
         raise MaskError(
             f"batch_loss: got {reprlib.repr(batch_loss)}, expected a function that runs the model "
@@ -127,33 +146,29 @@ def check_data(batch_loss: Any, batches: Any) -> None:
         )
 
 
-def precise(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-class _Replacement(Stage):
+class _Replacement(WeightTransform):
     temporary = True
 
     def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
         self.replace = replace
 
-    def __call__(self, module: nn.Module, weight: Tensor) -> Tensor:
+    def __call__(self, owner: Owner, weight: Tensor) -> Tensor:
         return self.replace(weight)
 
 
 @contextmanager
 def reading_as(readers: list[Owner], replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Within the block, `readers` see `replace(weight)` for their weight."""
-    stage = _Replacement(replace)
-    add_stage(readers, stage)
+    transform = _Replacement(replace)
+    add_transform(readers, transform)
     try:
         yield
     finally:
-        remove_stage(readers, stage)
+        remove_transform(readers, transform)
 
 
 @contextmanager
-def probing(slots: list[Slot]) -> Iterator[list[Tensor]]:
+def probing(refs: list[ParamRef]) -> Iterator[list[Tensor]]:
     """Add zeros to each weight: their gradient is the weight's, whatever is frozen or pruned.
 
     `mask_grad` gives that gradient times the weight, which is lost where the weight is zero.
@@ -169,16 +184,16 @@ def probing(slots: list[Slot]) -> Iterator[list[Tensor]]:
         stack.callback(block.close)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        for slot in slots:
+        for ref in refs:
             with torch.no_grad():
-                weight = compute(*slot.readers[0])
+                weight = compute(*ref.readers[0])
             zero = torch.zeros((), dtype=weight.dtype, device=weight.device)
             probes.append(zero.expand(weight.shape).requires_grad_())
-            stack.enter_context(reading_as(slot.readers, partial(add, probes[-1])))
+            stack.enter_context(reading_as(ref.readers, partial(add, probes[-1])))
         yield probes
 
 
-def _progress_bar() -> Any:
+def _progress_bar() -> "Progress":
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

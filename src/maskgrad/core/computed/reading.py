@@ -1,0 +1,75 @@
+"""Computing a weight when its module reads it: once for each forward pass."""
+
+import functools
+import sys
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad import _torch
+from maskgrad.core import state
+from maskgrad.core.computed.read_only import read_only
+from maskgrad.core.computed.transforms import Forward, compute, stored_parameter, transforms_of
+from maskgrad.layer_types import WeightType
+
+
+def computing_forward(plain_forward: Forward, entries: dict[str, WeightType]) -> Forward:
+    """A `forward` that computes the weights first, or takes a transform's shortcut.
+
+    `entries` has the weights whose product `plain_forward` is known to compute.
+    """
+
+    @functools.wraps(plain_forward)
+    def forward(module: nn.Module, /, *arguments: object, **keywords: object) -> object:
+        context = None if torch.compiler.is_compiling() else _torch.autograd_context()
+        call = state.Call(module, state.thread.calls.innermost, context)
+        run = plain_forward
+        for name, transforms in transforms_of(module).items():
+            is_simple = len(transforms) == 1 and name in entries
+            shortcut = transforms[0].shortcut(entries[name]) if is_simple else None
+            if shortcut is None:
+                call.weights[name] = compute(module, name), len(transforms)
+            else:
+                run = functools.partial(shortcut, name, entries[name])
+        _torch.with_side_effects(_enter, call)
+        try:
+            return run(module, *arguments, **keywords)
+        finally:
+            _torch.with_side_effects(_enter, call.outer)
+
+    return forward
+
+
+def _enter(call: state.Call | None) -> None:
+    state.thread.calls.innermost = call
+
+
+def weight_property(name: str) -> property:
+    """`module.<name>`: the weight of the call under way, or else a new, read-only one."""
+
+    def read(module: nn.Module) -> Tensor:
+        if name not in transforms_of(module):
+            return stored_parameter(module, name)
+        call = state.thread.calls.innermost
+        while call is not None and call.module is not module:
+            call = call.outer
+        compiling = torch.compiler.is_compiling()
+        # A checkpoint that began inside this call is recomputed without it, so it draws its own.
+        if (
+            call
+            and name in call.weights
+            and (compiling or call.context == _torch.autograd_context())
+        ):
+            weight, applied = call.weights[name]
+            for transform in transforms_of(module)[name][applied:]:
+                weight = transform((module, name), weight)
+            return weight
+        if compiling or _torch.is_stock_attention_pass(sys._getframe(1)):
+            return compute(module, name)
+        try:
+            return read_only(compute(module, name), (module, name))
+        except AttributeError as error:
+            # Python would pass this to Module.__getattr__, which returns the stored parameter.
+            raise RuntimeError(f"Computing {type(module).__name__}.{name} failed.") from error
+
+    return property(read)

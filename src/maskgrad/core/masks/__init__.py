@@ -1,0 +1,59 @@
+"""Freezing and pruning, kept through steps, copies and loads.
+
+A verb (`verbs`) describes each parameter's new masks, and `changes` checks and writes them into a
+`ParamMasks`. That hangs on the tensor (`tensor_hooks`), where it masks gradients, and on the module
+(`module_masks`), which brings it through copies. `stepping` runs the `projections` after each step.
+"""
+
+from maskgrad.core.masks.bits import is_empty, zero_dropped_
+from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
+from maskgrad.core.masks.module_masks import (
+    detach_masks,
+    forget_departed,
+    install_global_hooks,
+    install_module_hooks,
+    masks_of,
+    watch_children,
+)
+from maskgrad.core.masks.optimizer_state import check_optimizer, parameters_of
+from maskgrad.core.masks.param_masks import warn_of_discarded
+from maskgrad.core.masks.rewiring import adopt_pattern, checked_sources, rewire
+from maskgrad.core.masks.stepping import retire
+from maskgrad.core.masks.tensor_hooks import masks_on
+from maskgrad.core.masks.transfer import Model, masks, rewind, set_masks, trainable, unmasked_state
+from maskgrad.core.masks.verbs import Target, freeze, prune, train_only, unfreeze, unprune
+
+__all__ = [
+    "MaskChange",
+    "MaskState",
+    "Model",
+    "Target",
+    "adopt_pattern",
+    "apply_changes",
+    "check_optimizer",
+    "checked_sources",
+    "detach_masks",
+    "forget_departed",
+    "freeze",
+    "install_global_hooks",
+    "install_module_hooks",
+    "is_empty",
+    "mask_state",
+    "masks",
+    "masks_of",
+    "masks_on",
+    "parameters_of",
+    "prune",
+    "retire",
+    "rewind",
+    "rewire",
+    "set_masks",
+    "train_only",
+    "trainable",
+    "unfreeze",
+    "unmasked_state",
+    "unprune",
+    "warn_of_discarded",
+    "watch_children",
+    "zero_dropped_",
+]

@@ -1,0 +1,194 @@
+"""Changing masks in two phases: check every parameter, then write, so that a refusal is clean."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
+
+from maskgrad import _torch
+from maskgrad.core.distributed import (
+    check_same_on_all_ranks,
+    is_sharded,
+    local,
+    placed_like,
+    replica_groups,
+    shard_groups,
+)
+from maskgrad.core.masks import bits, stepping
+from maskgrad.core.masks.module_masks import attach_masks, detach_masks, masks_of, watch_children
+from maskgrad.core.masks.optimizer_state import check_optimizer, reset_elements
+from maskgrad.core.masks.param_masks import ParamMasks
+from maskgrad.core.selection import ParamRef
+from maskgrad.core.state import reconnect_all
+from maskgrad.errors import MaskError
+
+
+@dataclass(frozen=True)
+class MaskState:
+    """A parameter's masks. They may overlap, so that unpruning does not unfreeze."""
+
+    frozen: Tensor
+    pruned: Tensor
+    requires_grad: bool
+
+    @property
+    def effectively_frozen(self) -> Tensor:
+        """The frozen elements, which are all if the parameter does not require grad."""
+        return self.frozen if self.requires_grad else torch.ones_like(self.frozen)
+
+    @property
+    def trainable(self) -> Tensor:
+        """The elements that are neither frozen nor pruned."""
+        return ~(self.effectively_frozen | self.pruned)
+
+
+@dataclass(frozen=True)
+class MaskChange:
+    """The masks that one parameter is to get."""
+
+    ref: ParamRef
+    state: MaskState
+    values: tuple[Tensor, Tensor] | None = None
+    """A mask, and the values to write where it is True."""
+
+
+def mask_state(ref: ParamRef) -> MaskState:
+    """The current masks as bool tensors, which may be expanded and must not be edited."""
+    flag = ref.parameter.requires_grad
+    if ref.storage and ref.storage.has_fixed_masks:
+        return MaskState(*ref.storage.fixed_masks(), flag)
+    device = ref.mask_device
+    nothing = torch.zeros((), dtype=torch.bool, device=device).expand(ref.parameter.shape)
+    masks = masks_of(ref)
+    if masks is None:
+        return MaskState(nothing, nothing, flag)
+    masks.check_shape(ref.parameter)
+    frozen, pruned = (
+        nothing if mask is None else mask.to(device)
+        for mask in (masks.mask("frozen"), masks.mask("pruned"))
+    )
+    return MaskState(frozen, pruned, flag)
+
+
+def apply_changes(
+    target: Tensor | nn.Module | None,
+    changes: Sequence[MaskChange],
+    optimizer: Optimizer | None = None,
+) -> None:
+    """Check all changes, then make them. `optimizer` forgets the elements that they release.
+
+    `target` is what the user passed, or None if the caller sees to `watch_children`.
+    """
+    check_optimizer(optimizer)
+    groups = replica_groups(target)
+    for change in changes:
+        _check_unchanged_if_fixed(change)
+    checked = [
+        _checked(change, groups.get(id(change.ref.parameter)))
+        for change in changes
+        if not change.ref.has_fixed_masks
+    ]
+    stepping.settle_running_steps()
+    with torch.inference_mode(False), torch.no_grad():
+        released = {c.ref.parameter: _released(c) for c in checked} if optimizer is not None else {}
+        for change in checked:
+            _write(change)
+        if optimizer is not None:
+            reset_elements(optimizer, released)
+    if isinstance(target, nn.Module):
+        watch_children(target)
+    elif target is not None:
+        # Whichever module has this tensor should know of its new masks.
+        reconnect_all()
+    stepping.join_running_steps()
+
+
+def _check_unchanged_if_fixed(change: MaskChange) -> None:
+    if change.ref.has_fixed_masks:
+        now, new = mask_state(change.ref), change.state
+        same = torch.equal(now.trainable, new.trainable) and torch.equal(now.pruned, new.pruned)
+        if not same or change.values is not None:
+            raise MaskError(
+                f"{change.ref.name}: is packed, so its masks cannot change. Call mg.unpack(model) "
+                "first, then mg.pack(model) again and make a new optimizer."
+            )
+
+
+def _released(change: MaskChange) -> Tensor:
+    masks = masks_of(change.ref)
+    if masks and masks.shape != change.ref.parameter.shape:
+        return torch.zeros_like(change.state.pruned)
+    return change.state.trainable & ~mask_state(change.ref).trainable
+
+
+def _checked(change: MaskChange, replica_group: ProcessGroup | None) -> MaskChange:
+    ref, state, parameter = change.ref, change.state, change.ref.parameter
+    for group in [replica_group] if replica_group else shard_groups(parameter):
+        written = change.values[1][change.values[0]] if change.values else None
+        compared = (state.effectively_frozen, state.pruned, written)
+        check_same_on_all_ranks(compared, group, parameter.device, ref.name)
+    if change.values:
+        mask, values = change.values
+        if ((values != 0) & mask & state.pruned).any():
+            raise MaskError(
+                f"{ref.name}: value= is not zero at a pruned element. Call mg.unprune first."
+            )
+        if parameter.is_meta:
+            raise MaskError(f"{ref.name}: is on the meta device, so value= would be lost.")
+    if parameter.is_inference():
+        raise MaskError(
+            f"{ref.name}: was made under torch.inference_mode(), so autograd cannot hook it. "
+            "Create or load the model outside that mode."
+        )
+    turns_on = state.requires_grad and not parameter.requires_grad
+    wholly_frozen = not bits.is_empty(state.frozen) and bits.is_empty(~state.frozen)
+    if replica_group and parameter.requires_grad:
+        # DDP waits for the gradient of every parameter that required one when it was wrapped.
+        return replace(change, state=MaskState(state.effectively_frozen, state.pruned, True))
+    if wholly_frozen:
+        return replace(change, state=MaskState(~state.frozen, state.pruned, False))
+    if replica_group and turns_on:
+        raise MaskError(
+            f"{ref.name}: did not require grad when DistributedDataParallel wrapped it, so its "
+            "gradient would not be averaged. Unfreeze it before wrapping, or wrap again."
+        )
+    return change
+
+
+def _write(change: MaskChange) -> None:
+    ref, state, parameter = change.ref, change.state, change.ref.parameter
+    masks = masks_of(ref) or ParamMasks(ref.name, parameter.shape)
+    if masks.shape == parameter.shape:
+        # Released elements restart from zero, whatever has been written to them meanwhile.
+        masks.zero_pruned(parameter)
+    if change.values:
+        _overwrite(parameter, *change.values)
+    like = state.pruned if is_sharded(parameter) else parameter.detach()
+    kinds = {"frozen": state.frozen, "pruned": state.pruned}
+    masks.shape = tuple(parameter.shape)
+    masks.set_keep_bits(
+        {kind: bits.keep_bits_without(m, like) for kind, m in kinds.items() if not bits.is_empty(m)}
+    )
+    if "pruned" in masks.keep_bits and _torch.has_values(values := local(parameter)):
+        if bits.any_dropped(values, masks.keep_bits_for("pruned", parameter)):
+            # A backward pass that saved the earlier values has to fail, not use the new ones.
+            torch.autograd.graph.increment_version(parameter)
+        masks.zero_pruned(parameter)
+    if state.requires_grad != parameter.requires_grad:
+        masks.turned_off_grad = not state.requires_grad
+        parameter.requires_grad_(state.requires_grad)
+    if parameter.grad is not None and not state.requires_grad:
+        parameter.grad.zero_()
+    masks.mask_existing_gradient(parameter)
+    if masks.keep_bits or masks.turned_off_grad:
+        attach_masks(parameter, masks, ref.owners)
+    else:
+        detach_masks(parameter, ref.owners)
+
+
+def _overwrite(parameter: Tensor, mask: Tensor, values: Tensor) -> None:
+    here, new = local(placed_like(mask, parameter)), local(placed_like(values, parameter))
+    local(parameter).copy_(torch.where(here, new, local(parameter)))

@@ -1,0 +1,143 @@
+"""The optimizer hooks that run the projections around each `optimizer.step()`."""
+
+import operator
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from maskgrad import _torch
+from maskgrad.core import state
+from maskgrad.core.distributed import local
+from maskgrad.core.masks.optimizer_state import (
+    drop_history_that_moves_held,
+    lift_zero_variances,
+    parameters_of,
+)
+from maskgrad.core.masks.param_masks import ParamMasks
+from maskgrad.core.masks.projections import PROJECTIONS
+from maskgrad.core.masks.tensor_hooks import is_bare, masks_on
+from maskgrad.errors import MaskError
+
+_RETIRED = "_maskgrad_retired"
+
+
+@_torch.never_compiled
+def before_step(
+    optimizer: Optimizer, arguments: tuple[object, ...], keywords: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]] | None:
+    """Prepare the projections. This is a global hook, so that no optimizer needs wrapping."""
+    _torch.check_inside_step(optimizer)
+    _torch.check_compiled_code()
+    if _is_nested(optimizer):
+        return None
+    _reconnect_swapped(optimizer)
+    _prepare_projections(optimizer)
+    if isinstance(optimizer, LBFGS):
+        drop_history_that_moves_held(optimizer)
+    if callable(closure := keywords.get("closure")):
+        return arguments, {**keywords, "closure": _guarded(closure, optimizer)}
+    if len(arguments) > 1 and callable(closure := arguments[1]):
+        return (arguments[0], _guarded(closure, optimizer), *arguments[2:]), keywords
+    return None
+
+
+@_torch.never_compiled
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    _project(optimizer)
+    if not _is_nested(optimizer):
+        _step_of(optimizer).projections = []
+
+
+def settle_running_steps() -> None:
+    """Undo what steps under way have done to held elements, before the masks change."""
+    for optimizer in _torch.running_steps():
+        _project(optimizer)
+
+
+def join_running_steps() -> None:
+    """Cover masks set during a step, by a hook or by a closure that began before the first use."""
+    for optimizer in _torch.running_steps():
+        if not _step_of(optimizer).in_closure:
+            _prepare_projections(optimizer)
+
+
+def retire(parameter: Tensor, message: str) -> None:
+    """Have any optimizer that still holds `parameter` refuse to step, with this message."""
+    parameter.__dict__[_RETIRED] = message
+
+
+def _step_of(optimizer: Optimizer) -> state.Step:
+    return state.steps.get(optimizer) or state.steps.setdefault(optimizer, state.Step())
+
+
+def _reconnect_swapped(optimizer: Optimizer) -> None:
+    """A parameter that is new to us may have lost its masks in a cast, and not been used since."""
+    step, tables = _step_of(optimizer), [p.__dict__ for p in parameters_of(optimizer)]
+    if len(tables) != len(step.seen) or not all(map(operator.is_, tables, step.seen)):
+        state.reconnect_all()
+        step.seen = list(tables)
+
+
+@_torch.never_compiled
+def _prepare_projections(optimizer: Optimizer) -> None:
+    step = _step_of(optimizer)
+    # Some are left over if the last step raised.
+    step.projections = []
+    prepared = (prepare(*pair) for pair in _masked_parameters(optimizer) for prepare in PROJECTIONS)
+    step.projections = [projection for projection in prepared if projection]
+    if step.projections:
+        # Global post-hooks would come too late for an EMA hook on the optimizer.
+        _torch.set_first_step_post_hook(optimizer, _after_step)
+
+
+def _project(optimizer: Optimizer) -> None:
+    with torch.no_grad():
+        for projection in _step_of(optimizer).projections:
+            projection()
+
+
+def _masked_parameters(optimizer: Optimizer) -> Iterator[tuple[Tensor, ParamMasks]]:
+    for parameter in parameters_of(optimizer):
+        if message := getattr(parameter, _RETIRED, None):
+            raise MaskError(message)
+        masks = masks_on(parameter)
+        if masks is None or not _torch.has_values(local(parameter)):
+            continue
+        masks.rezero(parameter, thorough=is_bare(parameter))
+        # Only a left-over gradient or the history of LBFGS moves a wholly frozen parameter.
+        if parameter.requires_grad or parameter.grad is not None or isinstance(optimizer, LBFGS):
+            lift_zero_variances(optimizer, parameter, masks)
+            yield parameter, masks
+
+
+def _guarded(closure: Callable[..., object], optimizer: Optimizer) -> Callable[..., object]:
+    """The closure is the user's time: it sees the held values, and may write to them or mask.
+
+    Lightning runs all user code in it, and LBFGS moves parameters between its calls.
+    """
+
+    def guarded_closure(*arguments: object, **keywords: object) -> object:
+        step = _enter_closure(optimizer)
+        try:
+            loss = closure(*arguments, **keywords)
+        finally:
+            step.in_closure = False
+        _prepare_projections(optimizer)
+        return loss
+
+    return guarded_closure
+
+
+@_torch.never_compiled
+def _enter_closure(optimizer: Optimizer) -> state.Step:
+    _project(optimizer)
+    step = _step_of(optimizer)
+    step.projections, step.in_closure = [], True
+    return step
+
+
+def _is_nested(optimizer: Optimizer) -> bool:
+    """Hooks fire twice under `super().step()`."""
+    return sum(running is optimizer for running in _torch.running_steps()) > 1

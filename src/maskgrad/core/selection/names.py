@@ -1,0 +1,177 @@
+"""Finding the parameters that names, patterns and bare selections mean."""
+
+import difflib
+import fnmatch
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from maskgrad import _torch
+from maskgrad.core.selection.parameters import ParamRef, helper_modules, param_refs
+from maskgrad.errors import MaskError
+from maskgrad.layer_types import connects_units
+
+Params: TypeAlias = str | Iterable[str] | None
+
+_WRAPPER_CHILDREN = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+
+
+class Match(NamedTuple):
+    """What the user gave for a parameter, and the key it came under: None for a bare selection."""
+
+    key: str | None
+    given: object
+
+
+def match(target: Tensor | nn.Module, given: object) -> dict[ParamRef, list[Match]]:
+    """The parameters that `given` names, in model order.
+
+    A parameter has several matches if keys of equal rank name it; the caller checks they agree.
+    """
+    refs = param_refs(target)
+    if isinstance(target, Tensor):
+        if isinstance(given, Mapping):
+            raise MaskError("tensor: got a dict, which needs a module as the target.")
+        found = {refs[0]: [Match(None, given)]}
+    elif isinstance(given, Mapping):
+        found = _match_keys(target, refs, given)
+    else:
+        found = {_own_weight(target, refs): [Match(None, given)]}
+    for ref in found:
+        ref.check_maskable()
+    return found
+
+
+def choose_params(model: nn.Module, params: Params) -> list[ParamRef]:
+    """The parameters that `params=` names: by default, the weights that connect units."""
+    if params is not None:
+        if not isinstance(params, Iterable):
+            raise MaskError(f"params: got {params!r}, expected names or patterns.")
+        keys = [params] if isinstance(params, str) else list(params)
+        return list(match(model, dict.fromkeys(keys)))
+    helpers = helper_modules(model)
+    for path, module in model.named_modules():
+        for name, originals in _computed_weights(module, path).items():
+            if connects_units(type(module), name.rpartition(".")[2]):
+                raise _computed_weight_error(name, originals)
+    refs = [
+        ref
+        for ref in param_refs(model)
+        if ref.is_maskable
+        and any(
+            connects_units(type(module), name) and module not in helpers
+            for module, name in ref.readers
+        )
+    ]
+    if not refs:
+        raise MaskError(
+            f"{type(model).__name__} has no linear, convolution, recurrent or attention weights. "
+            "Name its parameters with params=, or declare them with mg.register_layer."
+        )
+    for ref in refs:
+        ref.check_maskable()
+    return refs
+
+
+def unwrapped(name: str) -> str:
+    """`name` without the parts that DDP, `torch.compile` and similar wrappers add."""
+    *path, last = name.split(".")
+    return ".".join([part for part in path if part not in _WRAPPER_CHILDREN] + [last])
+
+
+def _match_keys(
+    model: nn.Module, refs: list[ParamRef], given: Mapping[object, object]
+) -> dict[ParamRef, list[Match]]:
+    by_name = {alias: ref for ref in refs for alias in ref.aliases}
+    by_unwrapped: dict[str, set[ParamRef]] = {}
+    for alias, ref in by_name.items():
+        by_unwrapped.setdefault(unwrapped(alias), set()).add(ref)
+    computed = {
+        name: originals
+        for path, module in model.named_modules()
+        for name, originals in _computed_weights(module, path).items()
+    }
+    exact: dict[ParamRef, list[Match]] = {}
+    patterned: dict[ParamRef, list[Match]] = {}
+    for key, value in given.items():
+        if not isinstance(key, str):
+            raise MaskError(f"Got a key of type {type(key).__name__}, expected a name or pattern.")
+        named = {by_name[key]} if key in by_name else by_unwrapped.get(unwrapped(key), set())
+        if len(named) > 1:
+            names = ", ".join(sorted(ref.name for ref in named))
+            raise MaskError(f"{key!r} could mean any of {names}. Give the full name.")
+        # Where the model has a child called `module`, that part narrows the pattern and must stay.
+        pattern = key if named or any(_fits(alias, key) for alias in by_name) else unwrapped(key)
+        matched = named or {
+            ref for alias, ref in by_name.items() if ref.is_maskable and _fits(alias, pattern)
+        }
+        for name, originals in computed.items():
+            if not named and _fits(name, pattern) and not any(_fits(o, pattern) for o in originals):
+                raise _computed_weight_error(name, originals)
+        if not matched:
+            raise MaskError(f"{key!r} matches no parameter. {_near_names(key, list(by_name))}")
+        for ref in matched:
+            (exact if named else patterned).setdefault(ref, []).append(Match(key, value))
+    found = patterned | exact
+    return {ref: found[ref] for ref in refs if ref in found}
+
+
+def _fits(name: str, pattern: str) -> bool:
+    alone = unwrapped(name)
+    return (
+        fnmatch.fnmatchcase(name, pattern)
+        or fnmatch.fnmatchcase(alone, pattern)
+        or (pattern.startswith("*.") and fnmatch.fnmatchcase(alone, pattern[2:]))
+    )
+
+
+def _near_names(key: str, names: list[str]) -> str:
+    inside = [name for name in names if name.startswith(f"{key}.")]
+    near = inside[:5] or difflib.get_close_matches(key, names, n=5, cutoff=0.3) or names[:5]
+    return f"Near names: {', '.join(near)}." if near else "The module has no parameters."
+
+
+def _computed_weights(module: nn.Module, path: str) -> dict[str, list[str]]:
+    """Weights of this module that torch's own tools compute, with the parameters behind each."""
+    prefix = f"{path}." if path else ""
+    found = {}
+    if parametrize.is_parametrized(module):
+        for name, chain in module.get_submodule("parametrizations").named_children():
+            originals = chain.named_parameters(f"{prefix}parametrizations.{name}", recurse=False)
+            found[prefix + name] = [original for original, _ in originals]
+    for original in _torch.own_parameters(module):
+        name, _, ending = original.rpartition("_")
+        if ending in ("orig", "g", "v") and isinstance(module.__dict__.get(name), Tensor):
+            found.setdefault(prefix + name, []).append(prefix + original)
+    return found
+
+
+def _computed_weight_error(name: str, originals: list[str]) -> MaskError:
+    return MaskError(
+        f"{name}: is computed from {', '.join(originals)}, so it has no elements of its own to "
+        "mask. Name those instead, or remove the parametrization."
+    )
+
+
+def _own_weight(target: nn.Module, refs: list[ParamRef]) -> ParamRef:
+    for path, module in target.named_modules():
+        for name, originals in _computed_weights(module, path).items():
+            if unwrapped(name) == "weight":
+                raise _computed_weight_error(name, originals)
+    helpers = helper_modules(target)
+    names = {
+        unwrapped(alias): ref
+        for ref in refs
+        for alias in ref.aliases
+        if ref.owners[0][0] not in helpers
+    }
+    if "weight" in names and not any("." in name for name in names):
+        return names["weight"]
+    reason = "its children have parameters too" if "weight" in names else "it has none"
+    example = next((name for name in names if "weight" in name), next(iter(names), "weight"))
+    raise MaskError(
+        f"A bare selection means the own weight of this {type(target).__name__}, but {reason}. "
+        f"Pass a dict, such as {{{example!r}: selection}}."
+    )

@@ -1,0 +1,98 @@
+"""The transform that multiplies a weight by its gate's mask, and holding one draw fixed."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad import _torch
+from maskgrad.core.computed import WeightTransform, transforms_of
+from maskgrad.core.selection import Owner, ParamRef, broadcasts, mark_helper
+from maskgrad.errors import MaskError
+from maskgrad.gating.blocks import Block
+from maskgrad.gating.masking import multiply
+
+
+class GateTransform(WeightTransform):
+    """Multiplies a weight by its gate's mask. Pickles name this class."""
+
+    def __init__(self, gate: nn.Module, name: str) -> None:
+        self.gate = gate
+        self.name = name
+        self.fixed: FixedDraw | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "fixed": None}
+
+    def __call__(self, owner: Owner, weight: Tensor) -> Tensor:
+        mask = self.draw(weight) if self.fixed is None else self.fixed.repeat(self, weight)
+        return multiply(owner[0], weight, mask)
+
+    def draw(self, weight: Tensor) -> Tensor:
+        """One mask of the gate, checked."""
+        mask = self.gate(weight)
+        if not (isinstance(mask, Tensor) and broadcasts(mask.shape, weight.shape)):
+            got = f"shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else repr(mask)
+            raise MaskError(
+                f"{self.name}: its gate {type(self.gate).__name__} returned {got}, expected a "
+                f"mask that broadcasts to {tuple(weight.shape)}. Make the gate from this weight."
+            )
+        return mask
+
+    def attach(self, owner: Owner) -> None:
+        mark_helper(self.gate)
+
+    def release(self, owners: Sequence[Owner]) -> None:
+        mark_helper(self.gate, False)
+        for owner, _ in owners:
+            for module in list(owner.modules()):
+                children = _torch.own_children(module)
+                for name in [name for name, child in children.items() if child is self.gate]:
+                    del children[name]
+
+
+def gate_of(ref: ParamRef) -> GateTransform | None:
+    """The transform that gates this parameter, if any."""
+    module, name = ref.readers[0]
+    transforms = transforms_of(module).get(name, ())
+    return next((found for found in transforms if isinstance(found, GateTransform)), None)
+
+
+class FixedDraw:
+    """One draw of a gate, repeated by replaying the random state.
+
+    Reusing the mask itself would share one graph, which the first `backward()` frees.
+    """
+
+    def __init__(self, transform: GateTransform, weight: Tensor, block: Block) -> None:
+        self.block = block
+        self.device = weight.device
+        self.cpu_state = torch.get_rng_state()
+        self.device_state = None
+        if _has_own_generator(self.device):
+            self.device_state = torch.get_device_module(self.device).get_rng_state(self.device)
+        self.mask = transform.draw(weight)
+
+    def repeat(self, transform: GateTransform, weight: Tensor) -> Tensor:
+        """The same draw again, as a new node of the graph."""
+        if torch.compiler.is_compiling():
+            # A graph cannot set the random state.
+            return self.mask
+        self.block.note_read()
+        with keeping_random_state(self.device):
+            torch.set_rng_state(self.cpu_state)
+            if self.device_state is not None:
+                torch.get_device_module(self.device).set_rng_state(self.device_state, self.device)
+            return transform.draw(weight)
+
+
+def keeping_random_state(device: torch.device) -> AbstractContextManager[object]:
+    """A context after which the generators of the CPU and of `device` are as before."""
+    if _has_own_generator(device):
+        return torch.random.fork_rng([device], device_type=device.type)
+    return torch.random.fork_rng([])
+
+
+def _has_own_generator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")

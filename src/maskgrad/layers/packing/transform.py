@@ -1,0 +1,144 @@
+"""How a packed weight takes part in its module: forward, casts, checkpoints and unpacking."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad import _torch
+from maskgrad.core.computed import Forward, WeightTransform, stored_parameter, with_dense_gradient
+from maskgrad.core.masks import (
+    MaskChange,
+    MaskState,
+    apply_changes,
+    detach_masks,
+    mask_state,
+    retire,
+    warn_of_discarded,
+)
+from maskgrad.core.selection import Owner, ParamRef, gather
+from maskgrad.errors import MaskError
+from maskgrad.layer_types import WeightType
+from maskgrad.layers.packing.shortcuts import SHORTCUTS
+from maskgrad.layers.packing.weight import PackedWeight
+
+
+class PackTransform(WeightTransform):
+    """Spreads the values into the dense weight. Pickles name this class."""
+
+    def __init__(self, weight: PackedWeight) -> None:
+        self.weight = weight
+
+    def __call__(self, owner: Owner, weight: Tensor) -> Tensor:
+        dense = self.weight.read(*self._stored(owner), weight)
+        return with_dense_gradient(owner[0], dense, self.weight.shape)
+
+    def attach(self, owner: Owner) -> None:
+        self.weight.attach(*self._stored(owner))
+
+    def follow_move(self, owner: Owner) -> None:
+        self.weight.follow_move(*self._stored(owner))
+
+    def shortcut(self, entry: WeightType) -> Forward | None:
+        # The packed values of a sparse layer are no matrix.
+        return SHORTCUTS.get(entry.product) if len(self.weight.shape) > 1 else None
+
+    def stored_name(self, name: str) -> str:
+        return f"{name}_values"
+
+    def save(self, owner: Owner, state_dict: dict[str, object], key: str) -> None:
+        # A copy, so that code which averages a state_dict in place cannot damage the pattern.
+        state_dict[f"{key}_positions"] = self.weight.pattern.positions.clone()
+        if self.weight.has_frozen:
+            state_dict[key] = self.weight.current(self._stored(owner), stored_parameter(*owner))
+
+    def check_load(self, state_dict: dict[str, object], key: str) -> None:
+        own = self.weight.pattern.positions
+        saved = state_dict.get(f"{key}_positions", own)
+        if not (isinstance(saved, Tensor) and saved.shape == own.shape and own.equal(saved.cpu())):
+            raise MaskError(
+                f"{key}: the checkpoint was packed with another pattern than this model's "
+                f"{len(own)} trainable elements. Give the model the checkpoint's masks before "
+                "mg.pack, or use mg.save and mg.load, which carry them."
+            )
+        for name, shape in ((key, self.weight.shape), (f"{key}_values", tuple(own.shape))):
+            if name in state_dict and getattr(state_dict[name], "shape", None) != shape:
+                got = getattr(state_dict[name], "shape", type(state_dict[name]).__name__)
+                raise MaskError(
+                    f"{name}: got {got} from the checkpoint, expected a tensor of shape {shape}. "
+                    "Load it into the model it was saved from."
+                )
+
+    def load(
+        self, owner: Owner, state_dict: dict[str, object], key: str, *, assign: bool
+    ) -> list[str]:
+        """Also takes the dense weight of an unpacked model's checkpoint."""
+        self.check_load(state_dict, key)
+        packed, values = self.weight, state_dict.get(f"{key}_values")
+        positions, full = state_dict.pop(f"{key}_positions", None), state_dict.pop(key, None)
+        is_dense = full is not None and values is None
+        if isinstance(full, Tensor):
+            full = full.detach()
+            if is_dense:
+                state_dict[f"{key}_values"] = gather(full, packed.pattern.positions)
+            self._load_base(owner, full, key, assign)
+        elif assign and not packed.has_frozen and isinstance(values, Tensor):
+            packed.set_base(packed.base(self._stored(owner)).new_empty(0, device=values.device))
+        missing = [] if is_dense or positions is not None else [f"{key}_positions"]
+        return missing + [key] * (packed.has_frozen and full is None)
+
+    @torch.no_grad()
+    def _load_base(self, owner: Owner, full: Tensor, key: str, assign: bool) -> None:
+        packed = self.weight
+        pruned = packed.fixed_masks().pruned.to(full.device)
+        if count := int(full[pruned].count_nonzero()):
+            warn_of_discarded(key, count)
+        # Always a copy, since forward passes write to it.
+        rest = full.masked_fill(pruned, 0) if packed.has_frozen else full.new_empty(0)
+        if assign:
+            packed.set_base(rest)
+        else:
+            packed.base(self._stored(owner)).copy_(rest)
+
+    @torch.no_grad()
+    def release(self, owners: Sequence[Owner]) -> None:
+        packed, values = self.weight, stored_parameter(*owners[0])
+        stored = [self._stored(owner) for owner in owners]
+        weight = packed.read(*stored[0], values)
+        dense = weight.new_empty_strided(packed.shape, packed.strides).copy_(weight)
+        parameter = nn.Parameter(dense, values.requires_grad)
+        if values.grad is not None:
+            parameter.grad = torch.empty_like(dense).copy_(packed.to_dense(values.grad))
+        frozen, pruned = packed.fixed_masks()
+        # Masks put on the values as a bare tensor.
+        extra = mask_state(ParamRef(packed.name, values, owners=stored))
+        frozen, pruned = (
+            frozen | packed.to_dense(extra.frozen),
+            pruned | packed.to_dense(extra.pruned),
+        )
+        swap_parameter(values, parameter, stored, owners, f"{packed.name}: was unpacked")
+        for owner in stored:
+            packed.detach(*owner)
+        ref = ParamRef(packed.name, parameter, owners=list(owners))
+        apply_changes(None, [MaskChange(ref, MaskState(frozen, pruned, values.requires_grad))])
+
+    def _stored(self, owner: Owner) -> Owner:
+        return owner[0], self.stored_name(owner[1])
+
+
+def swap_parameter(
+    old: Tensor, new: nn.Parameter, before: Sequence[Owner], after: Sequence[Owner], event: str
+) -> None:
+    """Put `new` in the place of `old`, under another name, and have stale optimizers refuse."""
+    detach_masks(old, before)
+    for (module, old_name), (_, new_name) in zip(before, after, strict=True):
+        table = _torch.own_parameters(module)
+        entries = [(new_name, new) if item[0] == old_name else item for item in table.items()]
+        table.clear()
+        table.update(entries)
+    retire(
+        old,
+        f"{event} after this optimizer was made, so the optimizer holds a parameter that its "
+        "module no longer uses. Make the optimizer afterwards; if the weight is tied, call "
+        "mg.pack and mg.unpack on a module that contains all its uses.",
+    )

@@ -1,0 +1,24 @@
+"""The types that calls take and return, for your own annotations.
+
+>>> import torch, maskgrad as mg
+>>> isinstance(mg.summary(torch.nn.Linear(2, 1)), mg.typing.Summary)
+True
+"""
+
+from maskgrad.core.selection import Index, Params, Selection, Selections
+from maskgrad.diagnostics import Finding, Report, Summary, SummaryRow
+from maskgrad.gating import Gates
+from maskgrad.storage import Loaded
+
+__all__ = [
+    "Finding",
+    "Gates",
+    "Index",
+    "Loaded",
+    "Params",
+    "Report",
+    "Selection",
+    "Selections",
+    "Summary",
+    "SummaryRow",
+]

@@ -216,7 +216,7 @@ assert "numba" not in sys.modules
 check(make_problem(9, 9, 4, 0.3), (False, False, False))
 assert "torch._dynamo" not in sys.modules
 from maskgrad.kernels.cpu.walk import PRODUCT, walk_kernel
-print(walk_kernel(1, 4, PRODUCT, 16).compiled.cache_hits)
+print(walk_kernel(1, 4, PRODUCT, 16, False).compiled.cache_hits)
 """
 
 

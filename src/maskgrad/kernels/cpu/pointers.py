@@ -139,6 +139,21 @@ def is_given(_: Context, pointer: types.Type) -> Intrinsic:
 
 
 @intrinsic
+def keep_rolled(_: Context) -> Intrinsic:
+    """Stop LLVM from unrolling the loop around this call, which emits no instruction.
+
+    Unrolled, a loop that needs every register spills some, and its remainder is one more branch.
+    """
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.sideeffect")
+        builder.call(function, [], attrs=["convergent"])
+
+    return types.void(), emit
+
+
+@intrinsic
 def prefetch(_: Context, pointer: types.Type, offset: types.Type) -> Intrinsic:
     """Start loading the cache line of `pointer[offset]`, which need not exist."""
 

@@ -18,9 +18,9 @@ from maskgrad.kernels.window import Pair
 # Vectors in a tile. Few, since each costs a compilation; 7 divides the sizes that 224 leads to.
 _TILES = (1, 2, 4, 7, 8)
 _MAX_PANEL_BYTES = 4 << 20
-_NEAR_CACHE_BYTES = 24 << 10  # Of the level 1 cache, which has at least 32 KiB.
+_NEAR_CACHE_BYTES = 30 << 10  # Of the level 1 cache, which has at least 32 KiB.
 _CACHE_SHARE = 0.5  # Of the level 2 cache, for a block of columns or a chunk of rows.
-_MIN_SEGMENT = 8  # A row's entries in a block must repay reloading the row's sums.
+_MIN_SEGMENT = 6  # A row's entries in a block must repay reloading the row's sums.
 _SORTED_TILES = 1
 
 # Costs, in units of one multiply-add with a loaded vector.

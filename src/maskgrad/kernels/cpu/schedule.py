@@ -74,7 +74,7 @@ def make_job(
     column_bits = 8 * entries.columns.element_size()
     tiling = Tiling(
         mode=mode,
-        walk=walk_kernel(split.vectors, split.lanes, mode, column_bits).address,
+        walk=walk_kernel(split.vectors, split.lanes, mode, column_bits, stencil.taps > 1).address,
         groups=split.groups,
         panels=divide_up(panel.patches.total, split.lanes),
         patches=panel.patches,

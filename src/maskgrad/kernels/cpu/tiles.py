@@ -93,3 +93,41 @@ def partial_dot(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
         return result
 
     return left.dtype(left, left), emit
+
+
+@intrinsic
+def add_scaled_and_dot(
+    _: Context,
+    addend: types.Type,
+    scale: types.Type,
+    pointer: types.Type,
+    held: types.Type,
+    partner: types.Type,
+) -> Intrinsic:
+    """`add_scaled` and `partial_dot` with the tile at `pointer`, which is loaded once for both.
+
+    It is used up a vector at a time, and so takes one register. The other side of the dot product
+    is the tile at `partner`, of which `held` has as many vectors as there are registers for.
+    """
+    lanes, result = scale.lanes, types.Tuple([addend, scale])
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        sums, own, dot = (
+            unpack_tuple(builder, arguments[0]),
+            unpack_tuple(builder, arguments[3]),
+            None,
+        )
+        for index, offset in enumerate(_INT64(at * lanes) for at in range(len(sums))):
+            vector = _emit_load(builder, arguments[2], offset, lanes)
+            other = (
+                own[index] if index < len(own) else _emit_load(builder, arguments[4], offset, lanes)
+            )
+            sums[index] = _emit_multiply_add(builder, arguments[1], vector, sums[index])
+            dot = (
+                _emit_multiply_add(builder, other, vector, dot)
+                if index
+                else builder.fmul(other, vector)
+            )
+        return context.make_tuple(builder, result, [pack_array(builder, sums), dot])
+
+    return result(addend, scale, pointer, held, partner), emit

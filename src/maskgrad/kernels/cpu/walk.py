@@ -16,18 +16,21 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from maskgrad.kernels.cpu.compiler import inlined, kernel_family
+from maskgrad.kernels.cpu.host import host
 from maskgrad.kernels.cpu.launcher import Bytes, Floats, Indices
 from maskgrad.kernels.cpu.pointers import (
     Pointer,
     advance,
     as_integers,
     is_given,
+    keep_rolled,
     prefetch,
     read_record,
 )
 from maskgrad.kernels.cpu.tiles import (
     Tile,
     add_scaled,
+    add_scaled_and_dot,
     add_tiles,
     load_tile,
     partial_dot,
@@ -64,17 +67,20 @@ class Visit(NamedTuple):
 
 
 @kernel_family
-def walk_kernel(vectors: int, lanes: int, mode: int, column_bits: int) -> Callable[..., None]:
+def walk_kernel(
+    vectors: int, lanes: int, mode: int, column_bits: int, has_offsets: int
+) -> Callable[..., None]:
     """The kernel for tiles of `vectors` registers, each of `lanes` floats."""
     tile = vectors * lanes
     # Narrow tiles need a second sum, or each multiply-add would wait for the one before.
     is_narrow = mode == PRODUCT and vectors <= 4
+    # Beside the sums, registers hold a value, a gathered vector and a dot product.
+    held = min(vectors, host().registers - 3 - vectors) if mode & PRODUCT else vectors
 
     def walk(header: Pointer[int]) -> None:
         visit = read_record(header, Visit)
-        columns = as_integers(visit.columns, column_bits)
-        zeros = repeat(broadcast(0.0, lanes), vectors)
-        waiting = done = 0
+        columns, zero = as_integers(visit.columns, column_bits), broadcast(0.0, lanes)
+        zeros, waiting, done = repeat(zero, vectors), 0, 0
         for index in range(visit.length):
             segment = advance(visit.segments, 3 * index)
             row, entry, end = segment[0], segment[1] + 0, segment[2]
@@ -83,24 +89,31 @@ def walk_kernel(vectors: int, lanes: int, mode: int, column_bits: int) -> Callab
             prefetch(columns, ahead)
             prefetch(visit.values, ahead)
             prefetch(visit.values, ahead + 16)
-            own = load_tile(visit.paired, row * tile, zeros) if mode != PRODUCT else zeros
+            paired, own = advance(visit.paired, row * tile), repeat(zero, held)
+            if mode != PRODUCT:
+                own = load_tile(paired, 0, own)
             result = other = zeros
             while is_narrow and entry + 2 <= end:
-                result = _add_entry(visit, columns[entry], entry, result, lanes)
-                other = _add_entry(visit, columns[entry + 1], entry + 1, other, lanes)
+                keep_rolled()
+                result = _add_entry(visit, columns[entry], entry, result, lanes, has_offsets)
+                other = _add_entry(visit, columns[entry + 1], entry + 1, other, lanes, has_offsets)
                 entry += 2
             while entry < end:
-                offset = _find_offset(visit, columns[entry])
-                value = broadcast(visit.values[entry] if mode != SAMPLED else 0.0, lanes)
-                if mode != SCATTERED:
-                    column = load_tile(visit.gathered, offset, zeros)
-                    if mode & PRODUCT:
-                        result = add_scaled(result, value, column)
-                    if mode & SAMPLED:
-                        store(visit.dots, waiting * lanes, partial_dot(own, column))
-                        waiting += 1
+                keep_rolled()
+                offset = _find_offset(visit, columns[entry], has_offsets)
+                value = broadcast(visit.values[entry], lanes) if mode != SAMPLED else zero
+                source, dot = advance(visit.gathered, offset), zero
+                if mode == PRODUCT | SAMPLED:
+                    result, dot = add_scaled_and_dot(result, value, source, own, paired)
+                elif mode == PRODUCT:
+                    result = add_scaled(result, value, load_tile(source, 0, zeros))
+                elif mode & SAMPLED:
+                    dot = partial_dot(own, load_tile(source, 0, own))
+                if mode & SAMPLED:
+                    store(visit.dots, waiting * lanes, dot)
+                    waiting += 1
                 if mode & SCATTERED:
-                    so_far = load_tile(visit.scattered, offset, zeros)
+                    so_far = load_tile(visit.scattered, offset, own)
                     store_tile(visit.scattered, offset, add_scaled(so_far, value, own))
                 entry += 1
             if mode & PRODUCT:
@@ -118,13 +131,15 @@ def walk_kernel(vectors: int, lanes: int, mode: int, column_bits: int) -> Callab
 
 
 @inlined
-def _find_offset(visit: Visit, column: int) -> int:
-    return visit.offsets[column] if is_given(visit.offsets) else column * visit.pitch
+def _find_offset(visit: Visit, column: int, has_offsets: int) -> int:
+    return visit.offsets[column] if has_offsets else column * visit.pitch
 
 
 @inlined
-def _add_entry(visit: Visit, column: int, entry: int, result: Tile, lanes: int) -> Tile:
-    gathered = load_tile(visit.gathered, _find_offset(visit, column), result)
+def _add_entry(
+    visit: Visit, column: int, entry: int, result: Tile, lanes: int, has_offsets: int
+) -> Tile:
+    gathered = load_tile(visit.gathered, _find_offset(visit, column, has_offsets), result)
     return add_scaled(result, broadcast(visit.values[entry], lanes), gathered)
 
 
@@ -132,8 +147,10 @@ def _add_entry(visit: Visit, column: int, entry: int, result: Tile, lanes: int) 
 def _sum_dots(visit: Visit, done: int, count: int, lanes: int) -> None:
     sampled, whole = advance(visit.sampled, done), count - count % lanes
     for index in range(0, whole, lanes):
+        keep_rolled()
         sums = totals(advance(visit.dots, index * lanes), lanes)
         store(sampled, index, add(sums, load(sampled, index, lanes)) if visit.has_sampled else sums)
     for index in range(whole, count):
+        keep_rolled()
         dot = total(load(visit.dots, index * lanes, lanes))
         sampled[index] = dot + sampled[index] if visit.has_sampled else dot

@@ -11,10 +11,14 @@ from maskgrad.core.distributed import is_sharded
 from maskgrad.core.masks import parameters_of, trainable
 from maskgrad.core.selection import check_module
 from maskgrad.diagnostics.auditing.attributes import check_registered, check_stale, loose_attributes
+from maskgrad.diagnostics.auditing.frozen import check_shared_memory, check_statistics
+from maskgrad.diagnostics.auditing.layers import LayerCalls
 from maskgrad.diagnostics.auditing.no_grad import explain_absent, nothing_trains
 from maskgrad.diagnostics.auditing.non_finite import check_finite
 from maskgrad.diagnostics.auditing.optimizers import check_drift, check_membership
 from maskgrad.diagnostics.auditing.output import measure_output
+from maskgrad.diagnostics.auditing.probe import check_tracing
+from maskgrad.diagnostics.auditing.pruned import EMPTY, check_pruned
 from maskgrad.diagnostics.auditing.report import CODES, Finding, Report
 from maskgrad.diagnostics.auditing.sandbox import Sandbox
 from maskgrad.diagnostics.auditing.step import TracedStep
@@ -32,7 +36,8 @@ def audit(
 ) -> Report:
     """Explain one training step: what gets no gradient, a zero or a NaN one, and why.
 
-    Gradients, buffers, attributes, random state and the optimizer are left as they were.
+    It also finds masks that do more or less than they seem to, such as a pruned filter with a
+    live bias. Gradients, buffers, attributes, random state and the optimizer are left as they were.
 
     Args:
         model: The module to check.
@@ -49,18 +54,29 @@ def audit(
     (False, [('no-grad', '0.weight'), ('no-grad', '0.bias')])
     """
     optimizers = _check_arguments(model, closure, optimizer)
+    check_tracing()
     with torch.inference_mode(False), torch.enable_grad(), Sandbox(model) as sandbox:
         held = [parameter for each in optimizers for parameter in parameters_of(each)]
         sandbox.open([*model.parameters(), *held])
         attributes = loose_attributes(model)
-        step = TracedStep(model, closure, sandbox)
+        calls = LayerCalls(model)
+        with calls.watching():
+            step = TracedStep(model, closure, sandbox)
+            of_masks = [
+                *check_pruned(calls),
+                *check_statistics(model, calls),
+                *check_shared_memory(calls),
+            ]
         output = measure_output(step.losses, *step.output) if step.output else None
         findings = [
+            *of_masks,
             *check_finite(step),
             *check_stale(step, attributes),
             *check_registered(step, attributes),
             *explain_absent(step, _trainable_at(step, GradLevel.ABSENT)),
-            *explain_zero(step, _trainable_at(step, GradLevel.ZERO)),
+            *explain_zero(
+                step, _trainable_at(step, GradLevel.ZERO), [f for f in of_masks if f.code == EMPTY]
+            ),
         ]
         if not (step.parameters or any(loss.requires_grad for loss in step.losses)):
             findings.append(nothing_trains(type(model).__name__))
@@ -72,6 +88,9 @@ def audit(
             if isinstance(value, Tensor) and not value.is_leaf and value is not attributes.get(name)
         }
         findings = _look_ahead(step, sandbox, findings, left_behind)
+    # One row for each cause: a zero gradient behind an empty layer names that layer's weight.
+    told = " ".join(finding.message for finding in findings if finding.code == "zero-grad")
+    findings = [f for f in findings if f.code != EMPTY or f" {f.name} " not in told]
     return Report(tuple(sorted(findings, key=lambda finding: CODES.index(finding.code))), output)
 
 

@@ -8,11 +8,15 @@ CODES = (
     "non-finite",
     "stale-graph",
     "unregistered",
+    "empty-layer",
     "no-grad",
     "zero-grad",
     "stale-optimizer",
     "not-in-optimizer",
     "drift",
+    "shared-memory",
+    "running-statistics",
+    "constant-unit",
 )
 _WIDTH = 100
 _NAME_WIDTH = 32

@@ -1,6 +1,6 @@
 """`zero-grad`: where a gradient that reaches a parameter became all zero."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -14,8 +14,14 @@ _STEPPED = ("round", "floor", "ceil", "trunc", "sign", "sgn")
 _FLAT = ("relu", "clamp", "clip", "hard", "sigmoid", "tanh", "softmax", "threshold")
 
 
-def explain_zero(step: TracedStep, parameters: Mapping[str, Tensor]) -> Iterator[Finding]:
-    """A finding for each of `parameters`, whose gradient is all zero."""
+def explain_zero(
+    step: TracedStep, parameters: Mapping[str, Tensor], empty: Sequence[Finding]
+) -> Iterator[Finding]:
+    """A finding for each of `parameters`, whose gradient is all zero.
+
+    `empty` holds the findings of wholly pruned weights, which may be the cause.
+    """
+    by_layer = {finding.name.rpartition(".")[0]: finding for finding in empty}
     for name, parameter in parameters.items():
         senders = step.flow.senders(parameter)
         if any(sent > GradLevel.ZERO for sent in senders.values()):
@@ -32,7 +38,10 @@ def explain_zero(step: TracedStep, parameters: Mapping[str, Tensor]) -> Iterator
         # A bias just before a softmax or a batch norm, like an attention key's, cancels out of
         # its own layer's sound gradient. It is redundant, and whether it is exactly zero is luck.
         is_bias = "bias" in name.rpartition(".")[2]
-        if not (site and is_bias and site in map(step.trace.sites.of, senders)):
+        if site and (cause := by_layer.get(site.name)):
+            message = f"It vanishes going backward through {site}: {cause.name} is wholly pruned."
+            yield Finding(_CODE, name, f"Its gradient is all zero. {message}", cause.fix)
+        elif not (site and is_bias and site in map(step.trace.sites.of, senders)):
             where = f" It vanishes going backward through {site}." if site else ""
             yield Finding(_CODE, name, f"Its gradient is all zero.{where}", _fix(site))
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 
 from maskgrad import MaskError
-from maskgrad.kernels import compute, linear, sampled_product, stock
+from maskgrad.kernels import compute, linear, patched_product, sampled_product, stock
 from maskgrad.kernels.compressed import compress
 from tests.kernels.oracle import (
     assert_close,
@@ -148,7 +148,7 @@ def test_skips_gradients_that_nothing_needs(wanted, all_require_grad, monkeypatc
 
 
 @pytest.mark.parametrize("density", [0.1, 0.95])
-@pytest.mark.parametrize("batch", [1, 40])
+@pytest.mark.parametrize("batch", [1, 40, 300])
 def test_nan_reaches_only_connected_units(density, batch):
     problem = make_problem(90, 80, batch, density)
     problem.x[0, 3] = problem.grad[0, 5] = torch.nan
@@ -163,7 +163,8 @@ def test_nan_reaches_only_connected_units(density, batch):
 def test_dense_fall_back_over_several_blocks(density, monkeypatch):
     monkeypatch.setattr("maskgrad.kernels.dense._BLOCK_ELEMENTS", 1)
     monkeypatch.setattr(stock, "_CROSSOVER_DENSITY", 0)
-    monkeypatch.setattr("maskgrad.kernels.cpu.linear.should_go_dense", lambda *_: True)
+    for limit in ("_FORWARD_DENSITY", "_BACKWARD_DENSITY", "_MOST_BITMAP_SAMPLES"):
+        monkeypatch.setattr(f"maskgrad.kernels.cpu.linear.{limit}", 0)
     problem = make_problem(600, 35, 30, density)
     check(problem)
     problem.x[0, 3] = torch.inf
@@ -184,7 +185,7 @@ def test_a_gradient_that_torch_represents_without_memory():
 def test_sampling_for_devices_without_sampled_addmm(monkeypatch):
     monkeypatch.setattr(stock, "_GATHERED_ELEMENTS", 50)
     mask, pattern, x, _, _, grad = make_problem(20, 30, 9, 0.2)
-    matrix = compress(pattern.positions, *pattern.shape, x.device)
+    matrix = compress(pattern.data, *pattern.shape, x.device)
     assert_close([stock.sample_by_gathering(matrix, grad.T, x.T)], [(grad.T @ x)[mask]])
 
 
@@ -217,13 +218,68 @@ def test_operators_keep_torch_library_s_rules(density):
     _, pattern, *tensors = make_problem(6, 8, 4, density)
     x, values, bias, grad = (tensor.requires_grad_() for tensor in tensors)
     ids, rows = torch.tensor([1, 1, 5, 0]), x
-    for name, operands in [
-        ("linear", (x, values, bias)),
-        ("linear_backward", (grad, x, values)),
-        ("linear_backward", (grad, x, None)),
-        ("gather_rows", (values, ids)),
-        ("scatter_rows", (rows, ids)),
+    matrix, places = pattern.to_dense(values).detach().add_(1), pattern.positions
+    data, counted = (pattern.data, 6, 8), (pattern.data, 6, 8, len(pattern))
+    for name, arguments in [
+        ("linear", (x, values, bias, *data)),
+        ("linear_gradients", (grad, x, values, *counted)),
+        ("linear_gradients", (grad, x, None, *counted)),
+        ("gather_rows", (values, ids, *data)),
+        ("sum_rows", (rows, ids, *counted)),
+        ("patched_linear", (x, values, bias, matrix, places, *data)),
+        ("patched_matmul", (grad, values, None, matrix, places, *data)),
+        # As programs exported by release 0.1 call them.
+        ("linear", (x, values, bias, places, 6, 8)),
+        ("linear_backward", (grad, x, values, places, 6, 8)),
+        ("linear_backward", (grad, x, None, places, 6, 8)),
+        ("gather_rows", (values, ids, places, 6, 8)),
+        ("scatter_rows", (rows, ids, places, 6, 8)),
     ]:
         utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
-        arguments = (*operands, pattern.positions, *pattern.shape)
         torch.library.opcheck(getattr(torch.ops.maskgrad, name), arguments, test_utils=utilities)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.cfloat])
+@pytest.mark.parametrize("leading", [(), (3,)])
+def test_a_jit_trace_takes_another_batch_size(dtype, leading):
+    mask, pattern, x, values, bias, _ = make_problem(6, 8, (5, *leading), 0.3, dtype)
+    matrix, places = torch.zeros(6, 8, dtype=dtype), pattern.positions
+    for product in [
+        lambda x: linear(x, values, pattern, bias),
+        lambda x: patched_product(x, values, bias, matrix, places, pattern, transpose=True),
+    ]:
+        assert_close([torch.jit.trace(product, x[:2])(x)], [dense_linear(x, values, mask, bias)])
+
+
+@pytest.mark.parametrize("transpose", [True, False])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-7)])
+def test_a_patched_operator_leaves_its_matrix_alone(transpose, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr("maskgrad.kernels.dense._BLOCK_ELEMENTS", 1)
+    mask, pattern, x, values, bias, grad = make_problem(801, 35, 9, 0.1, dtype)
+    matrix = torch.randn(801, 35, dtype=dtype)
+    before, weight = matrix.clone(), matrix.masked_scatter(mask, values).double()
+    x, bias, weight = (x, bias, weight.T) if transpose else (grad, bias[:35], weight)
+    operator = torch.ops.maskgrad.patched_linear if transpose else torch.ops.maskgrad.patched_matmul
+    y = operator(x, values, bias, matrix, pattern.positions, pattern.data, 801, 35)
+    assert y.dtype == dtype and matrix.equal(before)
+    assert_close([y], [x.double() @ weight + bias], tolerance)
+
+
+@given(sizes, sizes, st.sampled_from([1, 5, 140]), st.sampled_from([0.5, 1.0]), st.integers(1, 3))
+def test_dead_rows_and_columns(rows, columns, batch, density, dead):
+    is_live = torch.arange(rows)[:, None] % 3 >= dead & 1
+    is_live = is_live & (torch.arange(columns) % 4 >= dead & 2)
+    check(make_problem(rows, columns, batch, density * is_live))
+
+
+def test_a_weight_that_is_dense_without_its_dead_parts_takes_a_dense_product():
+    is_live = (torch.arange(40)[:, None] % 5 == 0) & (torch.arange(30) % 3 == 0)
+    mask, pattern, x, values, bias, _ = make_problem(40, 30, 7, 1.0 * is_live)
+    expected = dense_linear(x, values, mask, bias)
+    x[:, 1] = torch.nan
+    with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
+        y = linear(x, values, pattern, bias)
+    products = [event.input_shapes[1:3] for event in profile.events() if "addmm" in event.name]
+    assert products == [[[7, 10], [10, 8]]]
+    assert_close([y], [expected])

@@ -39,6 +39,7 @@ from maskgrad._torch.modules import (
     set_module_hooks,
     storage_overrides,
 )
+from maskgrad._torch.onednn import has_onednn_linear, onednn_linear
 from maskgrad._torch.optimizers import check_inside_step, running_steps, set_first_step_post_hook
 from maskgrad._torch.parallel import (
     exclude_from_ddp,
@@ -72,6 +73,7 @@ __all__ = [
     "exclude_from_ddp",
     "extension_path",
     "has_forward",
+    "has_onednn_linear",
     "has_values",
     "in_custom_function",
     "in_functional_call",
@@ -87,6 +89,7 @@ __all__ = [
     "never_compiled",
     "next_node_number",
     "node_number",
+    "onednn_linear",
     "only_accumulation_follows",
     "outside_transforms",
     "own_buffers",

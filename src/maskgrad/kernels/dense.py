@@ -4,17 +4,35 @@ The matrix is formed a block of rows at a time, in a buffer that stays in cache.
 to fresh memory would take as long as the product itself.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from maskgrad.kernels.compressed import CompressedRows
 from maskgrad.kernels.interfaces import BLOCKS, Gradients, LinearKernels
+from maskgrad.kernels.precision import as_dtype, working_dtype
 
 _BLOCK_ELEMENTS = 1 << 20
 _LARGE_BATCH = 128
 _SMALL_BATCH_ROWS, _LARGE_BATCH_ROWS = 256, 1024
+
+Product = Callable[[Tensor, Tensor, Tensor | None, Tensor], object]
+"""`(left, right, addend, out)` sets `out = left @ right + addend`; `addend` may be `out`."""
+
+
+def torch_product(left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:
+    """Torch's own `Product`. With `out=`, an autocast around it cannot change the dtype."""
+    if addend is None:
+        return torch.mm(left, right, out=out)
+    return torch.addmm(addend, left, right, out=out)
+
+
+def make_kernels(product: Product = torch_product, *, keeps_half: bool = False) -> LinearKernels:
+    """The dense back end. With `keeps_half`, the forward product is in the dtype of the batch."""
+    forward = partial(_forward, product, keeps_half)
+    return LinearKernels(forward, partial(_backward, product), converts=True)
 
 
 def may_multiply_zeros(matrix: CompressedRows, batch: Tensor) -> bool:
@@ -22,7 +40,9 @@ def may_multiply_zeros(matrix: CompressedRows, batch: Tensor) -> bool:
 
     On other devices the test would make the host wait, and is left out.
     """
-    return matrix.density == 1 or not batch.is_cpu or bool(batch.sum().isfinite())
+    if matrix.density == 1 or not batch.is_cpu:
+        return True
+    return abs(batch.sum(dtype=working_dtype(batch.dtype)).item()) < torch.inf
 
 
 def to_dense(matrix: CompressedRows, values: Tensor) -> Tensor:
@@ -30,7 +50,7 @@ def to_dense(matrix: CompressedRows, values: Tensor) -> Tensor:
     if _is_full(matrix):
         return values.view(matrix.rows, matrix.columns)
     weight = values.new_empty(matrix.rows, matrix.columns)
-    BLOCKS.choose(matrix, values).expand(matrix, values, 0, weight)
+    BLOCKS.choose(matrix, values, weight).expand(matrix, values, 0, weight)
     return weight
 
 
@@ -38,59 +58,70 @@ def from_dense(matrix: CompressedRows, weight: Tensor) -> Tensor:
     """The entries of a contiguous `weight` that has the matrix's elements; a view if it is full."""
     if _is_full(matrix):
         return weight.view(-1)
-    values = weight.new_empty(matrix.entries)
-    BLOCKS.choose(matrix, values).collect(matrix, values, 0, weight.view(matrix.rows, -1))
+    values, block = weight.new_empty(matrix.entries), weight.view(matrix.rows, matrix.columns)
+    BLOCKS.choose(matrix, values, block).collect(matrix, values, 0, block)
     return values
 
 
-def _forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+def blocks(rows: int, columns: int, batch: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Ranges of rows, each with the same buffer to work in, in the dtype of the batch."""
+    # BLAS packs the batch again for each block, so a large batch needs large blocks.
+    least_rows = _LARGE_BATCH_ROWS if len(batch) >= _LARGE_BATCH else _SMALL_BATCH_ROWS
+    count = max(rows // max(_BLOCK_ELEMENTS // max(columns, 1), least_rows), 1)
+    step = max(-(-rows // count), 1)
+    buffer = batch.new_empty(step, columns)
+    for first in range(0, rows, step):
+        yield slice(first, first + step), buffer[: rows - first]
+
+
+def _forward(
+    product: Product,
+    keeps_half: bool,
+    matrix: CompressedRows,
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    dtype = x.dtype if keeps_half else working_dtype(x.dtype)
+    x, bias = as_dtype(x, dtype), as_dtype(bias, dtype)
     y = x.new_empty(len(x), matrix.rows)
-    for rows, weight in _blocks(matrix, values, len(x)):
-        if not _is_full(matrix):
-            BLOCKS.choose(matrix, values).expand(matrix, values, rows.start, weight)
-        if bias is None:
-            torch.mm(x, weight.t(), out=y[:, rows])
-        else:
-            torch.addmm(bias[rows], x, weight.t(), out=y[:, rows])
+    for rows, weight in _expanded(matrix, values, x):
+        product(x, weight.t(), None if bias is None else bias[rows], y[:, rows])
     return y
 
 
 def _backward(
-    matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
+    product: Product, matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
 ) -> Gradients:
+    grad = as_dtype(grad, working_dtype(grad.dtype))
     grad_x = grad_values = None
     if values is not None:
         grad_x = grad.new_empty(len(grad), matrix.columns)
-        for rows, weight in _blocks(matrix, values, len(grad)):
-            if not _is_full(matrix):
-                BLOCKS.choose(matrix, values).expand(matrix, values, rows.start, weight)
-            grad_x.addmm_(grad[:, rows], weight, beta=1 if rows.start else 0)
+        for rows, weight in _expanded(matrix, values, grad):
+            product(grad[:, rows], weight, grad_x if rows.start else None, grad_x)
     if x is not None:
-        grad_values = grad.new_empty(matrix.entries)
-        for rows, grad_weight in _blocks(matrix, grad_values, len(grad)):
-            torch.mm(grad[:, rows].t(), x, out=grad_weight)
-            if not _is_full(matrix):
-                BLOCKS.choose(matrix, grad_values).collect(
-                    matrix, grad_values, rows.start, grad_weight
-                )
+        x, grad_values = as_dtype(x, grad.dtype), grad.new_empty(matrix.entries)
+        if _is_full(matrix):
+            product(grad.t(), x, None, grad_values.view(matrix.rows, matrix.columns))
+            return grad_x, grad_values
+        for rows, block in blocks(matrix.rows, matrix.columns, grad):
+            product(grad[:, rows].t(), x, None, block)
+            kernels = BLOCKS.choose(matrix, grad_values, block)
+            kernels.collect(matrix, grad_values, rows.start, block)
     return grad_x, grad_values
-
-
-KERNELS = LinearKernels(_forward, _backward)
 
 
 def _is_full(matrix: CompressedRows) -> bool:
     return matrix.entries == matrix.rows * matrix.columns
 
 
-def _blocks(matrix: CompressedRows, values: Tensor, samples: int) -> Iterator[tuple[slice, Tensor]]:
-    """Ranges of rows, each with a dense matrix to work in; a full pattern's is `values` itself."""
-    if _is_full(matrix):
+def _expanded(
+    matrix: CompressedRows, values: Tensor, batch: Tensor
+) -> Iterator[tuple[slice, Tensor]]:
+    """Ranges of rows, each with its dense block; a full pattern's is `values` itself."""
+    if _is_full(matrix) and values.dtype == batch.dtype:
         yield slice(0, matrix.rows), values.view(matrix.rows, matrix.columns)
         return
-    # BLAS packs the batch again for each block, so a large batch needs large blocks.
-    least_rows = _LARGE_BATCH_ROWS if samples >= _LARGE_BATCH else _SMALL_BATCH_ROWS
-    step = min(max(_BLOCK_ELEMENTS // matrix.columns, least_rows), matrix.rows)
-    buffer = values.new_empty(step, matrix.columns)
-    for first in range(0, matrix.rows, step):
-        yield slice(first, first + step), buffer[: matrix.rows - first]
+    for rows, block in blocks(matrix.rows, matrix.columns, batch):
+        BLOCKS.choose(matrix, values, block).expand(matrix, values, rows.start, block)
+        yield rows, block

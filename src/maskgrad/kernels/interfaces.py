@@ -1,7 +1,7 @@
 """What a back end supplies for each operation, and the registries that it joins.
 
-A back end gets contiguous tensors on one device, whose shapes have been checked, and a matrix with
-at least one entry.
+A back end gets tensors on one device, whose shapes have been checked. Those of products and blocks
+are contiguous and not empty.
 """
 
 from collections.abc import Callable
@@ -11,22 +11,26 @@ from torch import Tensor
 
 from maskgrad.kernels.backend import Registry
 from maskgrad.kernels.compressed import CompressedRows
+from maskgrad.kernels.precision import as_dtype, working_dtype
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
 
 class LinearKernels(NamedTuple):
-    """Products with a matrix. `serves` gets `(matrix, batch)`, where `batch` is `x` or `grad`."""
+    """Products with a matrix. `serves` gets `(matrix, x or grad, values, is_backward)`.
+
+    In a backward pass that needs no values, it gets `grad` in their place.
+    """
 
     forward: Callable[[CompressedRows, Tensor, Tensor, Tensor | None], Tensor]
     """`(matrix, x, values, bias)` gives `x @ matrix.T + bias`."""
     backward: Callable[[CompressedRows, Tensor, Tensor | None, Tensor | None], Gradients]
     """`(matrix, grad, x, values)` gives `grad @ matrix`, and the entries of `grad.T @ x`.
 
-    Each is None if its factor is.
+    Each is in the working dtype, or None if its factor is.
     """
-    takes_half: bool = False
-    """Whether operands may stay in their own dtypes. Otherwise half precision is widened."""
+    converts: bool = False
+    """Whether the functions take operands of any dtype. Otherwise all are in the working dtype."""
 
 
 class LookupKernels(NamedTuple):
@@ -39,7 +43,7 @@ class LookupKernels(NamedTuple):
 
 
 class BlockKernels(NamedTuple):
-    """Copies between the values and a block of dense rows. `serves` gets `(matrix, values)`."""
+    """Copies between values and a block of dense rows. `serves` gets `(matrix, values, block)`."""
 
     expand: Callable[[CompressedRows, Tensor, int, Tensor], None]
     """`(matrix, values, first_row, block)` fills the block, zeros included."""
@@ -50,3 +54,24 @@ class BlockKernels(NamedTuple):
 LINEAR = Registry[LinearKernels]()
 LOOKUP = Registry[LookupKernels]()
 BLOCKS = Registry[BlockKernels]()
+
+
+def run_forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+    """`LinearKernels.forward` of the back end that serves the call, in the dtype of `x`."""
+    kernels = LINEAR.choose(matrix, x, values, False)
+    if kernels.converts:
+        return as_dtype(kernels.forward(matrix, x, values, bias), x.dtype)
+    dtype = working_dtype(x.dtype)
+    y = kernels.forward(matrix, as_dtype(x, dtype), as_dtype(values, dtype), as_dtype(bias, dtype))
+    return as_dtype(y, x.dtype)
+
+
+def run_backward(
+    matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
+) -> Gradients:
+    """`LinearKernels.backward` of the back end that serves the call."""
+    kernels = LINEAR.choose(matrix, grad, grad if values is None else values, True)
+    if not kernels.converts:
+        dtype = working_dtype(grad.dtype)
+        grad, x, values = as_dtype(grad, dtype), as_dtype(x, dtype), as_dtype(values, dtype)
+    return kernels.backward(matrix, grad, x, values)

@@ -1,21 +1,23 @@
 """Dense products with a fixed matrix in which a few entries are trainable.
 
-The values are written into the matrix just before each product, forward and backward, so it is
-never copied. Nothing reads those entries without writing them first, which is why the operators
-can pass for pure and why any number of forward passes may precede a backward one.
+An eager call writes the values into the matrix just before each product, forward and backward, so
+it is never copied. Nothing reads those entries without writing them first, so any number of forward
+passes may precede a backward one. An operator in a graph may not write to its inputs, and patches a
+copy instead, a block of rows at a time.
 """
 
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from maskgrad._torch import is_needed
-from maskgrad.kernels.operators import define_operator
+from maskgrad.kernels.dense import blocks, torch_product
+from maskgrad.kernels.operators import Context, define_operator
 from maskgrad.kernels.pattern import Pattern
-from maskgrad.kernels.precision import is_autocast, working_dtype
-from maskgrad.kernels.products import linear_backward
+from maskgrad.kernels.precision import as_dtype, is_autocast, working_dtype
+from maskgrad.kernels.products import as_matrix, linear_gradients
 
 
 def patched_product(
@@ -35,8 +37,7 @@ def patched_product(
     if is_autocast(x):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     product = _patched_linear if transpose else _patched_matmul
-    batch = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    y = product(batch, values, bias, matrix, places, pattern.data, *pattern.shape)
+    y = product(as_matrix(x), values, bias, matrix, places, pattern.data, *pattern.shape)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
@@ -60,7 +61,11 @@ def patched_linear(
     rows: int,
     columns: int,
 ) -> Tensor:
-    return _affine(x, patch_(matrix, places, values).T, bias)
+    """`x @ W.T + bias`. `positions` is a pattern's data in any form."""
+    y, bias = x.new_empty(len(x), rows), as_dtype(bias, x.dtype)
+    for part, block in _patched_blocks(x, values, matrix, places):
+        torch_product(x, block.T, None if bias is None else bias[part], y[:, part])
+    return y
 
 
 def patched_matmul(
@@ -73,46 +78,89 @@ def patched_matmul(
     rows: int,
     columns: int,
 ) -> Tensor:
-    return _affine(x, patch_(matrix, places, values), bias)
+    """`x @ W + bias`."""
+    y, term = (
+        x.new_zeros(len(x), columns, dtype=working_dtype(x.dtype)),
+        x.new_empty(len(x), columns),
+    )
+    for part, block in _patched_blocks(x, values, matrix, places):
+        y += torch_product(x[:, part], block, None if part.start else as_dtype(bias, x.dtype), term)
+    return y.to(x.dtype)
 
 
-def _affine(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    matrix = matrix.to(x.dtype)
-    # With `out=`, an autocast around the backward pass cannot change the dtype.
-    y = x.new_empty(len(x), matrix.shape[1])
-    if bias is None:
-        return torch.mm(x, matrix, out=y)
-    return torch.addmm(bias.to(x.dtype), x, matrix, out=y)
+def _patched_blocks(
+    x: Tensor, values: Tensor, matrix: Tensor, places: Tensor
+) -> Iterator[tuple[slice, Tensor]]:
+    """Ranges of rows, each with a patched copy of them in the dtype of `x`."""
+    rows, columns = matrix.shape
+    values = values.to(matrix.dtype).to(x.dtype)
+    if not x.is_cpu or not rows:
+        # Finding a block's values would make the host wait.
+        copy = matrix.to(x.dtype, copy=True)
+        yield slice(0, rows), copy.view(-1).index_copy_(0, places, values).view(rows, columns)
+        return
+    first = 0
+    for part, block in blocks(rows, columns, x):
+        end = int(torch.searchsorted(places, part.stop * columns))
+        offsets = places[first:end] - part.start * columns
+        block.copy_(matrix[part]).view(-1).index_copy_(0, offsets, values[first:end])
+        yield part, block
+        first = end
 
 
-def _fake(transpose: bool, x: Tensor, *others: Any) -> Tensor:
-    *_, rows, columns = others
-    return x.new_empty(x.shape[0], rows if transpose else columns)
+def _patch_in_place(
+    transpose: bool,
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    matrix: Tensor,
+    places: Tensor,
+    *_: object,
+) -> Tensor:
+    weight = patch_(matrix, places, values).to(x.dtype)
+    weight = weight.T if transpose else weight
+    return torch_product(x, weight, as_dtype(bias, x.dtype), x.new_empty(len(x), weight.shape[1]))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, values, _, matrix, places, positions, *ctx.shape = inputs
-    ctx.save_for_backward(x if values.requires_grad else None, values, matrix, places, positions)
+def _fake(
+    transpose: bool, x: Tensor, values: Tensor, bias: Tensor | None, matrix: Tensor, *_: object
+) -> Tensor:
+    return x.new_empty(x.shape[0], matrix.shape[0 if transpose else 1])
 
 
-def _differentiate(transpose: bool, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, values, matrix, places, positions = ctx.saved_tensors
-    pattern = (positions, *ctx.shape)
+def _save(
+    ctx: Context,
+    inputs: tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor, int, int],
+    output: Tensor,
+) -> None:
+    x, values, _, matrix, places, data, rows, columns = inputs
+    ctx.sizes = rows, columns
+    ctx.save_for_backward(x if values.requires_grad else None, values, matrix, places, data)
+
+
+def _differentiate(transpose: bool, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, values, matrix, places, data = ctx.saved_tensors
+    rows, columns = ctx.sizes
     grad_x = grad_values = grad_bias = None
     if is_needed(ctx, 0):
         adjoint = _patched_matmul if transpose else _patched_linear
-        grad_x = adjoint(grad, values, None, matrix, places, *pattern)
+        grad_x = adjoint(grad, values, None, matrix, places, data, rows, columns)
     if is_needed(ctx, 1):
         by_row, by_column = (grad, x) if transpose else (x, grad)
-        grad_values = linear_backward(by_row, by_column, None, *pattern)[1]
+        entries = values.shape[0]
+        grad_values = linear_gradients(by_row, by_column, None, data, rows, columns, entries)[1]
     if is_needed(ctx, 2):
         grad_bias = grad.sum(0, dtype=working_dtype(grad.dtype))
     return grad_x, grad_values, grad_bias, None, None, None, None, None
 
 
-_patched_linear = define_operator(
-    patched_linear, fake=partial(_fake, True), save=_save, backward=partial(_differentiate, True)
-)
-_patched_matmul = define_operator(
-    patched_matmul, fake=partial(_fake, False), save=_save, backward=partial(_differentiate, False)
+_patched_linear, _patched_matmul = (
+    define_operator(
+        compute,
+        fake=partial(_fake, transpose),
+        save=_save,
+        backward=partial(_differentiate, transpose),
+        eager=partial(_patch_in_place, transpose),
+    )
+    for compute, transpose in ((patched_linear, True), (patched_matmul, False))
 )

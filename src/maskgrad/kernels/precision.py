@@ -1,5 +1,7 @@
 """Which dtype a product is computed in."""
 
+from typing import overload
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,15 @@ from torch import Tensor
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Half precision is widened: sums lose less, and the float32 kernels serve it."""
     return dtype if dtype.itemsize >= 4 else torch.float32
+
+
+@overload
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor: ...
+@overload
+def as_dtype(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None: ...
+def as_dtype(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """`tensor.to(dtype)`, without the cost of a call when there is nothing to do."""
+    return tensor if tensor is None or tensor.dtype is dtype else tensor.to(dtype)
 
 
 def is_autocast(x: Tensor) -> bool:

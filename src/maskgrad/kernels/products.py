@@ -1,10 +1,7 @@
 """The sparse product and the sampled product, differentiable to any order.
 
-`linear_backward` is bilinear like `linear`, so the derivatives of each are made of these two.
+`linear_gradients` is bilinear like `linear`, so the derivatives of each are made of these two.
 """
-
-import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +9,8 @@ from torch import Tensor
 from maskgrad._torch import is_needed, is_transforming
 from maskgrad.errors import MaskError
 from maskgrad.kernels import compute
-from maskgrad.kernels.operators import define_operator
+from maskgrad.kernels.interfaces import Gradients
+from maskgrad.kernels.operators import Context, define_operator
 from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.precision import is_autocast, working_dtype
 
@@ -36,7 +34,7 @@ def linear(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None = No
         pattern.check_values(values)
         rows, columns = (axis.to(x.device) for axis in pattern.coordinates())
         terms = batch[:, columns] * values
-        y = terms.new_zeros(len(batch), pattern.rows).index_add(1, rows, terms)
+        y = terms.new_zeros(batch.shape[0], pattern.rows).index_add(1, rows, terms)
         y = y if bias is None else y + bias
         y = y if y.is_complex() else y.to(x.dtype)
     else:
@@ -62,7 +60,12 @@ def sampled_product(x: Tensor, grad: Tensor, pattern: Pattern) -> Tensor:
     if x.is_complex() or grad.is_complex() or is_transforming():
         rows, columns = (axis.to(x.device) for axis in pattern.coordinates())
         return (grad[:, rows].to(working_dtype(grad.dtype)) * x[:, columns].conj()).sum(0)
-    return linear_backward(grad, x, None, pattern.data, pattern.rows, pattern.columns)[1]
+    return linear_gradients(grad, x, None, pattern.data, *pattern.shape, pattern.entries)[1]
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """One row for each sample. It names no size, which a trace would record as a constant."""
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
 
 
 def _as_batch(name: str, tensor: Tensor, features: int) -> Tensor:
@@ -81,10 +84,12 @@ def _as_batch(name: str, tensor: Tensor, features: int) -> Tensor:
             f"{name} has dtype {tensor.dtype}, but the layer needs floating point. Convert it with "
             ".float()."
         )
-    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), features)
+    return tensor if tensor.dim() == 2 else as_matrix(tensor)
 
 
-def _fake_linear(x: Tensor, values: Any, bias: Any, _: Any, rows: int, columns: int) -> Tensor:
+def _fake_linear(
+    x: Tensor, values: Tensor, bias: Tensor | None, _: Tensor, rows: int, columns: int
+) -> Tensor:
     # This also runs if any operand is on the meta device, where it must not invent a real result.
     for name, tensor in (("values", values), ("bias", bias)):
         if tensor is not None:
@@ -92,20 +97,22 @@ def _fake_linear(x: Tensor, values: Any, bias: Any, _: Any, rows: int, columns: 
     return x.new_empty(x.shape[0], rows)
 
 
-def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, values, _, positions, *ctx.shape = inputs
+def _save_linear(
+    ctx: Context, inputs: tuple[Tensor, Tensor, Tensor | None, Tensor, int, int], output: Tensor
+) -> None:
+    x, values, _, data, rows, columns = inputs
+    ctx.sizes = rows, columns, values.shape[0]
     # Each factor is needed only for the other's gradient.
-    ctx.save_for_backward(
-        x if values.requires_grad else None, values if x.requires_grad else None, positions
-    )
+    factors = x if values.requires_grad else None, values if x.requires_grad else None
+    ctx.save_for_backward(*factors, data)
 
 
-def _differentiate_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, values, positions = ctx.saved_tensors
+def _differentiate_linear(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, values, data = ctx.saved_tensors
     # Asking the engine takes as long as a small product. Traced sizes must not be compared.
-    if type(grad) is Tensor and grad.shape[0] * positions.shape[0] > _WORK_WORTH_SKIPPING:
+    if type(grad) is Tensor and grad.shape[0] * ctx.sizes[2] > _WORK_WORTH_SKIPPING:
         x, values = x if is_needed(ctx, 1) else None, values if is_needed(ctx, 0) else None
-    grad_x, grad_values = _pull_back(grad, x, values, (positions, *ctx.shape))
+    grad_x, grad_values = _pull_back(grad, x, values, data, ctx.sizes)
     grad_bias = None
     if ctx.needs_input_grad[2]:
         grad_bias = grad.sum(0, dtype=working_dtype(grad.dtype))
@@ -113,56 +120,65 @@ def _differentiate_linear(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _pull_back(
-    grad: Tensor, x: Tensor | None, values: Tensor | None, pattern: tuple[Any, ...]
-) -> tuple[Tensor | None, Tensor | None]:
-    """`linear_backward`, with None for what was not asked for."""
+    grad: Tensor, x: Tensor | None, values: Tensor | None, data: Tensor, sizes: tuple[int, ...]
+) -> Gradients:
+    """`linear_gradients`, with None for what was not asked for."""
     if x is None and values is None:
         return None, None
-    grad_x, grad_values = linear_backward(grad, x, values, *pattern)
+    grad_x, grad_values = linear_gradients(grad, x, values, data, *sizes)
     return None if values is None else grad_x, None if x is None else grad_values
 
 
-def _fake_backward(
-    grad: Tensor, x: Any, values: Any, positions: Tensor, rows: int, columns: int
+def _fake_gradients(
+    grad: Tensor,
+    x: Tensor | None,
+    values: Tensor | None,
+    data: Tensor,
+    rows: int,
+    columns: int,
+    entries: int,
 ) -> tuple[Tensor, Tensor]:
     dtype = working_dtype(grad.dtype)
     return (
         grad.new_empty((0,) if values is None else (grad.shape[0], columns), dtype=dtype),
-        grad.new_empty((0,) if x is None else positions.shape, dtype=dtype),
+        grad.new_empty(0 if x is None else entries, dtype=dtype),
     )
 
 
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def _save_gradients(
+    ctx: Context,
+    inputs: tuple[Tensor, Tensor | None, Tensor | None, Tensor, int, int, int],
+    output: tuple[Tensor, Tensor],
+) -> None:
     ctx.save_for_backward(*inputs[:4])
-    ctx.shape = inputs[4:]
+    ctx.sizes = inputs[4:]
     ctx.set_materialize_grads(False)
 
 
-def _differentiate_backward(
-    ctx: Any, like_x: Tensor | None, like_values: Tensor | None
+def _differentiate_gradients(
+    ctx: Context, like_x: Tensor | None, like_values: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    grad, x, values, positions = ctx.saved_tensors
-    pattern = (positions, *ctx.shape)
+    grad, x, values, data = ctx.saved_tensors
+    rows, columns, _ = ctx.sizes
     like_x, like_values = None if values is None else like_x, None if x is None else like_values
     needs_grad, needs_x, needs_values = ctx.needs_input_grad[:3]
     grad_grad = None
     for batch, weights in ((like_x, values), (x, like_values)):
         if needs_grad and batch is not None and weights is not None:
-            term = _linear(batch, weights, None, *pattern)
+            term = _linear(batch, weights, None, data, rows, columns)
             grad_grad = term if grad_grad is None else grad_grad + term
     grad_x, grad_values = _pull_back(
-        grad, like_x if needs_values else None, like_values if needs_x else None, pattern
+        grad, like_x if needs_values else None, like_values if needs_x else None, data, ctx.sizes
     )
-    return grad_grad, grad_x, grad_values, None, None, None
+    return grad_grad, grad_x, grad_values, None, None, None, None
 
 
 _linear = define_operator(
     compute.linear, fake=_fake_linear, save=_save_linear, backward=_differentiate_linear
 )
-# `(grad, x, values, positions, rows, columns)`, as in `compute.linear_backward`.
-linear_backward = define_operator(
-    compute.linear_backward,
-    fake=_fake_backward,
-    save=_save_backward,
-    backward=_differentiate_backward,
+linear_gradients = define_operator(
+    compute.linear_gradients,
+    fake=_fake_gradients,
+    save=_save_gradients,
+    backward=_differentiate_gradients,
 )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from maskgrad.errors import MaskError
-from maskgrad.kernels import dense
+from maskgrad.kernels import bits, dense
 from maskgrad.kernels.compressed import CompressedRows
 from maskgrad.kernels.interfaces import (
     BLOCKS,
@@ -28,7 +28,7 @@ _CROSSOVER_DENSITY = 0.25  # Measured on a CPU, where it varies little with the 
 _GATHERED_ELEMENTS = 1 << 22
 
 
-def _prefers_dense(matrix: CompressedRows, batch: Tensor) -> bool:
+def _prefers_dense(matrix: CompressedRows, batch: Tensor, *_: object) -> bool:
     return matrix.density > _CROSSOVER_DENSITY and dense.may_multiply_zeros(matrix, batch)
 
 
@@ -54,7 +54,7 @@ def _backward(
 
 def _expand(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
     entries, offsets = _block_entries(matrix, first_row, len(block))
-    block.zero_().view(-1).scatter_(0, offsets, values[entries])
+    block.zero_().view(-1).scatter_(0, offsets, values[entries].to(block.dtype))
 
 
 def _collect(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
@@ -96,7 +96,7 @@ def _find_entries(matrix: CompressedRows, ids: Tensor) -> tuple[Tensor, Tensor]:
     owners = torch.repeat_interleave(counts)
     entries = (ends - counts.cumsum(0)).index_select(0, owners)
     entries += torch.arange(len(owners), device=ids.device)
-    return entries, owners.mul_(matrix.columns).add_(matrix.entry_columns.index_select(0, entries))
+    return entries, owners.mul_(matrix.columns).add_(matrix.narrow_columns.index_select(0, entries))
 
 
 def sample_by_gathering(matrix: CompressedRows, by_row: Tensor, by_column: Tensor) -> Tensor:
@@ -140,17 +140,19 @@ def _spend_beta_warning() -> None:
 def _block_entries(matrix: CompressedRows, first_row: int, rows: int) -> tuple[slice, Tensor]:
     """Which entries some rows have, and where they lie in a dense block of those rows."""
     key = ("block", first_row, rows)
-    if key not in matrix.memo:
-        starts = matrix.starts[first_row : first_row + rows + 1].long()
-        entries = slice(int(starts[0]), int(starts[-1]))
-        offsets = (
-            torch.repeat_interleave(starts.diff()) * matrix.columns + matrix.entry_columns[entries]
-        )
-        matrix.memo[key] = entries, offsets
-    return matrix.memo[key]
+    if key in matrix.memo:
+        return matrix.memo[key]
+    first, end = matrix.starts[[first_row, first_row + rows]].tolist()
+    width = bits.row_bytes(matrix.columns)
+    bitmap = matrix.bitmap()[first_row * width : (first_row + rows) * width]
+    found = slice(first, end), bits.unpack_positions(bitmap, rows, matrix.columns, end - first)
+    # The offsets outweigh the values. They are kept only where finding them makes the host wait.
+    if not bitmap.is_cpu:
+        matrix.memo[key] = found
+    return found
 
 
-LINEAR.register(dense.KERNELS, serves=_prefers_dense, priority=1, stock=True)
+LINEAR.register(dense.make_kernels(), serves=_prefers_dense, priority=1, stock=True)
 LINEAR.register(LinearKernels(_forward, _backward), stock=True)
 LOOKUP.register(LookupKernels(_gather_rows, _scatter_rows), stock=True)
 BLOCKS.register(BlockKernels(_expand, _collect), stock=True)

@@ -1,160 +1,224 @@
-"""The kernel for well-filled patterns, which reads one bit for each element instead of an index.
+"""Copies between values and dense rows by way of a bitmap, which takes one bit for each element.
 
-Eight columns share a byte, which picks the shuffle between their values and their dense places.
-The last few values of a row go by index, since a vector could reach past its end.
+The bitmap is the user's memory and may have been overwritten. So every loop over it is bounded by
+the number of columns and by `starts`, which are not.
 """
 
-import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from numba import float32
 from torch import Tensor
 
 from maskgrad.kernels.compressed import CompressedRows
-from maskgrad.kernels.cpu.compiler import inlined, kernel_family
-from maskgrad.kernels.cpu.launcher import Bytes, Floats, Indices, Job, launch
-from maskgrad.kernels.cpu.pointers import advance, claim_task, is_given, read_job
-from maskgrad.kernels.cpu.vectors import add, broadcast, keep, load, multiply, shuffle, store, total
+from maskgrad.kernels.cpu.compiler import helper, inlined, kernel_family
+from maskgrad.kernels.cpu.launcher import Bytes, Floats, Indices, Job, Kernel, launch
+from maskgrad.kernels.cpu.pointers import Pointer, advance, claim_task, prefetch, read_job
+from maskgrad.kernels.cpu.values import (
+    BFLOAT16,
+    FLOAT32,
+    KINDS,
+    count_bits,
+    spread,
+    squeeze,
+    store_as,
+    value_at,
+)
+from maskgrad.kernels.cpu.vectors import broadcast, load, multiply
 
-# Bits of the kernel's mode. The first two copy a dense block; the others serve a single sample.
-EXPAND, COLLECT, FORWARD, INPUT_GRADIENT, VALUE_GRADIENT = 1, 2, 4, 8, 16
+_ELEMENTS_WORTH_THREADS = 160_000
+_TASKS_PER_THREAD = 4
+_PREFETCH_BYTES = 1024
 
 
-class Sweep(NamedTuple):
-    """Which rows to visit. Each task takes an equal share of them."""
+class BitmapPart(NamedTuple):
+    """Which rows of a bitmap to visit. Each task takes an equal share of them."""
 
     tasks: int
     first_row: int
     rows: int
     columns: int
+    entries: int
+    samples: int
     starts: Indices
-    entry_columns: Indices
+
+
+class _Copy(NamedTuple):
     bitmap: Bytes
-    spreading: Indices  # For each byte and column, which of the next values it has, or -1.
-    packing: Indices  # For each byte and value, its column.
-    counts: Indices
+    values: Bytes
+    block: Floats
 
 
-class Arrays(NamedTuple):
-    values: Floats = None
-    dense: Floats = None  # The block of rows, or the one input sample.
-    bias: Floats = None
-    outputs: Floats = None  # The one output sample, or its gradient.
-    grad_inputs: Floats = None  # A row of zeros for each task.
-    grad_values: Floats = None
+def count_tasks(rows: int, work: int, *, one_per_thread: bool = False) -> int:
+    """Several for each thread, so that one which is held up leaves its share to the others."""
+    threads = torch.get_num_threads()
+    if threads == 1 or work < _ELEMENTS_WORTH_THREADS:
+        return 1
+    return min(threads if one_per_thread else threads * _TASKS_PER_THREAD, rows)
 
 
-def make_sweep(matrix: CompressedRows, first_row: int, rows: int, tasks: int) -> Sweep:
-    if "bitmap" not in matrix.memo:
-        columns, width = matrix.entry_columns, (matrix.columns + 7) // 8
-        bitmap = columns.new_zeros(matrix.rows * width, dtype=torch.uint8)
-        places = matrix.entry_rows().long().mul_(width).add_(columns >> 3)
-        matrix.memo["bitmap"] = bitmap.index_add_(0, places, (1 << (columns & 7)).byte())
-    pattern = (matrix.starts, matrix.entry_columns, matrix.memo["bitmap"])
-    return Sweep(tasks, first_row, rows, matrix.columns, *pattern, *_shuffle_tables())
-
-
-def forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    """The product with one sample."""
-    y = x.new_empty(1, matrix.rows)
-    launch(_plan(matrix, FORWARD, 0, matrix.rows), Arrays(values, x, bias, y))
-    return y
-
-
-def backward(
-    matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients for one sample."""
-    mode = INPUT_GRADIENT * (values is not None) | VALUE_GRADIENT * (x is not None)
-    plan = _plan(matrix, mode, 0, matrix.rows)
-    grad_x = None if values is None else grad.new_zeros(plan.tasks, matrix.columns)
-    grad_values = None if x is None else grad.new_empty(matrix.entries)
-    launch(plan, Arrays(values, x, None, grad, grad_x, grad_values))
-    return None if grad_x is None else grad_x.sum(0, keepdim=True), grad_values
+def make_job(
+    kernel: Kernel, matrix: CompressedRows, tasks: int, rows: range | None = None, samples: int = 1
+) -> Job[BitmapPart]:
+    """A job over some rows, or over all."""
+    first, count = (0, matrix.rows) if rows is None else (rows.start, len(rows))
+    part = BitmapPart(tasks, first, count, matrix.columns, matrix.entries, samples, matrix.starts)
+    return Job(kernel, part, tasks)
 
 
 def expand(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
-    """Fill a block of dense rows."""
-    launch(_plan(matrix, EXPAND, first_row, len(block)), Arrays(values, block))
+    """Fill a block of dense rows, which is float32 or has the dtype of the values."""
+    # Nothing is computed, so float16 can be copied as if it were bf16.
+    kinds = (KINDS[values.dtype], FLOAT32) if block.dtype == torch.float32 else (BFLOAT16,) * 2
+    _copy(_expand_kernel(*kinds), matrix, values, first_row, block)
 
 
 def collect(matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor) -> None:
     """Write the entries of a block of dense rows to `values`."""
-    launch(_plan(matrix, COLLECT, first_row, len(block)), Arrays(dense=block, grad_values=values))
+    if values.dtype == torch.float32:
+        _copy(_collect_kernel(), matrix, values, first_row, block)
+    else:
+        wide = values.float()
+        _copy(_collect_kernel(), matrix, wide, first_row, block.float())
+        values.copy_(wide)
 
 
-def _plan(matrix: CompressedRows, mode: int, first_row: int, rows: int) -> Job[Sweep]:
-    tasks = min(torch.get_num_threads(), rows) if rows * matrix.columns > 160_000 else 1
-    key = ("bitmap", mode, first_row, rows, tasks)
-    if key not in matrix.memo:
-        sweep = make_sweep(matrix, first_row, rows, tasks)
-        matrix.memo[key] = Job(sweep_kernel(mode), sweep, tasks)
-    return matrix.memo[key]
-
-
-@functools.cache
-def _shuffle_tables() -> tuple[Tensor, Tensor, Tensor]:
-    bits = torch.arange(256, device="cpu")[:, None] >> torch.arange(8, device="cpu") & 1
-    spreading = bits.cumsum(1) * bits - 1
-    packing = bits.argsort(dim=1, descending=True, stable=True)
-    return spreading.int(), packing.int(), bits.sum(1).int()
+def _copy(
+    kernel: Kernel, matrix: CompressedRows, values: Tensor, first_row: int, block: Tensor
+) -> None:
+    rows = range(first_row, first_row + block.shape[0])
+    job = make_job(kernel, matrix, count_tasks(len(rows), block.numel()), rows)
+    launch(job, _Copy(matrix.bitmap(), values, block))
 
 
 @kernel_family
-def sweep_kernel(mode: int) -> Any:
-    def sweep(header: Any) -> None:
-        plan, data = read_job(header, Sweep, Arrays)
+def _expand_kernel(kind: int, block_kind: int) -> Callable[..., None]:
+    def expand_block(header: Pointer[int]) -> None:
+        part, data = read_job(header, BitmapPart, _Copy)
         task = claim_task(header)
-        while task < plan.tasks:
-            for row in range(plan.rows * task // plan.tasks, plan.rows * (task + 1) // plan.tasks):
-                dense = advance(data.dense, row * plan.columns if mode & (EXPAND | COLLECT) else 0)
-                grad_inputs = advance(data.grad_inputs, task * plan.columns)
-                _sweep_row(plan, data, plan.first_row + row, dense, grad_inputs, mode)
+        while task < part.tasks:
+            for index in range(*share_of(part, task)):
+                row, start = part.first_row + index, index * part.columns
+                expand_row(part, data.bitmap, data.values, row, data.block, start, kind, block_kind)
             task = claim_task(header)
 
-    return sweep
+    return expand_block
+
+
+@kernel_family
+def _collect_kernel() -> Callable[..., None]:
+    def collect_block(header: Pointer[int]) -> None:
+        part, data = read_job(header, BitmapPart, _Copy)
+        task = claim_task(header)
+        while task < part.tasks:
+            for index in range(*share_of(part, task)):
+                row, dense = part.first_row + index, advance(data.block, index * part.columns)
+                collect_row(part, data.bitmap, data.values, row, dense, float32(1))
+            task = claim_task(header)
+
+    return collect_block
 
 
 @inlined
-def _sweep_row(
-    plan: Sweep, data: Arrays, row: int, dense: Any, grad_inputs: Any, mode: int
+def share_of(part: BitmapPart, task: int) -> tuple[int, int]:
+    """The first and the end of a task's rows, counted from `part.first_row`."""
+    return part.rows * task // part.tasks, part.rows * (task + 1) // part.tasks
+
+
+@inlined
+def bits_of(part: BitmapPart, bitmap: Pointer[int], row: int) -> Pointer[int]:
+    """Where a row of the bitmap starts."""
+    return advance(bitmap, row * ((part.columns + 7) >> 3))
+
+
+@inlined
+def has_bit(bits: Pointer[int], column: int) -> bool:
+    """Whether a row has an entry in this column."""
+    return (bits[column >> 3] >> (column & 7)) & 1 != 0
+
+
+@inlined
+def prefetch_values(values: Pointer[int], entry: int, kind: int) -> None:
+    """Ask early for the values that follow, since the processor stops doing so at each page."""
+    prefetch(values, entry * (4 if kind == FLOAT32 else 2) + _PREFETCH_BYTES)
+
+
+@helper
+def expand_row(
+    part: BitmapPart,
+    bitmap: Pointer[int],
+    values: Pointer[int],
+    row: int,
+    dense: Pointer[float],
+    start: int,
+    kind: int,
+    dense_kind: int,
 ) -> None:
-    bits = advance(plan.bitmap, row * ((plan.columns + 7) // 8))
-    entry, end, column = plan.starts[row] + 0, plan.starts[row + 1], 0
-    grad = data.outputs[row] if mode & (INPUT_GRADIENT | VALUE_GRADIENT) else float32(1)
-    grads, sums = broadcast(grad, 8), broadcast(0.0, 8)
-    while entry + 8 <= end:
+    """Write a row to `dense[start:]`."""
+    bits, entry, column = bits_of(part, bitmap, row), part.starts[row] + 0, 0
+    while column + 32 <= part.columns and entry + 32 <= part.entries:
+        prefetch_values(values, entry, kind)
+        for octet in range(4):
+            byte = bits[(column >> 3) + octet]
+            at = start + column + 8 * octet
+            store_as(dense, at, spread(values, entry, byte, kind), dense_kind)
+            entry += count_bits(byte)
+        column += 32
+    while column + 8 <= part.columns and entry + 8 <= part.entries:
         byte = bits[column >> 3]
-        if mode & (EXPAND | FORWARD | INPUT_GRADIENT):
-            spreading = advance(plan.spreading, 8 * byte)
-            weights = shuffle(load(data.values, entry, 8), spreading)
-            # Absent columns are cleared after multiplying, since 0 times inf would be NaN.
-            if mode & EXPAND:
-                store(dense, column, keep(weights, spreading))
-            elif mode & FORWARD:
-                sums = add(sums, keep(multiply(weights, load(dense, column, 8)), spreading))
-            else:
-                terms = keep(multiply(weights, grads), spreading)
-                store(grad_inputs, column, add(load(grad_inputs, column, 8), terms))
-        if mode & (COLLECT | VALUE_GRADIENT):
-            packed = shuffle(load(dense, column, 8), advance(plan.packing, 8 * byte))
-            store(data.grad_values, entry, multiply(packed, grads))
-        entry += plan.counts[byte]
+        store_as(dense, start + column, spread(values, entry, byte, kind), dense_kind)
+        entry += count_bits(byte)
         column += 8
-    if mode & EXPAND:
-        for rest in range(column, plan.columns):
-            dense[rest] = 0.0
-    result = total(sums)
-    for last in range(entry, end):
-        column = plan.entry_columns[last]
-        if mode & EXPAND:
-            dense[column] = data.values[last]
-        if mode & FORWARD:
-            result += data.values[last] * dense[column]
-        if mode & INPUT_GRADIENT:
-            grad_inputs[column] += data.values[last] * grad
-        if mode & (COLLECT | VALUE_GRADIENT):
-            data.grad_values[last] = dense[column] * grad
-    if mode & FORWARD:
-        data.outputs[row] = result + data.bias[row] if is_given(data.bias) else result
+    for rest in range(column, part.columns):
+        is_entry = has_bit(bits, rest)
+        value = value_at(values, min(entry, part.entries - 1), kind)
+        store_as(dense, start + rest, value if is_entry else float32(0), dense_kind)
+        entry += is_entry
+
+
+@helper
+def collect_row(
+    part: BitmapPart,
+    bitmap: Pointer[int],
+    values: Pointer[int],
+    row: int,
+    dense: Pointer[float],
+    scale: float,
+) -> None:
+    """Write a dense row's entries, times `scale`, to float32 values."""
+    bits, entry, end = bits_of(part, bitmap, row), part.starts[row] + 0, part.starts[row + 1]
+    scales, column = broadcast(scale, 8), 0
+    # A vector may not reach into the next row, which another thread may have written.
+    while column + 8 <= part.columns and entry + 8 <= end:
+        byte = bits[column >> 3]
+        store_as(values, entry, multiply(squeeze(load(dense, column, 8), byte), scales), FLOAT32)
+        entry += count_bits(byte)
+        column += 8
+    # Each column is written, and only an entry is not overwritten by the next: that has no branch.
+    while column < part.columns and entry < end:
+        store_as(values, entry, dense[column] * scale, FLOAT32)
+        entry += has_bit(bits, column)
+        column += 1
+
+
+@helper
+def dot_rest(
+    part: BitmapPart,
+    bits: Pointer[int],
+    values: Pointer[int],
+    row: int,
+    column: int,
+    entry: int,
+    x: Pointer[float],
+    kind: int,
+) -> float:
+    """A row's product with `x` from a column and its entry on, without multiplying any zero."""
+    end, result = part.starts[row + 1], float32(0)
+    while column < part.columns and entry < end:
+        is_entry = has_bit(bits, column)
+        term = value_at(values, entry, kind) * x[column]
+        result += term if is_entry else float32(0)
+        entry += is_entry
+        column += 1
+    return result

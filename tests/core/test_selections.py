@@ -191,3 +191,52 @@ def test_a_parametrized_weight_lists_its_originals(where):
 def test_a_real_top_level_child_called_module():
     model = nn.ModuleDict({"module": nn.Linear(1, 1), "head": nn.Linear(1, 1)})
     assert list(mg.masks(mg.freeze(model, {"module.*": True}))) == ["module.weight", "module.bias"]
+
+
+def three_layers():
+    return nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+
+
+def scheduled(kind, **options):
+    def call(model, **chosen):
+        optimizer = torch.optim.SGD(model.parameters())
+        return kind(model, optimizer, 0.5, 200, **options, **chosen).state_dict()["pruned"]
+
+    return call
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        mg.scores.magnitude,
+        mg.scores.random,
+        lambda model, **chosen: mg.scores.synflow(model, torch.ones(4), **chosen),
+        lambda model, **chosen: mg.scores.snip(
+            model, lambda x: model(x).sum(), torch.eye(4), **chosen
+        ),
+        lambda model, **chosen: mg.scores.wanda(model, model, torch.eye(4), **chosen),
+        lambda model, **chosen: mg.mask_grad(model, lambda: model(torch.ones(4)).sum(), **chosen),
+        lambda model, **chosen: mg.add_gates(model, mg.gates.TopK, **chosen),
+        *map(scheduled, (mg.schedules.Gradual, mg.schedules.SET, mg.schedules.RigL)),
+    ],
+)
+def test_exclude_takes_from_the_params(call):
+    assert list(call(three_layers(), exclude="1.*")) == ["0.weight", "2.weight"]
+    assert list(call(three_layers(), params="[01].weight", exclude=iter(["0.weight"]))) == [
+        "1.weight"
+    ]
+    for exclude, message in (("3.*", "matches no parameter"), ("*", "leaves no parameter")):
+        with pytest.raises(mg.MaskError, match=message):
+            call(three_layers(), exclude=exclude)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
+@pytest.mark.parametrize(
+    "norm", [nn.utils.weight_norm, nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm]
+)
+def test_the_default_params_leave_out_a_computed_weight_and_say_so(norm):
+    model = three_layers()
+    norm(model[1])
+    with pytest.warns(mg.MaskWarning, match=r"1\.weight: left out"):
+        assert list(mg.scores.magnitude(model)) == ["0.weight", "2.weight"]
+    assert list(mg.scores.magnitude(model, exclude="1.weight")) == ["0.weight", "2.weight"]

@@ -35,13 +35,14 @@ _PIXELS_PER_INCH = 64
 _LEAST_WIDTH, _COLUMN, _MARGIN, _GAP, _CAPTION, _CHART = 8.0, 1.7, 0.8, 0.2, 0.45, 3.0
 
 
-def plot(model: nn.Module, params: Params = None) -> "Figure":
+def plot(model: nn.Module, params: Params = None, *, exclude: Params = None) -> "Figure":
     """Draw each parameter's density and mask in a new pyplot figure. Needs `maskgrad[plot]`.
 
     Args:
         model: The module to draw.
         params: Names or patterns; by default, the parameters with two or more axes, and the others
             if they are partly masked.
+        exclude: Names or patterns to leave out of those.
 
     >>> import torch, maskgrad as mg
     >>> layer = mg.prune(torch.nn.Linear(8, 8), keep=torch.ones(8, 8).tril())
@@ -52,7 +53,7 @@ def plot(model: nn.Module, params: Params = None) -> "Figure":
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("mg.plot needs matplotlib: pip install 'maskgrad[plot]'") from error
-    rows = _rows_to_draw(model, params)
+    rows = _rows_to_draw(model, params, exclude)
     columns = min(len(rows), max(3, math.ceil(math.sqrt(len(rows)))), _MOST_COLUMNS)
     width = max(_LEAST_WIDTH, columns * _COLUMN + _MARGIN)
     cell_width = (width - _MARGIN) / columns
@@ -77,10 +78,12 @@ def plot(model: nn.Module, params: Params = None) -> "Figure":
     return figure
 
 
-def _rows_to_draw(model: nn.Module, params: Params) -> dict[ParamRef, SummaryRow]:
+def _rows_to_draw(model: nn.Module, params: Params, exclude: Params) -> dict[ParamRef, SummaryRow]:
     check_module(model)
     helpers = helper_modules(model)
-    refs = param_refs(model) if params is None else choose_params(model, params)
+    refs = param_refs(model)
+    if params is not None or exclude is not None:
+        refs = choose_params(model, "*" if params is None else params, exclude)
     rows = {ref: row for ref in refs if (row := count_elements(ref, helpers)).total}
     if params is None:
         usual = {

@@ -54,6 +54,8 @@ def add_gates(
     gate: Callable[[Tensor], nn.Module] | nn.Module,
     params: Params = None,
     optimizer: Optimizer | None = None,
+    *,
+    exclude: Params = None,
 ) -> Gates:
     """Multiply weights by learned masks, until `remove_gates` or `bake`.
 
@@ -65,6 +67,7 @@ def add_gates(
         gate: A function or class that makes a gate from a weight; or a gate, for a single weight.
         params: Names or patterns; by default, the weights of linear, convolution, recurrent and
             attention layers.
+        exclude: Names or patterns to leave out of those.
         optimizer: Gets the gates' parameters as a new group, or in its first group if a
             learning-rate scheduler has already counted the groups.
 
@@ -76,7 +79,7 @@ def add_gates(
     """
     check_module(model)
     check_optimizer(optimizer)
-    refs = choose_params(model, params)
+    refs = choose_params(model, params, exclude)
     if not callable(gate) or (isinstance(gate, nn.Module) and len(refs) != 1):
         raise MaskError(
             f"gate: got a {type(gate).__name__} for {len(refs)} weights, expected a function or "

@@ -115,6 +115,8 @@ def mask_grad(
     closure: Callable[[], Tensor],
     params: Params = None,
     create_graph: bool = False,
+    *,
+    exclude: Params = None,
 ) -> dict[str, Tensor]:
     """The gradient of a loss with respect to a mask of ones on each weight, by name.
 
@@ -125,6 +127,7 @@ def mask_grad(
         closure: Runs the model and returns a scalar loss, without calling `backward()`.
         params: Names or patterns; by default, the weights of linear, convolution, recurrent and
             attention layers.
+        exclude: Names or patterns to leave out of those.
         create_graph: Make the results differentiable with respect to the weights and inputs.
 
     >>> import torch, maskgrad as mg
@@ -139,7 +142,7 @@ def mask_grad(
             f"closure: got a {type(closure).__name__}, expected a function that returns the loss."
         )
     ones = {}
-    for ref in choose_params(model, params):
+    for ref in choose_params(model, params, exclude):
         ones[ref.name] = ref.parameter.new_ones(()).expand(ref.mask_shape).requires_grad_()
     block = Block("mg.mask_grad")
     with torch.enable_grad(), scratch_buffers(model), _masking(model, ones, block):

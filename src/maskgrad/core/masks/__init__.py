@@ -7,6 +7,7 @@ A verb (`verbs`) describes each parameter's new masks, and `changes` checks and 
 
 from maskgrad.core.masks.bits import is_empty, zero_dropped_
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
+from maskgrad.core.masks.interrupts import uninterrupted
 from maskgrad.core.masks.module_masks import (
     detach_masks,
     forget_departed,
@@ -51,6 +52,7 @@ __all__ = [
     "train_only",
     "trainable",
     "unfreeze",
+    "uninterrupted",
     "unmasked_state",
     "unprune",
     "warn_of_discarded",

@@ -18,6 +18,7 @@ from maskgrad.core.distributed import (
     shard_groups,
 )
 from maskgrad.core.masks import bits, stepping
+from maskgrad.core.masks.interrupts import uninterrupted
 from maskgrad.core.masks.module_masks import attach_masks, detach_masks, masks_of, watch_children
 from maskgrad.core.masks.optimizer_state import check_optimizer, reset_elements
 from maskgrad.core.masks.param_masks import ParamMasks
@@ -91,6 +92,13 @@ def apply_changes(
         for change in changes
         if not change.ref.has_fixed_masks
     ]
+    _write_all(target, checked, optimizer)
+
+
+@uninterrupted()
+def _write_all(
+    target: Tensor | nn.Module | None, checked: list[MaskChange], optimizer: Optimizer | None
+) -> None:
     stepping.settle_running_steps()
     with torch.inference_mode(False), torch.no_grad():
         released = {c.ref.parameter: _released(c) for c in checked} if optimizer is not None else {}

@@ -3,14 +3,14 @@
 import difflib
 import fnmatch
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from maskgrad import _torch
 from maskgrad.core.selection.parameters import ParamRef, helper_modules, param_refs
-from maskgrad.errors import MaskError
+from maskgrad.errors import MaskError, warn
 from maskgrad.layer_types import connects_units
 
 Params: TypeAlias = str | Iterable[str] | None
@@ -44,35 +44,73 @@ def match(target: Tensor | nn.Module, given: object) -> dict[ParamRef, list[Matc
     return found
 
 
-def choose_params(model: nn.Module, params: Params) -> list[ParamRef]:
-    """The parameters that `params=` names: by default, the weights that connect units."""
-    if params is not None:
-        if not isinstance(params, Iterable):
-            raise MaskError(f"params: got {params!r}, expected names or patterns.")
-        keys = [params] if isinstance(params, str) else list(params)
-        return list(match(model, dict.fromkeys(keys)))
+def choose_params(model: nn.Module, params: Params, exclude: Params = None) -> list[ParamRef]:
+    """The parameters that `params=` names, without those that `exclude=` names.
+
+    By default they are the weights that connect units, by the table of layer types.
+    """
+    left_out = set()
+    # It is read twice, and may be an iterator.
+    exclude = None if exclude is None else cast(list[str], list(_keys(exclude, "exclude")))
+    if exclude is not None:
+        named = _match_keys(model, param_refs(model), _keys(exclude, "exclude"), excluding=True)
+        left_out = {id(ref.parameter) for ref in named}
+    if params is None:
+        refs = _default_params(model, exclude)
+    else:
+        refs = list(_match_keys(model, param_refs(model), _keys(params, "params")))
+    chosen = [ref for ref in refs if id(ref.parameter) not in left_out]
+    if refs and not chosen:
+        raise MaskError(f"exclude: got {exclude!r}, which leaves no parameter. Exclude fewer.")
+    for ref in chosen:
+        ref.check_maskable()
+    return chosen
+
+
+def _keys(given: object, argument: str) -> dict[object, object]:
+    if not isinstance(given, Iterable):
+        raise MaskError(f"{argument}: got {given!r}, expected names or patterns.")
+    return dict.fromkeys([given] if isinstance(given, str) else given)
+
+
+def _default_params(model: nn.Module, exclude: Params) -> list[ParamRef]:
     helpers = helper_modules(model)
-    for path, module in model.named_modules():
-        for name, originals in _computed_weights(module, path).items():
-            if connects_units(type(module), name.rpartition(".")[2]):
-                raise _computed_weight_error(name, originals)
     refs = [
         ref
         for ref in param_refs(model)
         if ref.is_maskable
         and any(
-            connects_units(type(module), name) and module not in helpers
+            connects_units(type(module), name)
+            and module not in helpers
+            and name not in _originals(module)
             for module, name in ref.readers
         )
     ]
+    computed = {
+        name: originals
+        for path, module in model.named_modules()
+        for name, originals in _computed_weights(module, path).items()
+        if connects_units(type(module), name.rpartition(".")[2])
+    }
+    if not refs and computed:
+        raise _computed_weight_error(*next(iter(computed.items())))
     if not refs:
         raise MaskError(
             f"{type(model).__name__} has no linear, convolution, recurrent or attention weights. "
             "Name its parameters with params=, or declare them with mg.register_layer."
         )
-    for ref in refs:
-        ref.check_maskable()
+    keys = [str(key) for key in _keys(exclude or (), "exclude")]
+    if skipped := [name for name in computed if not any(_fits(name, key) for key in keys)]:
+        warn(
+            f"{', '.join(skipped[:5])}{' and others' * (len(skipped) > 5)}: left out, because a "
+            "parametrization or a norm computes it from other parameters. Name those with "
+            "params=, or name this one with exclude=."
+        )
     return refs
+
+
+def _originals(module: nn.Module) -> list[str]:
+    return [name for names in _computed_weights(module, "").values() for name in names]
 
 
 def unwrapped(name: str) -> str:
@@ -82,7 +120,11 @@ def unwrapped(name: str) -> str:
 
 
 def _match_keys(
-    model: nn.Module, refs: list[ParamRef], given: Mapping[object, object]
+    model: nn.Module,
+    refs: list[ParamRef],
+    given: Mapping[object, object],
+    *,
+    excluding: bool = False,
 ) -> dict[ParamRef, list[Match]]:
     by_name = {alias: ref for ref in refs for alias in ref.aliases}
     by_unwrapped: dict[str, set[ParamRef]] = {}
@@ -107,8 +149,14 @@ def _match_keys(
         matched = named or {
             ref for alias, ref in by_name.items() if ref.is_maskable and _fits(alias, pattern)
         }
+        if excluding and not matched and any(_fits(name, pattern) for name in computed):
+            continue
         for name, originals in computed.items():
-            if not named and _fits(name, pattern) and not any(_fits(o, pattern) for o in originals):
+            if (
+                not (named or excluding)
+                and _fits(name, pattern)
+                and not any(_fits(o, pattern) for o in originals)
+            ):
                 raise _computed_weight_error(name, originals)
         if not matched:
             raise MaskError(f"{key!r} matches no parameter. {_near_names(key, list(by_name))}")

@@ -44,9 +44,14 @@ class Schedule(ABC):
     """The attributes, all ints, that go into `state_dict()`."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer | None, params: Params, process_group: Group
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        params: Params,
+        process_group: Group,
+        exclude: Params = None,
     ) -> None:
-        scoring = Scoring(model, params, process_group)
+        scoring = Scoring(model, params, exclude, process_group)
         check_optimizer(optimizer)
         self.model, self.optimizer = model, optimizer
         self.steps = 0

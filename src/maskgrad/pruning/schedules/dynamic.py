@@ -44,12 +44,13 @@ class _Dynamic(Schedule):
         seed: int | None,
         params: Params,
         process_group: Group,
+        exclude: Params,
     ) -> None:
         self.every = checked_int(every, "every", 1)
         self.fraction = checked_fraction(fraction, "fraction")
         if optimizer is None:
             raise MaskError("optimizer: got None, expected the one whose state follows the masks.")
-        super().__init__(model, optimizer, params, process_group)
+        super().__init__(model, optimizer, params, process_group, exclude)
         if self.end is not None and self.every >= self.end:
             raise MaskError(
                 f"every: got {every}, expected less than end={self.end}, since nothing moves from "
@@ -177,6 +178,7 @@ class SET(_Dynamic):
         seed: For the first mask and all growth; by default, drawn from torch's global generator.
         params: Names or patterns; by default, the weights of linear, convolution, recurrent and
             attention layers.
+        exclude: Names or patterns to leave out of those.
         process_group: The ranks that train together; by default, those of DDP or FSDP2.
 
     >>> import torch, maskgrad as mg
@@ -200,12 +202,13 @@ class SET(_Dynamic):
         scope: str = "erk",
         seed: int | None = None,
         params: Params = None,
+        exclude: Params = None,
         process_group: Group = None,
     ) -> None:
         self.end = None if end is None else checked_int(end, "end", 1)
         self.init_std = checked_scale(init_std, "init_std")
         super().__init__(
-            model, optimizer, sparsity, every, fraction, scope, seed, params, process_group
+            model, optimizer, sparsity, every, fraction, scope, seed, params, process_group, exclude
         )
 
     def _advance(self, step: int) -> None:
@@ -255,6 +258,7 @@ class RigL(_Dynamic):
         scope: str = "erk",
         seed: int | None = None,
         params: Params = None,
+        exclude: Params = None,
         process_group: Group = None,
     ) -> None:
         self.end = checked_int(end, "end (the step at which the masks stop moving)", 1)
@@ -262,7 +266,7 @@ class RigL(_Dynamic):
         """For how many steps an update has been waiting for a usable gradient."""
         self._collectors: dict[str, Collector] = {}
         super().__init__(
-            model, optimizer, sparsity, every, fraction, scope, seed, params, process_group
+            model, optimizer, sparsity, every, fraction, scope, seed, params, process_group, exclude
         )
 
     def fraction_at(self, step: int) -> float:

@@ -29,6 +29,7 @@ class Gradual(Schedule):
         scope: As in `mg.select`; so are `block` and `per`.
         params: Names or patterns; by default, the weights of linear, convolution, recurrent and
             attention layers.
+        exclude: Names or patterns to leave out of those.
         process_group: The ranks that train together; by default, those of DDP or FSDP2.
 
     >>> import torch, maskgrad as mg
@@ -53,6 +54,7 @@ class Gradual(Schedule):
         block: Sequence[int] | None = None,
         per: int | None = None,
         params: Params = None,
+        exclude: Params = None,
         process_group: Group = None,
     ) -> None:
         self.sparsity = checked_fraction(sparsity, "sparsity")
@@ -66,7 +68,7 @@ class Gradual(Schedule):
         self.end = checked_int(end, "end", self.start + 1)
         self.every = checked_int(every, "every", 1)
         self._options = {"scope": scope, "block": block, "per": per}
-        super().__init__(model, optimizer, params, process_group)
+        super().__init__(model, optimizer, params, process_group, exclude)
         # Selecting now also refuses options that do not fit, before any training.
         masks = self._masks_at(0)
         self._begin(masks if self.sparsity_at(0) else {})

@@ -6,6 +6,7 @@ is scored as its module reads it, and a sparse layer by its `values`. The model 
 Every score takes these:
     params: Names or patterns; by default, the weights of linear, convolution, recurrent and
         attention layers.
+    exclude: Names or patterns to leave out of those.
     process_group: The ranks that call it together, each with its own batches, and get one result.
         By default, those of a DDP wrapper or FSDP2 in the model.
 """

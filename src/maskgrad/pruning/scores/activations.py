@@ -34,6 +34,7 @@ def wanda(
     batches: Iterable[Batch],
     params: Params = None,
     *,
+    exclude: Params = None,
     process_group: Group = None,
     progress: bool = True,
 ) -> dict[str, Tensor]:
@@ -49,7 +50,7 @@ def wanda(
     >>> torch.allclose(scores["weight"], layer.weight.abs() * torch.tensor([5.0, 1.0]))
     True
     """
-    scoring = Scoring(model, params, process_group)
+    scoring = Scoring(model, params, exclude, process_group)
     check_data(batch_loss, batches)
     squares: dict[ParamRef, Tensor] = {}
 

@@ -17,7 +17,7 @@ from maskgrad.pruning.scores.scoring import Scoring, probing, reading_as
 
 
 def magnitude(
-    model: nn.Module, params: Params = None, *, process_group: Group = None
+    model: nn.Module, params: Params = None, *, exclude: Params = None, process_group: Group = None
 ) -> dict[str, Tensor]:
     """`|w|`.
 
@@ -27,7 +27,7 @@ def magnitude(
     >>> mg.scores.magnitude(mg.prune(layer, where=mg.at[0, 1]))
     {'weight': tensor([[2., -inf, 2.]])}
     """
-    scoring = Scoring(model, params, process_group)
+    scoring = Scoring(model, params, exclude, process_group)
     return scoring.shared_result(weight.abs() for weight in scoring.weights())
 
 
@@ -35,11 +35,12 @@ def random(
     model: nn.Module,
     params: Params = None,
     *,
+    exclude: Params = None,
     generator: torch.Generator | None = None,
     process_group: Group = None,
 ) -> dict[str, Tensor]:
     """Uniform numbers from 0 to 1, drawn from `generator` or else from torch's global one."""
-    scoring = Scoring(model, params, process_group)
+    scoring = Scoring(model, params, exclude, process_group)
     if generator is not None and not isinstance(generator, torch.Generator):
         raise MaskError(f"generator: got {generator!r}, expected a torch.Generator.")
 
@@ -52,7 +53,12 @@ def random(
 
 
 def synflow(
-    model: nn.Module, example_input: object, params: Params = None, *, process_group: Group = None
+    model: nn.Module,
+    example_input: object,
+    params: Params = None,
+    *,
+    exclude: Params = None,
+    process_group: Group = None,
 ) -> dict[str, Tensor]:
     """SynFlow (Tanaka et al., 2020): each weight's share of all paths from input to output.
 
@@ -70,7 +76,7 @@ def synflow(
     >>> torch.equal(scores["weight"], layer.weight.abs().double())
     True
     """
-    scoring = Scoring(model, params, process_group)
+    scoring = Scoring(model, params, exclude, process_group)
     scoring.check_not_sharded()
     helpers = helper_modules(model)
     with ExitStack() as stack:

@@ -21,6 +21,7 @@ def snip(
     batches: Iterable[Batch],
     params: Params = None,
     *,
+    exclude: Params = None,
     process_group: Group = None,
     progress: bool = True,
 ) -> dict[str, Tensor]:
@@ -38,7 +39,7 @@ def snip(
     >>> torch.allclose(scores["weight"], (layer.weight * x).abs())
     True
     """
-    scoring = Scoring(model, params, process_group)
+    scoring = Scoring(model, params, exclude, process_group)
     gradients = _sum(scoring, batch_loss, batches, gradients_of, "SNIP" if progress else None)
     return scoring.result(product.abs() for product in _times_weights(scoring, gradients))
 
@@ -49,6 +50,7 @@ def grasp(
     batches: Iterable[Batch],
     params: Params = None,
     *,
+    exclude: Params = None,
     process_group: Group = None,
     progress: bool = True,
 ) -> dict[str, Tensor]:
@@ -57,7 +59,7 @@ def grasp(
     It is called like `snip`, and goes over the batches twice. The authors divide the logits by
     200, which is for `batch_loss` to do.
     """
-    scoring = Scoring(model, params, process_group)
+    scoring = Scoring(model, params, exclude, process_group)
     check_data(batch_loss, batches)
     batches = list(batches) if isinstance(batches, Iterator) else batches
     labels = ("GraSP, gradient", "GraSP, Hessian") if progress else (None, None)
@@ -84,6 +86,7 @@ def fisher(
     batches: Iterable[Batch],
     params: Params = None,
     *,
+    exclude: Params = None,
     process_group: Group = None,
     progress: bool = True,
 ) -> dict[str, Tensor]:
@@ -92,7 +95,7 @@ def fisher(
     It is called like `snip`, but **pass single examples**: it squares the gradient of each item of
     `batches`, and the square of a batch's gradient is another quantity.
     """
-    scoring = Scoring(model, params, process_group)
+    scoring = Scoring(model, params, exclude, process_group)
 
     def squares(loss: Tensor, probes: list[Tensor]) -> Iterator[Tensor]:
         for gradient in gradients_of(loss, probes):

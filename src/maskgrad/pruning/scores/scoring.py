@@ -51,10 +51,12 @@ _QUIET_SECONDS = 1.0
 class Scoring:
     """One call of a score."""
 
-    def __init__(self, model: nn.Module, params: Params, process_group: Group) -> None:
+    def __init__(
+        self, model: nn.Module, params: Params, exclude: Params, process_group: Group
+    ) -> None:
         check_module(model)
         self.model = model
-        self.refs = choose_params(model, params)
+        self.refs = choose_params(model, params, exclude)
         if not self.refs:
             raise MaskError(f"params: got {params!r}, expected at least one name or pattern.")
         for ref in self.refs:

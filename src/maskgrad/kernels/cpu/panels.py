@@ -22,7 +22,8 @@ class Patches(NamedTuple):
     """How the images are cut. Sizes count points of a grid, on which the walk has a stride of 1."""
 
     samples: int
-    total: int  # In all samples together.
+    each: int  # Patches in one sample.
+    is_by_sample: int  # Whether a panel takes neighbours in one sample, or one from each.
     across: int
     height: int
     width: int
@@ -61,11 +62,14 @@ def locate(patches: Patches, side: Side, panel: int, pixels: Pointer[int], lanes
     pixel_step = 1 if side.is_planar else side.channels
     for lane in range(lanes):
         patch = panel * lanes + lane
-        place, sample = patch // patches.samples, patch % patches.samples
+        if patches.is_by_sample:
+            sample, place = patch // patches.each, patch % patches.each
+        else:
+            place, sample = patch // patches.samples, patch % patches.samples
         top = place // patches.across * patches.height * side.step_y
         left = place % patches.across * patches.width * side.step_x
         start = sample * side.channels * side.height * side.width
-        height = side.height if patch < patches.total else 0
+        height = side.height if patch < patches.samples * patches.each else 0
         for site in range(side.sites):
             y, x = top + side.site_y[site], left + side.site_x[site]
             exists = (y >= 0) & (y < height) & (x >= 0) & (x < side.width)
@@ -102,6 +106,8 @@ def move(
     (first, channels), runs = span, advance(pixels, side.sites * lanes)
     spare = advance(spare, 0 if is_packing else lanes)
     channel_step = side.height * side.width if side.is_planar else 1
+    # A later channel or the next pixel, to which the processor cannot foresee the jump.
+    ahead = 2 * channel_step if side.is_planar else side.channels
     for channel in range(0, channels, 1 if side.is_planar else CHANNEL_RUN):
         source = advance(tensor, (first + channel) * channel_step)
         site = 0
@@ -115,7 +121,7 @@ def move(
                 target = advance(target, side.site_places[site])
             if run > 0:
                 lines = advance(pixels, site * lanes)
-                _move_run(source, lines, spare, target, places, count, lanes, is_packing)
+                _move_run(source, lines, ahead, spare, target, places, count, lanes, is_packing)
             elif is_packing:
                 for index in range(count):
                     store(target, places[index], broadcast(0.0, lanes))
@@ -126,6 +132,7 @@ def move(
 def _move_run(
     tensor: Pointer[float],
     pixels: Pointer[int],
+    ahead: int,
     spare: Pointer[float],
     panel: Pointer[float],
     places: Pointer[int],
@@ -138,13 +145,13 @@ def _move_run(
         for start in range(0, count, lanes):
             at = min(start, count - lanes)
             source, targets = advance(tensor, at), advance(places, at)
-            transpose_run(source, pixels, spare, panel, targets, lanes, lanes, is_packing)
+            transpose_run(source, pixels, ahead, spare, panel, targets, lanes, lanes, is_packing)
     elif count >= 4:
         for start in range(0, count, 4):
             at = min(start, count - 4)
             source, targets = advance(tensor, at), advance(places, at)
-            transpose_run(source, pixels, spare, panel, targets, 4, lanes, is_packing)
+            transpose_run(source, pixels, ahead, spare, panel, targets, 4, lanes, is_packing)
     else:
         for at in range(count):
             source, targets = advance(tensor, at), advance(places, at)
-            transpose_run(source, pixels, spare, panel, targets, 1, lanes, is_packing)
+            transpose_run(source, pixels, ahead, spare, panel, targets, 1, lanes, is_packing)

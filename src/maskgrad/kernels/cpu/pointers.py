@@ -153,16 +153,21 @@ def keep_rolled(_: Context) -> Intrinsic:
     return types.void(), emit
 
 
+def emit_prefetch(builder: Builder, pointer: ir.Value, offset: ir.Value) -> None:
+    """The instruction of `prefetch`."""
+    flag = ir.IntType(32)
+    address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    read, keep_in_all_levels, data_cache = flag(0), flag(3), flag(1)
+    builder.call(function, [address, read, keep_in_all_levels, data_cache])
+
+
 @intrinsic
 def prefetch(_: Context, pointer: types.Type, offset: types.Type) -> Intrinsic:
     """Start loading the cache line of `pointer[offset]`, which need not exist."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
-        flag = ir.IntType(32)
-        address = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        read, keep_in_all_levels, data_cache = flag(0), flag(3), flag(1)
-        builder.call(function, [address, read, keep_in_all_levels, data_cache])
+        emit_prefetch(builder, *arguments)
 
     return types.void(pointer, types.int64), emit

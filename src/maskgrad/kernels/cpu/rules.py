@@ -5,13 +5,23 @@ timing, so that a run can be repeated to the bit.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from maskgrad.kernels.cpu.entries import Blocking
 from maskgrad.kernels.cpu.host import Host
-from maskgrad.kernels.cpu.stencil import LINE_FLOATS, Integers, Stencil, count_tiles, divide_up
+from maskgrad.kernels.cpu.stencil import (
+    LINE_FLOATS,
+    Axis,
+    Images,
+    Integers,
+    Stencil,
+    count_tiles,
+    divide_up,
+)
 from maskgrad.kernels.cpu.walk import PRODUCT, SAMPLED, SCATTERED
 from maskgrad.kernels.window import Pair
 
@@ -25,6 +35,7 @@ _SORTED_TILES = 1
 
 # Costs, in units of one multiply-add with a loaded vector.
 _PACK_COST = 5.0  # Of transposing one vector.
+_RUN_COST, _CACHED_RUN_COST = 250, 40  # Of the jump from one run of pixels to the next.
 _SPILL_COST = 3.0  # Of a vector's way to and from the cache that the cores share.
 _SITE_COST = 40  # Of locating a site.
 _ENTRY_COST = 1.0  # Of reading an entry's index and value, once for each tile.
@@ -77,12 +88,14 @@ def choose_split(stencil: Stencil, entries: int, mode: int, threads: int, host: 
     panel_bytes = 4 * lanes * sites * inputs.channels
     chunks = np.ceil(4 * lanes * tiles * vectors * rows * row_tiles / ranges / cache)
     spill = np.clip(panel_bytes / cache - 1, 0, 1) * _SPILL_COST * (1 + chunks) / 2
-    pack = _PACK_COST * (3 if mode & SCATTERED else 1) + spill
+    pack = _cost_moving(stencil, inputs, stencil.gathered_axes[1], height, width, lanes)
+    pack = pack * (3 if mode & SCATTERED else 1) + spill
+    unpack = _cost_moving(stencil, outputs, stencil.paired_axes[1], height, width, lanes)
     # Each range of rows packs all the columns for itself.
     per_panel = sites * (inputs.channels * pack + _SITE_COST)
     per_entry = np.maximum(vectors * (2 if mode & SAMPLED and mode != SAMPLED else 1), 3.0)
     per_entry += _ENTRY_COST + (_SUM_COST if mode & SAMPLED else 0)
-    per_row = vectors * _PACK_COST * row_tiles + _ROW_COST
+    per_row = vectors * unpack * row_tiles + _ROW_COST
     per_panel = per_panel + tiles * (entries * per_entry + rows * per_row) / ranges
     cost = -(-panels // groups) * per_panel + (groups * ranges > 1) * _LAUNCH_COST
     if mode & SAMPLED:
@@ -98,6 +111,18 @@ def choose_split(stencil: Stencil, entries: int, mode: int, threads: int, host: 
 
     patch = pick(height), pick(width)
     return Split(lanes, pick(vectors), patch, pick(groups), pick(ranges), float(cost[best]))
+
+
+def _cost_moving(
+    stencil: Stencil, images: Images, across: Axis, height: Integers, width: Integers, lanes: int
+) -> NDArray[np.float64]:
+    """Of moving one vector. Where pixels are neighbours in memory, short runs of them are slow."""
+    if images.is_channels_last:
+        return np.array(_PACK_COST)
+    run = width * across.step * np.where(width >= stencil.grid[1], height, 1)
+    run = run * (lanes if stencil.taps == 1 else 1)
+    is_cached = 4 * math.prod(images[:4]) <= _MAX_PANEL_BYTES
+    return _PACK_COST + (_CACHED_RUN_COST if is_cached else _RUN_COST) / run
 
 
 def _list_grids(threads: int, most_ranges: int) -> list[Pair]:

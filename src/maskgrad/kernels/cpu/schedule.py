@@ -76,7 +76,7 @@ def make_job(
         mode=mode,
         walk=walk_kernel(split.vectors, split.lanes, mode, column_bits, stencil.taps > 1).address,
         groups=split.groups,
-        panels=divide_up(panel.patches.total, split.lanes),
+        panels=divide_up(panel.patches.samples * panel.patches.each, split.lanes),
         patches=panel.patches,
         gathered=panel.gathered,
         paired=panel.paired,

@@ -167,9 +167,10 @@ def lay_out_panel(
     sites = (ys[:, None, :, None], xs[:, None, :], rows + slots[is_used].reshape(patch))
     paired = _make_side(stencil.paired, (down, across), sites, rows + slots[~is_used], row_pitch)
 
-    samples, count_across = stencil.paired.samples, divide_up(stencil.grid[1], width)
-    count = samples * divide_up(stencil.grid[0], height) * count_across
-    patches = Patches(samples, count, count_across, height, width)
+    count_across = divide_up(stencil.grid[1], width)
+    each = divide_up(stencil.grid[0], height) * count_across
+    # Patches at one place in their samples meet the padding together, which keeps runs long.
+    patches = Patches(stencil.paired.samples, each, stencil.taps == 1, count_across, height, width)
     return PanelLayout(patches, gathered, paired, as_indices(starts * lanes), tile_pitch, offsets)
 
 

@@ -6,7 +6,7 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
-from maskgrad.kernels.cpu.pointers import Builder, Intrinsic, Values
+from maskgrad.kernels.cpu.pointers import Builder, Intrinsic, Values, emit_prefetch
 from maskgrad.kernels.cpu.vectors import Vector, _emit_load, _emit_shuffle, _emit_split, _emit_store
 
 _INT64 = ir.IntType(64)
@@ -78,6 +78,7 @@ def transpose_run(
     _: Context,
     tensor: types.Type,
     pixels: types.Type,
+    ahead: types.Type,
     spare: types.Type,
     panel: types.Type,
     places: types.Type,
@@ -88,18 +89,21 @@ def transpose_run(
     """Copy `tensor[pixels[lane] + index]` to `panel[places[index] + lane]`, or back.
 
     The index runs up to `width`, and the last three arguments are constants. A lane whose pixel is
-    negative reads or writes `spare` instead, which needs neither branches nor masked moves.
+    negative reads or writes `spare` instead, which needs neither branches nor masked moves. What
+    lies `ahead` of each lane's line is fetched early.
     """
     size = lanes.literal_value
     run = min(width.literal_value, size)
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
-        tensor, pixels, spare, panel, places = arguments[:5]
+        tensor, pixels, ahead, spare, panel, places = arguments[:6]
 
         def line(lane: int) -> tuple[ir.Value, ir.Value]:
             pixel = builder.load(builder.gep(pixels, [_INT64(lane)]))
             is_missing = builder.icmp_signed("<", pixel, _INT64(0))
-            return builder.select(is_missing, spare, builder.gep(tensor, [pixel])), _INT64(0)
+            start = builder.select(is_missing, spare, builder.gep(tensor, [pixel]))
+            emit_prefetch(builder, start, ahead)
+            return start, _INT64(0)
 
         def place(index: int) -> tuple[ir.Value, ir.Value]:
             return panel, builder.load(builder.gep(places, [_INT64(index)]))
@@ -115,4 +119,6 @@ def transpose_run(
                 for index, part in enumerate(_emit_split(builder, vector, run)):
                     _emit_store(builder, *line(row + index * run), part)
 
-    return types.void(tensor, pixels, spare, panel, places, width, lanes, is_packing), emit
+    return types.void(
+        tensor, pixels, types.int64, spare, panel, places, width, lanes, is_packing
+    ), emit

@@ -21,7 +21,9 @@ candidates = {
     "random": mg.scores.random(pretrained, names),
 }
 for method, scores in candidates.items():
-    model = mg.pack(mg.train_only(copy.deepcopy(pretrained), mg.select(scores, density=0.001)))
+    model = mg.pack(
+        mg.train_only(copy.deepcopy(pretrained), mg.select(scores, density=0.001, min_density=0))
+    )
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(trainable, lr=3e-3)
     for tokens in track(train.split(4), method, transient=True):

@@ -45,7 +45,7 @@ def test_iterative_synflow_keeps_a_path_where_one_round_cuts_a_layer():
         model = copy.deepcopy(start)
         for k in range(1, rounds + 1):
             scores = mg.scores.synflow(model, torch.empty(40))
-            mg.prune(model, keep=mg.select(scores, density=0.01 ** (k / rounds)))
+            mg.prune(model, keep=mg.select(scores, density=0.01 ** (k / rounds), min_density=0))
         flows.append(bool(model(torch.ones(40)).any()))
     assert flows == [False, True]
 

@@ -61,7 +61,8 @@ GROUPS = {
 def test_scopes_match_a_stable_sort(scope, drawn, density):
     scores, among = drawn
     expected = by_sorting(scores, among, GROUPS[scope], lambda size: round(density * size))
-    assert_same(mg.select(scores, density=density, scope=scope, among=among), expected)
+    masks = mg.select(scores, density=density, scope=scope, among=among, min_density=0)
+    assert_same(masks, expected)
 
 
 @given(scores_and_candidates(width=6), st.sampled_from([(0, 2), (1, 2), (2, 3), (3, 3), (2, 6)]))
@@ -78,7 +79,7 @@ def test_the_search_for_many_scores_is_exact_however_badly_it_samples(drawn, den
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"_CHUNK": 3, "_SAMPLES": 4, "_MARGIN": margin}.items():
             patch.setattr(thresholds, name, value)
-        assert_same(mg.select(scores, density=density, among=among), expected)
+        assert_same(mg.select(scores, density=density, among=among, min_density=0), expected)
 
 
 @pytest.mark.parametrize("distinct", [1, 7, 10**7])
@@ -86,7 +87,9 @@ def test_a_million_scores(distinct):
     flat = torch.randint(distinct, (1_100_000,)).float()
     expected = torch.zeros(len(flat), dtype=torch.bool)
     expected[flat.sort(descending=True, stable=True).indices[:330_000]] = True
-    masks = mg.select(dict(zip("abc", flat.split([1_050_000, 7, 49_993]), strict=True)), 0.7)
+    masks = mg.select(
+        dict(zip("abc", flat.split([1_050_000, 7, 49_993]), strict=True)), 0.7, min_density=0
+    )
     assert torch.cat(list(masks.values())).equal(expected)
 
 
@@ -97,7 +100,9 @@ def test_magnitude_masks_equal_torchs_over_two_rounds(scope, sparsity):
     twin = copy.deepcopy(model)
     for amount in (0.25, sparsity):
         alive = {name: ~masks.pruned for name, masks in mg.masks(model).items()}
-        kept = mg.select(mg.scores.magnitude(model), amount, scope=scope, among=alive)
+        kept = mg.select(
+            mg.scores.magnitude(model), amount, scope=scope, among=alive, min_density=0
+        )
         mg.prune(model, keep=kept)
         if scope == "global":
             stock.global_unstructured(
@@ -135,7 +140,7 @@ def test_erk_densities(shapes, densities):
 @given(scores_and_candidates(), FRACTIONS)
 def test_erk_meets_its_budget_exactly(drawn, density):
     scores, among = drawn
-    masks = mg.select(scores, density=density, scope="erk", among=among)
+    masks = mg.select(scores, density=density, scope="erk", among=among, min_density=0)
     size = sum(int(among[n].sum()) if n in among else s.numel() for n, s in scores.items())
     assert sum(int(mask.sum()) for mask in masks.values()) == round(density * size)
     assert not any((masks[name] & ~eligible).any() for name, eligible in among.items())
@@ -156,7 +161,9 @@ def test_slices_equal_torchs_structured_pruning(axis):
 
 
 def test_wide_layers_have_no_advantage_among_slices():
-    masks = mg.select({"wide": torch.ones(1, 100), "narrow": torch.full((1, 2), 2.0)}, 0.5, per=0)
+    masks = mg.select(
+        {"wide": torch.ones(1, 100), "narrow": torch.full((1, 2), 2.0)}, 0.5, per=0, min_density=0
+    )
     assert masks["narrow"].all() and not masks["wide"].any()
 
 
@@ -242,3 +249,37 @@ def test_bad_options(options, message):
 def test_bad_scores(scores, message):
     with pytest.raises(mg.MaskError, match=message):
         mg.select(scores, 0.5, scope="row")
+
+
+@pytest.mark.parametrize("options", [{}, {"per": 0}, {"block": (2, 2)}])
+def test_an_emptied_tensor_is_named(options):
+    scores = {"a": torch.rand(4, 4) + 1, "b": torch.rand(4, 4), "empty": torch.rand(0, 4)}
+    with pytest.warns(mg.MaskWarning, match="^b: select keeps no element"):
+        mg.select(scores, 0.5, **options)
+    assert not mg.select(scores, 0.5, min_density=0, **options)["b"].any()
+    assert mg.select(scores, 0.5, min_density=0.25, **options)["b"].sum() == 4
+    assert not mg.select(scores, density=0, **options)["a"].any()
+    assert not mg.select(scores, 0.5, among={"b": scores["b"] < 0}, **options)["b"].any()
+
+
+@given(scores_and_candidates(), FRACTIONS, FRACTIONS)
+def test_min_density_reserves_the_best_of_each_tensor(drawn, density, part):
+    (scores, among), floor = drawn, density * part
+    reserved = by_sorting(scores, among, GROUPS["layer"], lambda n: math.ceil(round(floor * n, 9)))
+    others = {name: ~mask & among.get(name, True) for name, mask in reserved.items()}
+    taken = sum(int(mask.sum()) for mask in reserved.values())
+    rest = by_sorting(
+        scores, others, GROUPS["global"], lambda n: max(round(density * (n + taken)) - taken, 0)
+    )
+    expected = {name: reserved[name] | rest[name] for name in scores}
+    assert_same(mg.select(scores, density=density, among=among, min_density=floor), expected)
+
+
+def test_min_density_in_the_other_scopes():
+    scores = {"wide": torch.rand(100, 100), "narrow": torch.rand(10, 10)}
+    masks = mg.select(scores, density=0.1, scope="erk", min_density=0.095)
+    assert [int(mask.sum()) for mask in masks.values()] == [950, 60]
+    assert mg.select(torch.rand(3, 4), density=0.1, scope="row", min_density=0.01).sum() == 3
+    assert mg.select(torch.rand(4), density=0.1, scope="layer", min_density=0.01).sum() == 1
+    with pytest.raises(mg.MaskError, match=r"min_density: got 0\.2, expected at most"):
+        mg.select(scores, density=0.1, min_density=0.2)

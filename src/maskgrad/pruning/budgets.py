@@ -32,3 +32,9 @@ def erk_counts(shapes: Sequence[Shape], sizes: Sequence[int], density: float) ->
     for i in by_remainder[: budget - sum(counts)]:
         counts[i] += 1
     return counts
+
+
+def least_count(density: float, size: float) -> int:
+    """The fewest of `size` candidates that make up `density`."""
+    # Rounded first, since 0.07 * 100 is a little over 7.
+    return math.ceil(round(density * size, 9))

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from maskgrad import _torch
 from maskgrad.core.distributed import whole
 from maskgrad.core.selection import Selections, Shape, resolve
-from maskgrad.errors import MaskError
+from maskgrad.errors import MaskError, warn
 from maskgrad.layer_types import Axes
 from maskgrad.pruning.arguments import checked_fraction, checked_int, density_of
-from maskgrad.pruning.budgets import erk_counts
+from maskgrad.pruning.budgets import erk_counts, least_count
 from maskgrad.pruning.pools import Pools
 from maskgrad.pruning.score_tensor import axes_of
 from maskgrad.pruning.thresholds import highest_in_rows, highest_overall
@@ -35,6 +35,7 @@ def select(
     block: Sequence[int] | None = None,
     per: int | None = None,
     output_axis: int | None = None,
+    min_density: float | None = None,
 ) -> OneOrMany:
     """Masks that are True at the highest scores, for `mg.prune(keep=...)` or `mg.train_only`.
 
@@ -53,6 +54,8 @@ def select(
         per: Rank the slices along this axis by their mean score: 0 for a Linear's output units.
         output_axis: For `"row"` and `pattern`: 0 if weights are (outputs, inputs), 1 if they are
             transposed. What `mg.scores` returns knows its own, and other tensors have 0.
+        min_density: Each tensor keeps at least this fraction of its candidates, rounded up, at the
+            others' expense. Without it, a tensor that keeps nothing brings a warning; 0 allows it.
 
     >>> import torch, maskgrad as mg
     >>> scores = torch.tensor([[1.0, 2.0, 3.0, 4.0], [8.0, 7.0, 6.0, 5.0]])
@@ -76,6 +79,8 @@ def select(
     ]
     if pattern is not None:
         count, size = map(int, pattern)
+        fraction = count / size
+        _checked_floor(min_density, fraction)
         kept = [
             _in_groups(layer, count, size, axis) for layer, axis in zip(layers, axes, strict=True)
         ]
@@ -83,12 +88,16 @@ def select(
         fraction = (
             checked_fraction(density, "density") if sparsity is None else density_of(sparsity)
         )
+        floor = _checked_floor(min_density, fraction)
         if scope == "row":
             kept = [
-                _in_rows(pools, fraction, axis) for pools, axis in zip(layers, axes, strict=True)
+                _in_rows(pools, fraction, floor, axis)
+                for pools, axis in zip(layers, axes, strict=True)
             ]
         else:
-            kept = _in_layers(layers, fraction, scope)
+            kept = _in_layers(layers, fraction, floor, scope)
+    if min_density is None and fraction > 0:
+        _warn_of_emptied(layers, kept)
     masks = {layer.name: layer.spread(mask) for layer, mask in zip(layers, kept, strict=True)}
     return masks["scores"] if isinstance(scores, Tensor) else masks
 
@@ -130,6 +139,30 @@ def _check_options(
         )
 
 
+def _checked_floor(min_density: object, density: float) -> float:
+    floor = 0.0 if min_density is None else checked_fraction(min_density, "min_density")
+    if floor > density:
+        raise MaskError(
+            f"min_density: got {floor}, expected at most the density of the whole, {density:g}."
+        )
+    return floor
+
+
+def _warn_of_emptied(layers: list[Pools], kept: list[Tensor]) -> None:
+    names = [
+        layer.name
+        for layer, mask in zip(layers, kept, strict=True)
+        if not mask.any() and len(layer.candidates())
+    ]
+    if names:
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        warn(
+            f"{', '.join(names[:5])}{more}: select keeps no element, so pruning by these masks "
+            "cuts the network there. Pass min_density= to keep a part of each tensor, or "
+            "min_density=0 if this is meant."
+        )
+
+
 def _checked_scores(name: str, given: Tensor) -> Tensor:
     is_dense = isinstance(given, Tensor) and given.layout == torch.strided and not given.is_meta
     if not is_dense or given.is_complex():
@@ -163,27 +196,48 @@ def _eligible(scores: dict[str, Tensor], among: object, is_bare: bool) -> dict[s
     return {ref.name: found.mask for ref, found in resolve(holder, among).items()}
 
 
-def _in_layers(layers: list[Pools], density: float, scope: str) -> list[Tensor]:
+def _in_layers(layers: list[Pools], density: float, floor: float, scope: str) -> list[Tensor]:
     candidates = [layer.candidates() for layer in layers]
     sizes = [len(scores) for scores in candidates]
-    if scope == "global":
-        chosen = highest_overall(candidates, round(density * sum(sizes)))
-    else:
-        counts = [round(density * size) for size in sizes]
-        if scope == "erk":
-            counts = erk_counts([layer.shape for layer in layers], sizes, density)
-        chosen = [highest_overall([s], n)[0] for s, n in zip(candidates, counts, strict=True)]
-    return [layer.place(mask) for layer, mask in zip(layers, chosen, strict=True)]
+    least = [least_count(floor, size) for size in sizes]
+    left, free = round(density * sum(sizes)), list(range(len(layers)))
+    chosen: dict[int, Tensor] = {}
+    # A tensor that falls short gets its least, and the others share what is left anew.
+    while free:
+        if scope == "global":
+            masks = highest_overall([candidates[i] for i in free], left)
+        else:
+            counts = [round(density * sizes[i]) for i in free]
+            if scope == "erk":
+                share = left / max(sum(sizes[i] for i in free), 1)
+                counts = erk_counts(
+                    [layers[i].shape for i in free], [sizes[i] for i in free], share
+                )
+            masks = [
+                highest_overall([candidates[i]], n)[0] for i, n in zip(free, counts, strict=True)
+            ]
+        chosen.update(zip(free, masks, strict=True))
+        short = [i for i in free if least[i] and chosen[i].count_nonzero() < least[i]]
+        if not short:
+            break
+        for i in short:
+            (chosen[i],) = highest_overall([candidates[i]], least[i])
+            left = max(left - least[i], 0)
+            free.remove(i)
+    return [layer.place(chosen[i]) for i, layer in enumerate(layers)]
 
 
-def _in_rows(layer: Pools, density: float, axes: Axes) -> Tensor:
+def _in_rows(layer: Pools, density: float, floor: float, axes: Axes) -> Tensor:
     layer.check_has_rows("scope='row'", axes)
     # A row is one output unit of one expert.
     units = (axes.outputs,) if axes.experts is None else (axes.experts, axes.outputs)
     front = tuple(range(len(units)))
     scores, eligible = _moved(layer, units, front)
     rows = (math.prod(scores.shape[: len(units)]), math.prod(scores.shape[len(units) :]))
-    counts = (eligible.reshape(rows).sum(1).cpu().double() * density).round().long()
+    sizes = eligible.reshape(rows).sum(1).cpu().double()
+    counts = (sizes * density).round().long()
+    if floor:
+        counts = counts.maximum(torch.tensor([least_count(floor, n) for n in sizes.tolist()]))
     kept = highest_in_rows(scores.reshape(rows), counts.to(scores.device), eligible.reshape(rows))
     return kept.view(scores.shape).movedim(front, units)
 

@@ -93,7 +93,6 @@ def test_what_other_files_use_has_a_docstring():
         for file, tree in TREES.items()
         for node in tree.body
         if isinstance(node, ast.FunctionDef | ast.ClassDef)
-        and file[:2] != ("kernels", "cpu")
         and (file, node.name) in used
         and "overload" not in map(ast.unparse, node.decorator_list)
         and not ast.get_docstring(node)

@@ -92,7 +92,7 @@ def cases(draw, dtype=torch.float32):
 
 @contextlib.contextmanager
 def never_dense():
-    """Have the dense back end decline every batch, as it does one with NaN."""
+    """Have the dense back end hand every batch on, as it does one with NaN."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dense_backend, "may_multiply_zeros", lambda *_: False)
         yield

@@ -141,6 +141,28 @@ def test_nan_and_inf_reach_connected_units_only(backend, density, poison):
     assert grad_values.isfinite().equal((outputs != 5) & (inputs != 2))
 
 
+@given(
+    st.integers(1, 5), st.integers(1, 3), st.integers(0, 4), st.integers(1, 2), st.integers(0, 12)
+)
+def test_the_dense_product_notices_nan_at_every_pixel(size, stride, padding, dilation, extra):
+    length = max(dilation * (size - 1) + 1 - 2 * padding, 1) + extra
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 6}
+    case = make_case((1, 6, length, 2 * size), 6, (size, size), 0.3, formats="x", **options)
+    for row in range(length):
+        x = case.x.clone()
+        x[0, row % 6, row, row % (2 * size)] = torch.nan
+        reached = case.dense(x.isnan().float(), torch.ones_like(case.values)) > 0
+        with use_backend("torch"):
+            assert case.sparse(x, case.values).isnan().equal(reached)
+
+
+def test_a_small_channels_last_batch_under_a_large_dense_weight():
+    case = make_case((1, 16, 3, 3), 16, (3, 3), 0.9, formats="x grad", padding=1)
+    check(case)
+    y, grad_x, *_ = sparse_results(case)
+    assert y.stride() == grad_x.stride() == case.x.stride()
+
+
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_gradients_of_the_second_order(is_patched):
     case = small_case(dtype=torch.float64)
@@ -210,9 +232,12 @@ def test_the_operators_agree_with_their_fakes(channels_last):
     case = small_case()
     layer = (case.pattern.data, *case.pattern.shape, (3, 2, 2, 1, 1, 1, 1, 1, 2), channels_last)
     sizes = (len(case.pattern), 6, 5)
+    frozen = (torch.ones(case.mask.shape), case.pattern.positions, *layer, *sizes)
     for operator, arguments in [
         (torch.ops.maskgrad.convolution, (*case[3:6], *layer)),
         (torch.ops.maskgrad.convolution_backward, (case.grad, *case[3:5], *layer, *sizes)),
+        (torch.ops.maskgrad.patched_conv, (*case[3:6], *frozen)),
+        (torch.ops.maskgrad.patched_conv_transpose, (case.grad, case.values, None, *frozen)),
     ]:
         torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
     with pytest.raises(MaskError, match="does not fit"):

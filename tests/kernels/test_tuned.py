@@ -194,7 +194,7 @@ def test_rules_follow_the_registers_and_the_batch(machine):
 def test_far_taps_take_no_room_for_the_pixels_between_them(machine):
     window = Window((3, 3), padding=(36, 36), dilation=(36, 36))
     split = split_for(machine, PRODUCT, 2, 1, 33, window)
-    lengths = [stencil.Axis(1, window.offsets(0)).lay_out(each)[0].size for each in split.patch]
+    lengths = [stencil.Taps(1, window.offsets(0)).lay_out(each)[0].size for each in split.patch]
     assert lengths == [3 * each for each in split.patch]
 
 

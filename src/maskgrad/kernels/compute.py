@@ -58,18 +58,6 @@ def linear_gradients(
     )
 
 
-def linear_backward(
-    grad: Tensor,
-    x: Tensor | None,
-    values: Tensor | None,
-    positions: Tensor,
-    rows: int,
-    columns: int,
-) -> tuple[Tensor, Tensor]:
-    """`linear_gradients` for flat positions, whose length is the number of entries."""
-    return linear_gradients(grad, x, values, positions, rows, columns, len(positions))
-
-
 def refuse_count(found: int, expected: int) -> None:
     """Raise for data that does not hold the number of entries which the compiler was promised."""
     raise MaskError(

@@ -1,11 +1,13 @@
 """Checks a convolution's arguments, and puts them in the one form that the operators take."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from maskgrad._torch import may_skip_dispatcher
 from maskgrad.errors import MaskError
 from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.window import Pair, Window
@@ -43,6 +45,38 @@ def read_call(
     memory_format: torch.memory_format = torch.preserve_format,
 ) -> ConvolutionCall:
     """The call that these arguments describe, or an error that says which of them is wrong."""
+    if x.is_nested or x.layout != torch.strided:
+        raise MaskError(
+            "input is a sparse or nested tensor, but a sparse convolution needs a dense one. "
+            "Convert it with .to_dense() or .to_padded_tensor(0)."
+        )
+    arguments = (x.shape, x.dtype, pattern.shape, kernel_size, stride, padding, dilation, groups)
+    # The checks would be much of a small layer's time. Traced sizes and lists cannot be looked up.
+    is_plain = may_skip_dispatcher(x) and list not in map(type, arguments)
+    window, rank, extra = (_read_known_sizes if is_plain else _read_sizes)(*arguments)
+    axes = x.dim()
+    if memory_format == torch.preserve_format:
+        channels_last = axes == 4 and _is_like_channels_last(x)
+    else:
+        channels_last = axes == 4 and memory_format == torch.channels_last
+    is_batched = axes == rank + 2
+    images = x if axes == 4 else _as_images(x, rank, is_batched)
+    if extra != (0, 0):
+        images = torch.nn.functional.pad(images, (0, extra[1], 0, extra[0]))
+    return ConvolutionCall(images, window, channels_last, rank, is_batched)
+
+
+def _read_sizes(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    pattern_shape: Pair,
+    kernel_size: Sequence[int],
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: int,
+) -> tuple[tuple[int, ...], int, Pair]:
+    """The window, the number of spatial axes, and the padding that only their ends get."""
     rank = len(kernel_size) if isinstance(kernel_size, (tuple, list)) else 0
     if rank not in (1, 2):
         raise MaskError(
@@ -51,44 +85,39 @@ def read_call(
         )
     size = _as_pair("kernel_size", kernel_size, rank, 1)
     steps, gaps = _as_pair("stride", stride, rank, 1), _as_pair("dilation", dilation, rank, 1)
-    taps = size[0] * size[1]
-    if not isinstance(groups, int) or groups < 1 or pattern.rows % groups or pattern.columns % taps:
+    (rows, columns), taps = pattern_shape, size[0] * size[1]
+    if not isinstance(groups, int) or groups < 1 or rows % groups or columns % taps:
         raise MaskError(
-            f"The pattern has shape {pattern.shape}, which does not fit groups={groups!r} and "
+            f"The pattern has shape {pattern_shape}, which does not fit groups={groups!r} and "
             f"kernel_size={tuple(kernel_size)}. It must be (out_channels, in_channels / groups * "
             "the kernel's elements), with out_channels a multiple of groups."
         )
-    _check_input(x, pattern.columns // taps * groups, rank)
-    is_batched = x.dim() == rank + 2
-    if memory_format == torch.preserve_format:
-        channels_last = x.dim() == 4 and _is_like_channels_last(x)
-    else:
-        channels_last = x.dim() == 4 and memory_format == torch.channels_last
-    images = _as_images(x, rank, is_batched)
+    _check_input(shape, dtype, columns // taps * groups, rank)
 
+    margins = extra = (0, 0)
     if not isinstance(padding, str):
         margins = _as_pair("padding", padding, rank, 0)
-    elif padding == "valid":
-        margins = (0, 0)
     elif padding == "same" and steps == (1, 1):
         down, across = gaps[0] * (size[0] - 1), gaps[1] * (size[1] - 1)
-        margins = (down // 2, across // 2)
-        if down % 2 or across % 2:
-            images = torch.nn.functional.pad(images, (0, across % 2, 0, down % 2))
-    else:
+        margins, extra = (down // 2, across // 2), (down % 2, across % 2)
+    elif padding != "valid":
         raise MaskError(
             f"padding is {padding!r} with a stride of {stride}. Pass numbers, 'valid', or 'same' "
             "with a stride of 1."
         )
-    height, width = Window(size, steps, margins, gaps).output_size(*images.shape[2:])
-    if height < 1 or width < 1 or images.shape[2] < 1 or images.shape[3] < 1:
+    height, width = shape[-2] if rank == 2 else 1, shape[-1]
+    result = Window(size, steps, margins, gaps).output_size(height + extra[0], width + extra[1])
+    if result[0] < 1 or result[1] < 1 or height < 1 or width < 1:
         raise MaskError(
-            f"input has shape {tuple(x.shape)}, which is too small for kernel_size="
+            f"input has shape {tuple(shape)}, which is too small for kernel_size="
             f"{tuple(kernel_size)} with dilation={dilation} and padding={padding!r}. Pass a larger "
             "input, or pad it more."
         )
-    window = (*size, *steps, *margins, *gaps, groups)
-    return ConvolutionCall(images, window, channels_last, rank, is_batched)
+    return (*size, *steps, *margins, *gaps, groups), rank, extra
+
+
+_read_known_sizes: Callable[..., tuple[tuple[int, ...], int, Pair]]
+_read_known_sizes = functools.lru_cache(maxsize=1024)(_read_sizes)
 
 
 def _as_images(tensor: Tensor, rank: int, is_batched: bool) -> Tensor:
@@ -109,21 +138,16 @@ def _as_pair(name: str, value: Sizes, rank: int, least: int) -> Pair:
     )
 
 
-def _check_input(x: Tensor, channels: int, rank: int) -> None:
-    if x.is_nested or x.layout != torch.strided:
-        raise MaskError(
-            "input is a sparse or nested tensor, but a sparse convolution needs a dense one. "
-            "Convert it with .to_dense() or .to_padded_tensor(0)."
-        )
-    if x.dim() not in (rank + 1, rank + 2) or x.shape[-rank - 1] != channels:
+def _check_input(shape: Sequence[int], dtype: torch.dtype, channels: int, rank: int) -> None:
+    if len(shape) not in (rank + 1, rank + 2) or shape[-rank - 1] != channels:
         axes = f"{channels}, {'length' if rank == 1 else 'height, width'}"
         raise MaskError(
-            f"input has shape {tuple(x.shape)}, but the convolution needs (batch, {axes}) or "
+            f"input has shape {tuple(shape)}, but the convolution needs (batch, {axes}) or "
             f"({axes}). Put the channels before the spatial axes."
         )
-    if not (x.is_floating_point() or x.is_complex()):
+    if not (dtype.is_floating_point or dtype.is_complex):
         raise MaskError(
-            f"input has dtype {x.dtype}, but the convolution needs floating point. Convert it with "
+            f"input has dtype {dtype}, but the convolution needs floating point. Convert it with "
             ".float()."
         )
 

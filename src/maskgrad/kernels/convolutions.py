@@ -15,10 +15,16 @@ from maskgrad.kernels import convolve
 from maskgrad.kernels.compute import check_device
 from maskgrad.kernels.convolution_arguments import Sizes, read_call
 from maskgrad.kernels.interfaces import Gradients
-from maskgrad.kernels.operators import define_operator
+from maskgrad.kernels.operators import Context, define_operator
 from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.precision import is_autocast, working_dtype
 from maskgrad.kernels.window import Window, allocate_images
+
+
+class LayerContext(Context):
+    """The context of a convolution's operators; a type only."""
+
+    layer: tuple[object, ...]  # The arguments of `convolution_backward` after its tensors.
 
 
 def convolution(
@@ -132,7 +138,7 @@ def _fake_convolution(
     return allocate_images(x, (x.shape[0], rows, *size), channels_last)
 
 
-def _save_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_convolution(ctx: LayerContext, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, values, _, data, *layer = inputs
     ctx.layer = (*layer, values.shape[0], *x.shape[2:])
     # Each factor is needed only for the other's gradient.
@@ -141,7 +147,7 @@ def _save_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
     )
 
 
-def _differentiate_convolution(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate_convolution(ctx: LayerContext, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, values, data = ctx.saved_tensors
     x, values = x if is_needed(ctx, 1) else None, values if is_needed(ctx, 0) else None
     grad_bias = None
@@ -180,14 +186,16 @@ def _fake_backward(
     )
 
 
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_backward(
+    ctx: LayerContext, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]
+) -> None:
     ctx.save_for_backward(*inputs[:4])
     ctx.layer = inputs[4:]
     ctx.set_materialize_grads(False)
 
 
 def _differentiate_backward(
-    ctx: Any, like_x: Tensor | None, like_values: Tensor | None
+    ctx: LayerContext, like_x: Tensor | None, like_values: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     grad, x, values, data = ctx.saved_tensors
     like_x, like_values = None if values is None else like_x, None if x is None else like_values

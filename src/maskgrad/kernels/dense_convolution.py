@@ -1,10 +1,6 @@
-"""The back end for any device and real dtype: torch's convolution with the expanded weight.
+"""The back end for any device and real dtype: torch's convolution with the expanded weight."""
 
-Channels without any connection are left out, where that saves more than selecting them costs.
-"""
-
-import contextlib
-from typing import NamedTuple
+import functools
 
 import torch
 from torch import Tensor
@@ -16,17 +12,21 @@ from maskgrad.kernels.interfaces import Gradients
 from maskgrad.kernels.precision import is_autocast
 from maskgrad.kernels.window import Window, allocate_images, choose_format
 
-SELECTION_COST = 100  # Of copying one element of a channel, in multiply-adds.
-
 
 def convolve_dense(
     x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, channels_last: bool
 ) -> Tensor:
     """Torch's convolution, in the dtype of its operands and the given memory format."""
-    memory_format = choose_format(channels_last)
-    with _without_autocast(x):
-        y = torch.conv2d(x.contiguous(memory_format=memory_format), weight, bias, *window[1:])
-    return y.contiguous(memory_format=memory_format)
+    if is_autocast(x):
+        with torch.autocast(x.device.type, enabled=False):
+            return convolve_dense(x, weight, bias, window, channels_last)
+    y = torch.conv2d(
+        x.contiguous(memory_format=_choose_working_format(x, weight, channels_last)),
+        weight,
+        bias,
+        *window[1:],
+    )
+    return y.contiguous(memory_format=choose_format(channels_last))
 
 
 def pull_back_dense(
@@ -40,8 +40,12 @@ def pull_back_dense(
 ) -> Gradients:
     """Torch's gradients: of the input if it is needed, and of the weight if there is an `x`."""
     _, stride, padding, dilation, groups = window
-    # Without the weight's gradient, torch reads only the shape and the format of the input.
-    images = allocate_images(grad, shape, channels_last) if x is None else x
+    working = _choose_working_format(grad, weight, channels_last)
+    if x is None:
+        # Torch then reads only the shape and the format of the input.
+        images = allocate_images(grad, shape, working == torch.channels_last)
+    else:
+        images = x.contiguous(memory_format=working)
     needs = (needs_input, x is not None, False)
     grad_x, grad_weight, _ = torch.ops.aten.convolution_backward.default(
         grad, images, weight, None, stride, padding, dilation, False, (0, 0), groups, needs
@@ -52,68 +56,12 @@ def pull_back_dense(
     )
 
 
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
-    if is_autocast(x):
-        return torch.autocast(x.device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
-class LiveChannels(NamedTuple):
-    """The channels to compute with, or None for all, and the pattern among those."""
-
-    inputs: Tensor | None
-    outputs: Tensor | None
-    matrix: CompressedRows
-
-
-def find_live_channels(matrix: CompressedRows, window: Window) -> LiveChannels:
-    """Which channels the dense product keeps."""
-    if window.groups > 1 or matrix.density == 1:
-        return LiveChannels(None, None, matrix)
-    if (key := ("live channels", window.taps)) not in matrix.memo:
-        matrix.memo[key] = _drop_dead_channels(matrix, window.taps)
-    return matrix.memo[key] or LiveChannels(None, None, matrix)
-
-
-def _drop_dead_channels(matrix: CompressedRows, taps: int) -> LiveChannels | None:
-    counts, columns = matrix.starts.diff(), matrix.read_columns(matrix.starts.dtype)
-    is_read = columns.bincount(minlength=matrix.columns).view(-1, taps).any(1)
-    inputs: Tensor | None = is_read.nonzero()[:, 0]
-    outputs: Tensor | None = counts.nonzero()[:, 0]
-    assert inputs is not None and outputs is not None
-    rows, width = len(outputs), len(inputs) * taps
-    if (matrix.columns - width) * rows <= SELECTION_COST * len(inputs):
-        inputs, width = None, matrix.columns
-    else:
-        columns = (is_read.cumsum(0) - 1)[columns // taps] * taps + columns % taps
-    if (matrix.rows - rows) * width <= SELECTION_COST * matrix.rows:
-        outputs = None
-    else:
-        counts = counts[outputs]
-    if inputs is None and outputs is None:
-        return None
-    return LiveChannels(inputs, outputs, CompressedRows(counts, columns, width))
-
-
-def _select(images: Tensor, channels: Tensor | None) -> Tensor:
-    if channels is None:
-        return images
-    if images.is_contiguous():
-        return images.index_select(1, channels)
-    pixels = images.permute(0, 2, 3, 1)
-    return pixels.gather(3, channels.expand(*pixels.shape[:3], -1)).permute(0, 3, 1, 2)
-
-
-def _spread(images: Tensor, channels: Tensor | None, count: int, channels_last: bool) -> Tensor:
-    """Undo `_select`, with zeros in the other channels."""
-    if channels is None:
-        return images
-    result = allocate_images(images, (len(images), count, *images.shape[2:]), channels_last).zero_()
-    if not channels_last:
-        return result.index_copy_(1, channels, images)
-    pixels = images.permute(0, 2, 3, 1)
-    result.permute(0, 2, 3, 1).scatter_(3, channels.expand(pixels.shape), pixels)
-    return result
+def _choose_working_format(
+    batch: Tensor, weight: Tensor, channels_last: bool
+) -> torch.memory_format:
+    """Torch would copy the weight to channels-last, where a small batch is quicker to copy back."""
+    is_small = batch.is_cpu and weight.shape[2:] != (1, 1) and 4 * batch.numel() < weight.numel()
+    return choose_format(channels_last and not is_small)
 
 
 def _forward(
@@ -124,13 +72,36 @@ def _forward(
     window: Window,
     channels_last: bool,
 ) -> Tensor:
-    inputs, outputs, live = find_live_channels(matrix, window)
-    weight = to_dense(live, values).view(live.rows, -1, *window.kernel_size)
-    if outputs is None:
-        return convolve_dense(_select(x, inputs), weight, bias, window, channels_last)
-    y = convolve_dense(_select(x, inputs), weight, None, window, channels_last)
-    y = _spread(y, outputs, matrix.rows, channels_last)
-    return y if bias is None else y.add_(bias[:, None, None])
+    weight = to_dense(matrix, values).view(matrix.rows, -1, *window.kernel_size)
+    y = convolve_dense(x, weight, bias, window, channels_last)
+    if may_multiply_zeros(matrix, y[_find_witnesses(window, x.shape, matrix.rows, channels_last)]):
+        return y
+    backend = CONVOLUTION.choose(matrix, x, window, x.shape, False, False)
+    return backend.forward(matrix, x, values, bias, window, channels_last)
+
+
+@functools.lru_cache(maxsize=1024)
+def _find_witnesses(
+    window: Window, shape: Shape, rows: int, channels_last: bool
+) -> tuple[slice, ...]:
+    """A few outputs that between them read every input, and so show any inf or NaN in it.
+
+    Reading the whole input instead would take up to half as long as the convolution.
+    """
+    channels = slice(None, None, rows // window.groups)
+    if window.groups == 1 or not channels_last:
+        return slice(None), channels
+    axes = zip(window.output_size(shape[2], shape[3]), *window[:4], strict=True)
+    return slice(None), channels, *(_cover_axis(*axis) for axis in axes)
+
+
+def _cover_axis(outputs: int, size: int, stride: int, padding: int, dilation: int) -> slice:
+    """Outputs whose windows touch. At each end, as many may be left out as the padding spans."""
+    step, spare = max(size // stride, 1) if dilation == 1 else 1, padding // stride
+    for first in range(min(spare, step - 1, outputs - 1) + 1):
+        if (outputs - 1 - first) % step <= spare:
+            return slice(first, None, step)
+    return slice(None)
 
 
 def _backward(
@@ -142,27 +113,31 @@ def _backward(
     shape: Shape,
     channels_last: bool,
 ) -> Gradients:
-    inputs, outputs, live = find_live_channels(matrix, window)
-    weight = grad.new_empty(live.rows, live.columns) if values is None else to_dense(live, values)
-    grad_x, grad_weight = pull_back_dense(
-        _select(grad, outputs),
-        None if x is None else _select(x, inputs),
-        weight.view(live.rows, -1, *window.kernel_size),
-        window,
-        (shape[0], window.count_inputs(live.columns), *shape[2:]),
-        channels_last,
-        needs_input=values is not None,
-    )
-    return (
-        None if grad_x is None else _spread(grad_x, inputs, shape[1], channels_last),
-        None if grad_weight is None else from_dense(live, grad_weight.contiguous()),
-    )
+    if values is None:
+        weight = grad.new_empty(matrix.rows, matrix.columns)
+    else:
+        weight = to_dense(matrix, values)
+    weight = weight.view(matrix.rows, -1, *window.kernel_size)
+    needs_input = values is not None
+    grad_x, dense = pull_back_dense(grad, x, weight, window, shape, channels_last, needs_input)
+    # One channel of a group reads all of the group's output gradient.
+    if grad_x is None or may_multiply_zeros(matrix, grad_x[:, :: weight.shape[1]]):
+        return grad_x, None if dense is None else from_dense(matrix, dense.contiguous())
+    backend = CONVOLUTION.choose(matrix, grad, window, shape, True, False)
+    return backend.backward(matrix, grad, x, values, window, shape, channels_last)
 
 
-def _stays_finite(matrix: CompressedRows, batch: Tensor, *details: object) -> bool:
-    return may_multiply_zeros(matrix, batch)
+def _serves(
+    matrix: CompressedRows,
+    batch: Tensor,
+    window: Window,
+    shape: Shape,
+    is_backward: bool,
+    is_finite: bool,
+) -> bool:
+    return is_finite
 
 
 CONVOLUTION.register(
-    ConvolutionKernels(_forward, _backward), serves=_stays_finite, priority=10, stock=True
+    ConvolutionKernels(_forward, _backward), serves=_serves, priority=10, stock=True
 )

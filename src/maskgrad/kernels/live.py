@@ -25,15 +25,19 @@ class LivePart(NamedTuple):
     matrix: CompressedRows
 
 
-def live_part(matrix: CompressedRows) -> LivePart | None:
-    """What remains without dead rows and columns, if computing with it alone is worth the while."""
-    if "live" not in matrix.memo:
-        matrix.memo["live"] = _find_live_part(matrix)
-    return matrix.memo["live"]
+def live_part(matrix: CompressedRows, taps: int = 1) -> LivePart | None:
+    """What remains without dead rows and columns, if computing with it alone is worth the while.
+
+    Columns go in runs of `taps`, a convolution's input channels, and the result numbers those.
+    """
+    if (key := ("live", taps)) not in matrix.memo:
+        matrix.memo[key] = _find_live_part(matrix, taps)
+    return matrix.memo[key]
 
 
-def _find_live_part(matrix: CompressedRows) -> LivePart | None:
-    has_row, has_column = matrix.starts.diff() > 0, matrix.used_columns()
+def _find_live_part(matrix: CompressedRows, taps: int) -> LivePart | None:
+    has_row, has_run = matrix.starts.diff() > 0, matrix.used_columns().view(-1, taps).any(1)
+    has_column = has_run.repeat_interleave(taps)
     rows, columns = int(has_row.sum()), int(has_column.sum())
     area = rows * columns
     if area > _MOST_AREA * matrix.rows * matrix.columns or matrix.entries < _LEAST_DENSITY * area:
@@ -43,7 +47,7 @@ def _find_live_part(matrix: CompressedRows) -> LivePart | None:
     positions += column_ranks.index_select(0, matrix.read_columns(matrix.starts.dtype))
     return LivePart(
         None if rows == matrix.rows else has_row.nonzero().flatten(),
-        None if columns == matrix.columns else has_column.nonzero().flatten(),
+        None if columns == matrix.columns else has_run.nonzero().flatten(),
         from_data(encode(positions, rows, columns), rows, columns, is_own=True),
     )
 
@@ -53,7 +57,7 @@ def _serves(matrix: CompressedRows, *_: object) -> bool:
 
 
 def _forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    rows, columns, inner = matrix.memo["live"]
+    rows, columns, inner = matrix.memo["live", 1]
     if rows is None:
         return run_forward(inner, _select(x, columns), values, bias)
     live_bias = None if bias is None else bias.index_select(0, rows)
@@ -64,7 +68,7 @@ def _forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | N
 def _backward(
     matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
 ) -> Gradients:
-    rows, columns, inner = matrix.memo["live"]
+    rows, columns, inner = matrix.memo["live", 1]
     x = None if x is None else _select(x, columns)
     grad_x, grad_values = run_backward(inner, _select(grad, rows), x, values)
     if grad_x is not None and columns is not None:

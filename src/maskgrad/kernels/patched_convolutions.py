@@ -1,6 +1,7 @@
 """Dense convolutions with a fixed weight in which a few entries are trainable.
 
-As in `patched`, the values are written into the weight just before each product.
+As in `patched`, an eager call writes the values into the weight just before each product. The
+operators themselves must leave their inputs alone, and so patch a copy.
 """
 
 from collections.abc import Sequence
@@ -12,12 +13,12 @@ from torch import Tensor
 
 from maskgrad._torch import is_needed
 from maskgrad.kernels.convolution_arguments import Sizes, read_call
-from maskgrad.kernels.convolutions import convolution_backward
+from maskgrad.kernels.convolutions import LayerContext, convolution_backward
 from maskgrad.kernels.dense_convolution import convolve_dense, pull_back_dense
 from maskgrad.kernels.operators import define_operator
 from maskgrad.kernels.patched import patch_
 from maskgrad.kernels.pattern import Pattern
-from maskgrad.kernels.precision import is_autocast, working_dtype
+from maskgrad.kernels.precision import as_dtype, is_autocast, working_dtype
 from maskgrad.kernels.window import Window, allocate_images
 
 
@@ -63,10 +64,9 @@ def patched_conv(
     height: int,
     width: int,
 ) -> Tensor:
-    moves = Window.unflatten(window)
-    weight = patch_(weight, places, values).view(rows, -1, *moves.kernel_size).to(x.dtype)
-    bias = None if bias is None else bias.to(x.dtype)
-    return convolve_dense(x, weight, bias, moves, channels_last)
+    """The convolution of `x`."""
+    layer = (rows, columns, window, channels_last, entries, height, width)
+    return _patch_in_place(False, x, values, bias, weight.clone(), places, data, *layer)
 
 
 def patched_conv_transpose(
@@ -85,10 +85,27 @@ def patched_conv_transpose(
     width: int,
 ) -> Tensor:
     """The gradient of `patched_conv`'s input, where `x` is that of its output. It has no bias."""
-    moves = Window.unflatten(window)
-    weight = patch_(weight, places, values).view(rows, -1, *moves.kernel_size).to(x.dtype)
-    shape = (len(x), moves.count_inputs(columns), height, width)
-    result, _ = pull_back_dense(x, None, weight, moves, shape, channels_last, needs_input=True)
+    layer = (rows, columns, window, channels_last, entries, height, width)
+    return _patch_in_place(True, x, values, bias, weight.clone(), places, data, *layer)
+
+
+def _patch_in_place(
+    is_transposed: bool,
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    weight: Tensor,
+    places: Tensor,
+    data: Tensor,
+    *layer: Any,
+) -> Tensor:
+    rows, columns, sizes, channels_last, _, *extent = layer
+    window = Window.unflatten(sizes)
+    weight = patch_(weight, places, values).view(rows, -1, *window.kernel_size).to(x.dtype)
+    if not is_transposed:
+        return convolve_dense(x, weight, as_dtype(bias, x.dtype), window, channels_last)
+    shape = (len(x), window.count_inputs(columns), *extent)
+    result, _ = pull_back_dense(x, None, weight, window, shape, channels_last, needs_input=True)
     assert result is not None
     return result
 
@@ -103,12 +120,15 @@ def _fake(is_transposed: bool, x: Tensor, *others: Any) -> Tensor:
     return allocate_images(x, (x.shape[0], *shape), channels_last)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, values, _, weight, places, data, *ctx.layer = inputs
+def _save(ctx: LayerContext, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, values, _, weight, places, data, *layer = inputs
+    ctx.layer = tuple(layer)
     ctx.save_for_backward(x if values.requires_grad else None, values, weight, places, data)
 
 
-def _differentiate(is_transposed: bool, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    is_transposed: bool, ctx: LayerContext, grad: Tensor
+) -> tuple[Tensor | None, ...]:
     x, values, weight, places, data = ctx.saved_tensors
     grad_x = grad_values = grad_bias = None
     if is_needed(ctx, 0):
@@ -127,6 +147,7 @@ _convolve, _convolve_transposed = (
         compute,
         fake=partial(_fake, is_transposed),
         save=_save,
+        eager=partial(_patch_in_place, is_transposed),
         backward=partial(_differentiate, is_transposed),
     )
     for compute, is_transposed in ((patched_conv, False), (patched_conv_transpose, True))

@@ -10,6 +10,8 @@ from numba.core.codegen import get_host_cpu_features
 
 
 class Host(NamedTuple):
+    """A processor's registers and cache."""
+
     lanes: int  # Floats in a vector register.
     registers: int
     cache_bytes: int  # Of one core's level 2 cache.
@@ -24,6 +26,7 @@ def target_features() -> str:
 
 @functools.cache
 def host() -> Host:
+    """The processor that Numba compiles for."""
     features = target_features().split(",")
     # Older releases of torch do not report on the processor.
     capabilities = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}

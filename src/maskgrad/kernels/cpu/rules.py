@@ -15,10 +15,10 @@ from maskgrad.kernels.cpu.entries import Blocking
 from maskgrad.kernels.cpu.host import Host
 from maskgrad.kernels.cpu.stencil import (
     LINE_FLOATS,
-    Axis,
     Images,
     Integers,
     Stencil,
+    Taps,
     count_tiles,
     divide_up,
 )
@@ -30,8 +30,8 @@ _TILES = (1, 2, 4, 7, 8)
 _MAX_PANEL_BYTES = 4 << 20
 _NEAR_CACHE_BYTES = 30 << 10  # Of the level 1 cache, which has at least 32 KiB.
 _CACHE_SHARE = 0.5  # Of the level 2 cache, for a block of columns or a chunk of rows.
-_MIN_SEGMENT = 6  # A row's entries in a block must repay reloading the row's sums.
 _SORTED_TILES = 1
+_MIN_SEGMENT = 6  # A row's entries in a block must repay reloading the row's sums.
 
 # Costs, in units of one multiply-add with a loaded vector.
 _PACK_COST = 5.0  # Of transposing one vector.
@@ -114,7 +114,7 @@ def choose_split(stencil: Stencil, entries: int, mode: int, threads: int, host: 
 
 
 def _cost_moving(
-    stencil: Stencil, images: Images, across: Axis, height: Integers, width: Integers, lanes: int
+    stencil: Stencil, images: Images, across: Taps, height: Integers, width: Integers, lanes: int
 ) -> NDArray[np.float64]:
     """Of moving one vector. Where pixels are neighbours in memory, short runs of them are slow."""
     if images.is_channels_last:

@@ -31,7 +31,7 @@ class Images(NamedTuple):
     is_channels_last: bool
 
 
-class Axis(NamedTuple):
+class Taps(NamedTuple):
     """Along one axis of a tensor, grid point `p` stands for the pixels `p * step + offsets`."""
 
     step: int
@@ -62,9 +62,9 @@ class Stencil(NamedTuple):
 
     grid: Pair
     gathered: Images
-    gathered_axes: tuple[Axis, Axis]  # With an offset for each tap.
+    gathered_axes: tuple[Taps, Taps]  # With an offset for each tap.
     paired: Images
-    paired_axes: tuple[Axis, Axis]  # With an offset for each of a channel's rows.
+    paired_axes: tuple[Taps, Taps]  # With an offset for each of a channel's rows.
 
     @property
     def taps(self) -> int:
@@ -88,9 +88,9 @@ def make_stencil(window: Window, inputs: Images, outputs: Images, is_transposed:
             Images(channels=images.channels, is_channels_last=images.is_channels_last, **line)
             for images in (inputs, outputs)
         )
-    down, across = (Axis(window.stride[axis], window.offsets(axis)) for axis in (0, 1))
+    down, across = (Taps(window.stride[axis], window.offsets(axis)) for axis in (0, 1))
     if not is_transposed:
-        single = Axis(1, (0,))
+        single = Taps(1, (0,))
         grid = outputs.height, outputs.width
         return Stencil(grid, inputs, (down, across), outputs, (single, single))
     grid = divide_up(inputs.height, down.step), divide_up(inputs.width, across.step)
@@ -98,10 +98,10 @@ def make_stencil(window: Window, inputs: Images, outputs: Images, is_transposed:
     return Stencil(grid, outputs, (taps[0], taps[1]), inputs, (planes[0], planes[1]))
 
 
-def _reverse(axis: Axis) -> tuple[Axis, Axis]:
+def _reverse(axis: Taps) -> tuple[Taps, Taps]:
     taps = tuple(-(offset // axis.step) for offset in axis.offsets)
     remainders = tuple(sorted({offset % axis.step for offset in axis.offsets}))
-    return Axis(1, taps), Axis(axis.step, remainders)
+    return Taps(1, taps), Taps(axis.step, remainders)
 
 
 def find_tap_planes(window: Window) -> tuple[int, ...]:
@@ -176,7 +176,7 @@ def lay_out_panel(
 
 def _make_side(
     images: Images,
-    axes: tuple[Axis, Axis],
+    axes: tuple[Taps, Taps],
     sites: tuple[Integers, Integers, Integers],
     gaps: Integers,
     pitch: int,

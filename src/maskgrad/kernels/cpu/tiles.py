@@ -13,7 +13,7 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from maskgrad.kernels.cpu.pointers import Builder, Intrinsic, Values
-from maskgrad.kernels.cpu.vectors import Vector, _emit_load, _emit_multiply_add, _emit_store
+from maskgrad.kernels.cpu.vectors import Vector, emit_load, emit_multiply_add, emit_store
 
 Tile: TypeAlias = tuple[Vector, ...]
 _INT64 = ir.IntType(64)
@@ -39,9 +39,7 @@ def load_tile(_: Context, pointer: types.Type, offset: types.Type, like: types.T
             builder.gep(arguments[0], [arguments[1]]),
             range(0, len(like) * lanes, lanes),
         )
-        return pack_array(
-            builder, [_emit_load(builder, start, _INT64(at), lanes) for at in offsets]
-        )
+        return pack_array(builder, [emit_load(builder, start, _INT64(at), lanes) for at in offsets])
 
     return like(pointer, types.int64, like), emit
 
@@ -53,7 +51,7 @@ def store_tile(_: Context, pointer: types.Type, offset: types.Type, tile: types.
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
         start = builder.gep(arguments[0], [arguments[1]])
         for index, vector in enumerate(unpack_tuple(builder, arguments[2])):
-            _emit_store(builder, start, _INT64(index * tile.dtype.lanes), vector)
+            emit_store(builder, start, _INT64(index * tile.dtype.lanes), vector)
 
     return types.void(pointer, types.int64, tile), emit
 
@@ -75,7 +73,7 @@ def add_scaled(_: Context, addend: types.Type, scale: types.Type, tile: types.Ty
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         pairs = zip(*(unpack_tuple(builder, arguments[at]) for at in (2, 0)), strict=True)
-        sums = [_emit_multiply_add(builder, arguments[1], *pair) for pair in pairs]
+        sums = [emit_multiply_add(builder, arguments[1], *pair) for pair in pairs]
         return pack_array(builder, sums)
 
     return tile(tile, scale, tile), emit
@@ -89,7 +87,7 @@ def partial_dot(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
         first, *others = zip(*(unpack_tuple(builder, tile) for tile in arguments), strict=True)
         result = builder.fmul(*first)
         for left_part, right_part in others:
-            result = _emit_multiply_add(builder, left_part, right_part, result)
+            result = emit_multiply_add(builder, left_part, right_part, result)
         return result
 
     return left.dtype(left, left), emit
@@ -118,13 +116,13 @@ def add_scaled_and_dot(
             None,
         )
         for index, offset in enumerate(_INT64(at * lanes) for at in range(len(sums))):
-            vector = _emit_load(builder, arguments[2], offset, lanes)
+            vector = emit_load(builder, arguments[2], offset, lanes)
             other = (
-                own[index] if index < len(own) else _emit_load(builder, arguments[4], offset, lanes)
+                own[index] if index < len(own) else emit_load(builder, arguments[4], offset, lanes)
             )
-            sums[index] = _emit_multiply_add(builder, arguments[1], vector, sums[index])
+            sums[index] = emit_multiply_add(builder, arguments[1], vector, sums[index])
             dot = (
-                _emit_multiply_add(builder, other, vector, dot)
+                emit_multiply_add(builder, other, vector, dot)
                 if index
                 else builder.fmul(other, vector)
             )

@@ -7,7 +7,7 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from maskgrad.kernels.cpu.pointers import Builder, Intrinsic, Values, emit_prefetch
-from maskgrad.kernels.cpu.vectors import Vector, _emit_load, _emit_shuffle, _emit_split, _emit_store
+from maskgrad.kernels.cpu.vectors import Vector, emit_load, emit_shuffle, emit_split, emit_store
 
 _INT64 = ir.IntType(64)
 
@@ -16,14 +16,14 @@ def _emit_zip(builder: Builder, first: ir.Value, second: ir.Value) -> list[ir.Va
     """Alternate the low halves of each four lanes, and the high ones: an instruction for each."""
     lanes = first.type.count
     low = [(lane & ~3) + (lane >> 1 & 1) + lanes * (lane & 1) for lane in range(lanes)]
-    return [_emit_shuffle(builder, first, second, [at + half for at in low]) for half in (0, 2)]
+    return [emit_shuffle(builder, first, second, [at + half for at in low]) for half in (0, 2)]
 
 
 def _emit_deal(builder: Builder, first: ir.Value, second: ir.Value, run: int) -> list[ir.Value]:
     """Deal out runs of lanes: the even runs of both vectors in turn, and the odd runs likewise."""
     lanes = first.type.count
     even = [lane - run + lanes if lane & run else lane for lane in range(lanes)]
-    return [_emit_shuffle(builder, first, second, [at + odd for at in even]) for odd in (0, run)]
+    return [emit_shuffle(builder, first, second, [at + odd for at in even]) for odd in (0, run)]
 
 
 def _emit_transpose(builder: Builder, rows: list[ir.Value]) -> list[ir.Value]:
@@ -46,7 +46,7 @@ def _emit_join(builder: Builder, parts: list[ir.Value]) -> ir.Value:
         return parts[0]
     half = len(parts) // 2
     first, second = _emit_join(builder, parts[:half]), _emit_join(builder, parts[half:])
-    return _emit_shuffle(builder, first, second, range(2 * first.type.count))
+    return emit_shuffle(builder, first, second, range(2 * first.type.count))
 
 
 def _emit_totals(builder: Builder, rows: list[ir.Value]) -> ir.Value:
@@ -67,7 +67,7 @@ def totals(_: Context, pointer: types.Type, lanes: types.Type) -> Intrinsic:
     size = lanes.literal_value
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        rows = [_emit_load(builder, arguments[0], _INT64(row * size), size) for row in range(size)]
+        rows = [emit_load(builder, arguments[0], _INT64(row * size), size) for row in range(size)]
         return _emit_totals(builder, rows)
 
     return Vector(size)(pointer, lanes), emit
@@ -109,15 +109,15 @@ def transpose_run(
             return panel, builder.load(builder.gep(places, [_INT64(index)]))
 
         if is_packing.literal_value:
-            lines = [_emit_load(builder, *line(lane), run) for lane in range(size)]
+            lines = [emit_load(builder, *line(lane), run) for lane in range(size)]
             rows = [_emit_join(builder, lines[row::run]) for row in range(run)]
             for index, vector in enumerate(_emit_transpose(builder, rows)):
-                _emit_store(builder, *place(index), vector)
+                emit_store(builder, *place(index), vector)
         else:
-            vectors = [_emit_load(builder, *place(index), size) for index in range(run)]
+            vectors = [emit_load(builder, *place(index), size) for index in range(run)]
             for row, vector in enumerate(_emit_transpose(builder, vectors)):
-                for index, part in enumerate(_emit_split(builder, vector, run)):
-                    _emit_store(builder, *line(row + index * run), part)
+                for index, part in enumerate(emit_split(builder, vector, run)):
+                    emit_store(builder, *line(row + index * run), part)
 
     return types.void(
         tensor, pixels, types.int64, spare, panel, places, width, lanes, is_packing

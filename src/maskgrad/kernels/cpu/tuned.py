@@ -21,7 +21,7 @@ from maskgrad.kernels.interfaces import Gradients
 from maskgrad.kernels.window import Window
 
 _KEPT_SCRATCH_FLOATS = 8 << 20
-_KEPT_JOBS = 1024
+_KEPT_JOBS = 16  # For each pattern. They keep their tables, which must stay small beside it.
 _POINTWISE = Window()
 _per_thread = threading.local()
 

@@ -1,7 +1,7 @@
 """An explicit SIMD vector for Numba, whose auto-vectoriser cannot keep a tile in registers.
 
-A `Vector` is LLVM's `<lanes x float>`. It may be wider than a register: LLVM then splits it, so the
-same source serves SSE, AVX2, AVX-512 and NEON. Every `lanes` argument is a compile-time constant.
+A `Vector` is LLVM's `<lanes x float>`, so the same source serves SSE, AVX2, AVX-512 and NEON. Every
+`lanes` argument is a compile-time constant.
 """
 
 from collections.abc import Iterable
@@ -35,43 +35,48 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
 
 
-def _emit_load(
-    builder: Builder, pointer: ir.Value, offset: ir.Value, lanes: int, kind: ir.Type = _FLOAT
-) -> ir.Value:
+def emit_load(builder: Builder, pointer: ir.Value, offset: ir.Value, lanes: int) -> ir.Value:
+    """The instructions of `load`."""
     address = builder.gep(pointer, [offset])
-    return builder.load(builder.bitcast(address, ir.VectorType(kind, lanes).as_pointer()), align=4)
+    return builder.load(
+        builder.bitcast(address, ir.VectorType(_FLOAT, lanes).as_pointer()), align=4
+    )
 
 
-def _emit_store(builder: Builder, pointer: ir.Value, offset: ir.Value, vector: ir.Value) -> None:
+def emit_store(builder: Builder, pointer: ir.Value, offset: ir.Value, vector: ir.Value) -> None:
+    """The instructions of `store`."""
     address = builder.gep(pointer, [offset])
     builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=4)
 
 
-def _emit_shuffle(
+def emit_shuffle(
     builder: Builder, first: ir.Value, second: ir.Value, lanes: Iterable[int]
 ) -> ir.Value:
+    """A vector of these `lanes`, which count through `first` and then `second`."""
     lanes = list(lanes)
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
 
 
-def _emit_multiply_add(
+def emit_multiply_add(
     builder: Builder, left: ir.Value, right: ir.Value, addend: ir.Value
 ) -> ir.Value:
+    """The instruction of `multiply_add`."""
     signature = ir.FunctionType(left.type, [left.type] * 3)
     name = f"llvm.fmuladd.v{left.type.count}f32"
     function = cgutils.get_or_insert_function(builder.module, signature, name)
     return builder.call(function, [left, right, addend])
 
 
-def _emit_split(builder: Builder, vector: ir.Value, lanes: int) -> list[ir.Value]:
+def emit_split(builder: Builder, vector: ir.Value, lanes: int) -> list[ir.Value]:
+    """Cut `vector` into vectors of `lanes`."""
     starts = range(0, vector.type.count, lanes)
-    return [_emit_shuffle(builder, vector, vector, range(at, at + lanes)) for at in starts]
+    return [emit_shuffle(builder, vector, vector, range(at, at + lanes)) for at in starts]
 
 
 def _emit_fold(builder: Builder, vector: ir.Value, lanes: int) -> ir.Value:
     """Add the halves of `vector` to each other until `lanes` are left."""
     while vector.type.count > lanes:
-        vector = builder.fadd(*_emit_split(builder, vector, vector.type.count // 2))
+        vector = builder.fadd(*emit_split(builder, vector, vector.type.count // 2))
     return vector
 
 
@@ -80,7 +85,7 @@ def load(_: Context, pointer: types.Type, offset: types.Type, lanes: types.Type)
     """`pointer[offset : offset + lanes]`."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        return _emit_load(builder, arguments[0], arguments[1], lanes.literal_value)
+        return emit_load(builder, arguments[0], arguments[1], lanes.literal_value)
 
     return Vector(lanes.literal_value)(pointer, types.int64, lanes), emit
 
@@ -90,7 +95,7 @@ def store(_: Context, pointer: types.Type, offset: types.Type, vector: types.Typ
     """`pointer[offset : offset + lanes] = vector`."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
-        _emit_store(builder, *arguments)
+        emit_store(builder, *arguments)
 
     return types.void(pointer, types.int64, vector), emit
 
@@ -101,7 +106,7 @@ def broadcast(_: Context, scalar: types.Type, lanes: types.Type) -> Intrinsic:
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         single = builder.insert_element(ir.VectorType(_FLOAT, 1)(None), arguments[0], _INT32(0))
-        return _emit_shuffle(builder, single, single, [0] * lanes.literal_value)
+        return emit_shuffle(builder, single, single, [0] * lanes.literal_value)
 
     return Vector(lanes.literal_value)(types.float32, lanes), emit
 
@@ -131,7 +136,7 @@ def multiply_add(_: Context, left: types.Type, right: types.Type, addend: types.
     """`left * right + addend`, fused where the processor can."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        return _emit_multiply_add(builder, *arguments)
+        return emit_multiply_add(builder, *arguments)
 
     return left(left, left, left), emit
 
@@ -144,32 +149,3 @@ def total(_: Context, vector: types.Type) -> Intrinsic:
         return builder.extract_element(_emit_fold(builder, arguments[0], 1), _INT32(0))
 
     return types.float32(vector), emit
-
-
-@_vector_intrinsic
-def shuffle(_: Context, vector: types.Type, indices: types.Type) -> Intrinsic:
-    """`vector[indices[:lanes] % lanes]`, which LLVM makes one instruction where there is one."""
-
-    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        source, pointer = arguments
-        order = _emit_load(builder, pointer, _INT32(0), vector.lanes, _INT32)
-        order = builder.and_(order, order.type([vector.lanes - 1] * vector.lanes))
-        result = source.type(None)
-        for target in map(_INT32, range(vector.lanes)):
-            element = builder.extract_element(source, builder.extract_element(order, target))
-            result = builder.insert_element(result, element, target)
-        return result
-
-    return vector(vector, indices), emit
-
-
-@_vector_intrinsic
-def keep(_: Context, vector: types.Type, indices: types.Type) -> Intrinsic:
-    """`vector`, with zeros in the lanes whose index is negative."""
-
-    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        order = _emit_load(builder, arguments[1], _INT32(0), vector.lanes, _INT32)
-        is_absent = builder.icmp_signed("<", order, order.type(None))
-        return builder.select(is_absent, arguments[0].type(None), arguments[0])
-
-    return vector(vector, indices), emit

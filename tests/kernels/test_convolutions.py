@@ -1,5 +1,7 @@
 """Convolutions on every back end, against torch's dense one in float64."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -154,6 +156,18 @@ def test_the_dense_product_notices_nan_at_every_pixel(size, stride, padding, dil
         reached = case.dense(x.isnan().float(), torch.ones_like(case.values)) > 0
         with use_backend("torch"):
             assert case.sparse(x, case.values).isnan().equal(reached)
+
+
+def test_the_witnesses_read_every_pixel_that_any_output_reads():
+    for size, stride, padding, length in itertools.product(
+        *map(range, (1, 1, 0, 1), (8, 4, 6, 20))
+    ):
+        starts = range(-padding, length + padding - size + 1, stride)
+        chosen = starts[dense_convolution._cover_axis(len(starts), size, stride, padding, 1)]
+        every, some = (
+            {at + tap for at in each for tap in range(size)} for each in (starts, chosen)
+        )
+        assert every & set(range(length)) <= some
 
 
 def test_a_small_channels_last_batch_under_a_large_dense_weight():

@@ -96,10 +96,11 @@ def _find_witnesses(
 
 
 def _cover_axis(outputs: int, size: int, stride: int, padding: int, dilation: int) -> slice:
-    """Outputs whose windows touch. At each end, as many may be left out as the padding spans."""
-    step, spare = max(size // stride, 1) if dilation == 1 else 1, padding // stride
-    for first in range(min(spare, step - 1, outputs - 1) + 1):
-        if (outputs - 1 - first) % step <= spare:
+    """Outputs whose windows touch. At the ends, those that add only padding may be left out."""
+    step = max(size // stride, 1) if dilation == 1 else 1
+    for first in range(min(padding // stride, step - 1, outputs - 1) + 1):
+        # The last window may stop short of the padding's end by less than a stride.
+        if (outputs - 1 - first) % step <= max(padding - stride + 1, 0) // stride:
             return slice(first, None, step)
     return slice(None)
 

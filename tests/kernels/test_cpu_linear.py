@@ -25,34 +25,33 @@ def matrix_of(problem):
     return compress(problem.pattern.data, *problem.pattern.shape, torch.device("cpu"))
 
 
-def check_kernels(kernels, problem, has_backward=True):
+def check_kernels(kernels, problem):
     """In float32, where the values' own dtype must cost no precision."""
     matrix, (x, values, bias, grad) = matrix_of(problem), problem[2:]
     if matrix.entries:
         y, grad_x, grad_values, _ = dense_results(problem)
         assert_close([kernels.forward(matrix, x, values, bias)], [y])
         assert_close([kernels.forward(matrix, x, values, None)], [y - bias])
-    if matrix.entries and has_backward:
         assert_close(kernels.backward(matrix, grad, x, values), [grad_x, grad_values])
         assert_close(kernels.backward(matrix, grad, None, values)[:1], [grad_x])
         assert_close(kernels.backward(matrix, grad, x, None)[1:], [grad_values])
 
 
-@given(st.integers(1, 30), widths, st.integers(2, 9), densities, dtypes, st.integers(1, 3))
+@given(st.integers(1, 80), widths, st.integers(2, 9), densities, dtypes, st.integers(1, 3))
 def test_every_back_end_matches_dense_float64(rows, columns, batch, density, dtype, threads):
     density = density * (torch.arange(rows) % 5 != 3)[:, None]
     single, several = (make_problem(rows, columns, n, density, dtype) for n in (1, batch))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bitmap, "_ELEMENTS_WORTH_THREADS", 0)
         torch.set_num_threads(threads)
-        check_kernels(cpu.ONE_SAMPLE, single)
-        check_kernels(cpu.BITMAP, single)
-        check_kernels(cpu.BITMAP, several, has_backward=False)
+        check_kernels(cpu.INDEXED_SAMPLE, single)
+        check_kernels(cpu.BITMAP_SAMPLE, single)
+        check_kernels(cpu.BITMAP_BATCH, several)
         check_kernels(cpu.DENSE, several)
 
 
 def test_columns_beyond_int16():
-    check_kernels(cpu.ONE_SAMPLE, make_problem(3, 70_000, 1, 0.01))
+    check_kernels(cpu.INDEXED_SAMPLE, make_problem(3, 70_000, 1, 0.01))
 
 
 @given(st.integers(1, 30), widths, densities, dtypes)
@@ -85,10 +84,12 @@ def test_an_overwritten_bitmap_keeps_every_kernel_within_the_values(byte):
     problem.pattern.data.numpy()[:] = byte
     memory = torch.full((count + 512,), torch.nan)
     values, block = memory[256:-256].fill_(1), torch.ones(42, 203)
-    x, grad = problem.x.abs(), problem.grad[:1]
+    x, grad = problem.x.abs(), problem.grad
     bitmap.expand(matrix, values, 0, block[1:-1])
-    outputs = [cpu.BITMAP.forward(matrix, batch, values, None) for batch in (x, x[:1])]
-    outputs.append(cpu.BITMAP.backward(matrix, grad, None, values)[0])
+    outputs = []
+    for kernels, samples in [(cpu.BITMAP_SAMPLE, 1), (cpu.BITMAP_BATCH, 5)]:
+        outputs.append(kernels.forward(matrix, x[:samples], values, None))
+        outputs.append(kernels.backward(matrix, grad[:samples], None, values)[0])
     assert all(output.isfinite().all() for output in [block, *outputs]) and block[[0, -1]].all()
     bitmap.collect(matrix, values, 0, block[1:-1])
     assert memory[:256].isnan().all() and memory[-256:].isnan().all()
@@ -105,17 +106,17 @@ def test_the_dense_product_of_onednn(monkeypatch):
 def test_a_processor_with_bf16_products_uses_them(monkeypatch):
     monkeypatch.setattr(cpu, "has_bf16_product", lambda: True)
     problem = make_problem(45, 70, 40, 0.5, torch.bfloat16)
-    assert LINEAR.choose(matrix_of(problem), problem.x, problem.values, False) is cpu.DENSE_BF16
+    assert LINEAR.choose(matrix_of(problem), problem.x, problem.values, "forward") is cpu.DENSE_BF16
     check(problem, tolerance=2**-8)
 
 
 @pytest.mark.parametrize(
     ("density", "batch", "forward", "backward"),
     [
-        (0.05, 1, "ONE_SAMPLE", "ONE_SAMPLE"),
+        (0.05, 1, "INDEXED_SAMPLE", "INDEXED_SAMPLE"),
         (0.05, 512, "TILES", "TILES"),
-        (0.8, 1, "BITMAP", "BITMAP"),
-        (0.8, 16, "BITMAP", "DENSE"),
+        (0.8, 1, "BITMAP_SAMPLE", "BITMAP_SAMPLE"),
+        (0.8, 16, "BITMAP_BATCH", "BITMAP_BATCH"),
         (0.8, 512, "DENSE", "DENSE"),
         (1.0, 16, "DENSE", "DENSE"),
     ],
@@ -123,8 +124,8 @@ def test_a_processor_with_bf16_products_uses_them(monkeypatch):
 def test_the_choice_follows_the_density_and_the_batch(density, batch, forward, backward):
     problem = make_problem(200, 200, batch, density)
     matrix = matrix_of(problem)
-    assert LINEAR.choose(matrix, problem.x, problem.values, False) is getattr(cpu, forward)
-    assert LINEAR.choose(matrix, problem.grad, problem.values, True) is getattr(cpu, backward)
+    assert LINEAR.choose(matrix, problem.x, problem.values, "forward") is getattr(cpu, forward)
+    assert LINEAR.choose(matrix, problem.grad, problem.values, "backward") is getattr(cpu, backward)
 
 
 def test_a_registry_chooses_by_device_dtype_condition_and_priority():

@@ -2,6 +2,7 @@ import copy
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from maskgrad import MaskError
 from maskgrad.kernels import Pattern, linear, lookup, use_backend
 from maskgrad.kernels.compressed import compress
-from tests.kernels.oracle import assert_close, dense_linear, make_problem, sparse_results
+from tests.kernels.oracle import assert_close, dense_linear, make_problem, results
 
 BAD_POSITIONS = {
     "runs from 0 to 6": torch.tensor([0, 2, 6]),
@@ -58,7 +59,7 @@ def test_either_form_gives_back_what_it_was_given(rows, columns, density):
         Pattern.from_data(positions, mask.shape),
         pickle.loads(pickle.dumps(pattern)),
     ]:
-        assert copied.data.equal(pattern.data) and len(copied) == len(values)
+        assert copied.equals(pattern) and len(copied) == len(values)
         assert copied.positions.dtype == torch.int64 and copied.positions.equal(positions)
         assert copied.to_mask().equal(mask) and copied.to_dense(values).equal(dense)
         assert copied.gather(dense).equal(values)
@@ -101,11 +102,11 @@ def test_an_edit_of_indices_that_torch_cannot_see_is_harmless():
 
 @use_backend("auto")
 def test_no_indices_are_derived_from_a_bitmap_that_was_edited_unseen():
-    problem = make_problem(20, 32, 1, 0.3)
-    sparse_results(problem)
+    problem = make_problem(20, 32, 1, 0.4)
+    linear(problem.x, problem.values, problem.pattern)
     problem.pattern.data.numpy()[:] = 255
     with pytest.raises(MaskError, match="without torch's knowledge"):
-        linear(problem.x.expand(9, 32), problem.values, problem.pattern)
+        linear(problem.x.expand(40, 32), problem.values, problem.pattern)
 
 
 def test_an_edit_between_forward_and_backward_raises():
@@ -116,8 +117,26 @@ def test_an_edit_between_forward_and_backward_raises():
         y.sum().backward()
 
 
+@pytest.mark.parametrize("least_elements", [0, 10**6])
+@pytest.mark.parametrize("density", [0.0, 0.02, 0.5, 1.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_copies_to_and_from_dense_and_their_gradients(dtype, density, least_elements, monkeypatch):
+    monkeypatch.setattr("maskgrad.kernels.pattern._ELEMENTS_WORTH_KERNELS", least_elements)
+    mask, pattern, base, values, *_ = make_problem(20, 30, 20, density, dtype)
+    grad = torch.randn(30, 20).to(dtype).T
+    for function, oracle, leaf, upstream in [
+        (pattern.to_dense, torch.zeros_like(base).masked_scatter, values, grad),
+        (lambda v: pattern.to_dense(v, base), base.masked_scatter, values, grad),
+        (pattern.gather, lambda mask, dense: dense[mask], grad, values),
+    ]:
+        expected = results(partial(oracle, mask), [leaf], upstream, [True])
+        actual = results(function, [leaf], upstream, [True])
+        assert all(map(torch.equal, actual, expected))
+
+
 @pytest.mark.parametrize("density", [0.02, 0.5])
-def test_either_form_compiles_and_exports(density):
+def test_either_form_compiles_and_exports(density, monkeypatch):
+    monkeypatch.setattr("maskgrad.kernels.pattern._ELEMENTS_WORTH_KERNELS", 0)
     mask, pattern, x, values, _, _ = make_problem(20, 30, 4, density)
     ids = torch.tensor([3, 3, 7])
 
@@ -130,7 +149,7 @@ def test_either_form_compiles_and_exports(density):
         dense = torch.zeros(20, 30).masked_scatter(mask, values)
         return dense_linear(x, values, mask), dense[ids], dense
 
-    def results(function):
+    def run(function):
         leaves = x.clone().requires_grad_(), values.clone().requires_grad_()
         outputs = function(*leaves)
         grads = torch.autograd.grad(sum(output.square().sum() for output in outputs), leaves)
@@ -138,7 +157,7 @@ def test_either_form_compiles_and_exports(density):
 
     compiled = torch.compile(Uses(), fullgraph=True, backend="aot_eager")
     for function in (compiled, torch.export.export(Uses(), (x, values)).module()):
-        assert_close(results(function), results(expected))
+        assert_close(run(function), run(expected))
 
 
 def live_bytes():
@@ -157,6 +176,8 @@ def test_inference_never_keeps_a_tenth_more_than_the_dense_weight(dtype):
         x[-1, -1] = torch.nan
         for batch in (1, 3, 24, 199, 200):
             linear(x[:batch], values, pattern)
+        for batch in (1, 3, 24, 199):
+            linear(x[:batch], values, pattern, transpose=False)
         return pattern, values
 
     layers = [infer(*case) for case in [(0.39,), (0.44,), (0.6,), (0.99,), (1.0,), (0.99, 27)]]
@@ -190,7 +211,7 @@ def test_index_arrays_are_built_once_and_die_with_the_pattern(columns):
 
 def test_columns_beyond_int32_get_wide_indices():
     matrix = compress(torch.tensor([2**33 + 2**32]), 2, 2**33, torch.device("cpu"))
-    assert (matrix.starts.tolist(), matrix.entry_columns.tolist()) == ([0, 0, 1], [2**32])
+    assert (matrix.starts.tolist(), matrix.narrow_columns.tolist()) == ([0, 0, 1], [2**32])
 
 
 def test_an_unknown_back_end_is_refused():

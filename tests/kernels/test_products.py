@@ -31,6 +31,19 @@ def test_matches_dense_float64(rows, columns, batch, density, needs, has_empty_r
     check(make_problem(rows, columns, batch, density), needs)
 
 
+@given(sizes, sizes, batches, densities)
+def test_the_untransposed_product_matches_dense_float64(rows, columns, batch, density):
+    mask, pattern, grad, values, _, x = make_problem(rows, columns, batch, density)
+    leaves = x, values, torch.linspace(-1, 1, columns)
+    actual = results(lambda x, v, b: linear(x, v, pattern, b, transpose=False), leaves, grad)
+    expected = results(
+        lambda x, v, b: x @ v.new_zeros(mask.shape).masked_scatter(mask, v) + b,
+        [leaf.double() for leaf in leaves],
+        grad.double(),
+    )
+    assert_close(actual, expected)
+
+
 @given(sizes, sizes, sizes, densities)
 def test_sampled_product_matches_dense_float64(rows, columns, batch, density):
     mask, pattern, x, _, _, grad = make_problem(rows, columns, batch, density)
@@ -163,8 +176,8 @@ def test_nan_reaches_only_connected_units(density, batch):
 def test_dense_fall_back_over_several_blocks(density, monkeypatch):
     monkeypatch.setattr("maskgrad.kernels.dense._BLOCK_ELEMENTS", 1)
     monkeypatch.setattr(stock, "_CROSSOVER_DENSITY", 0)
-    for limit in ("_FORWARD_DENSITY", "_BACKWARD_DENSITY", "_MOST_BITMAP_SAMPLES"):
-        monkeypatch.setattr(f"maskgrad.kernels.cpu.linear.{limit}", 0)
+    monkeypatch.setattr("maskgrad.kernels.cpu.linear._prefers_indices", lambda *_: False)
+    monkeypatch.setattr("maskgrad.kernels.cpu.linear._MOST_BITMAP_SAMPLES", 0)
     problem = make_problem(600, 35, 30, density)
     check(problem)
     problem.x[0, 3] = torch.inf
@@ -225,6 +238,8 @@ def test_operators_keep_torch_library_s_rules(density):
         ("linear_gradients", (grad, x, values, *counted)),
         ("linear_gradients", (grad, x, None, *counted)),
         ("gather_rows", (values, ids, *data)),
+        ("expand_values", (values, *data)),
+        ("collect_values", (matrix.clone().requires_grad_(), *counted)),
         ("sum_rows", (rows, ids, *counted)),
         ("patched_linear", (x, values, bias, matrix, places, *data)),
         ("patched_matmul", (grad, values, None, matrix, places, *data)),
@@ -244,10 +259,10 @@ def test_operators_keep_torch_library_s_rules(density):
 @pytest.mark.parametrize("leading", [(), (3,)])
 def test_a_jit_trace_takes_another_batch_size(dtype, leading):
     mask, pattern, x, values, bias, _ = make_problem(6, 8, (5, *leading), 0.3, dtype)
-    matrix, places = torch.zeros(6, 8, dtype=dtype), pattern.positions
+    matrix = torch.zeros(6, 8, dtype=dtype)
     for product in [
         lambda x: linear(x, values, pattern, bias),
-        lambda x: patched_product(x, values, bias, matrix, places, pattern, transpose=True),
+        lambda x: patched_product(x, values, bias, matrix, pattern, transpose=True),
     ]:
         assert_close([torch.jit.trace(product, x[:2])(x)], [dense_linear(x, values, mask, bias)])
 

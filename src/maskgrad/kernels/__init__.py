@@ -4,7 +4,15 @@ Tuned Numba kernels serve the CPU in float32 and half precision, and stock torch
 """
 
 # Importing a back end or an operator registers it.
-from maskgrad.kernels import cpu, live, live_convolution, released, stock, unfolded_convolution  # noqa: F401
+from maskgrad.kernels import (  # noqa: F401
+    accelerator,
+    cpu,
+    live,
+    live_convolution,
+    released,
+    stock,
+    unfolded_convolution,
+)
 from maskgrad.kernels.backend import use_backend
 from maskgrad.kernels.convolutions import convolution, sampled_convolution
 from maskgrad.kernels.patched import patch_, patched_product

@@ -4,9 +4,9 @@ from torch import Tensor
 
 from maskgrad.errors import MaskError
 from maskgrad.kernels.compressed import compress
+from maskgrad.kernels.forms import check_shape
 from maskgrad.kernels.interfaces import run_backward, run_forward
-from maskgrad.kernels.pattern import check_shape
-from maskgrad.kernels.precision import working_dtype
+from maskgrad.kernels.precision import as_dtype, working_dtype
 
 
 def linear(
@@ -36,7 +36,8 @@ def linear_gradients(
 ) -> tuple[Tensor, Tensor]:
     """`grad @ matrix` if `values` is given, and the entries of `grad.T @ x` if `x` is.
 
-    Both are in the working dtype. One that was not asked for is an empty tensor.
+    The first has the dtype of `grad`, the second at least float32. One that was not asked for is an
+    empty tensor.
     """
     matrix = compress(data, rows, columns, grad.device)
     if entries != matrix.entries:
@@ -48,13 +49,13 @@ def linear_gradients(
     if values is not None:
         values = _prepare("values", values, (entries,), grad)
     if not samples or not entries or (x is None and values is None):
-        grad_x = None if values is None else grad.new_zeros(samples, columns, dtype=dtype)
+        grad_x = None if values is None else grad.new_zeros(samples, columns)
         grad_values = None if x is None else grad.new_zeros(entries, dtype=dtype)
     else:
         grad_x, grad_values = run_backward(matrix, grad, x, values)
     return (
-        grad.new_empty(0, dtype=dtype) if grad_x is None else grad_x,
-        grad.new_empty(0, dtype=dtype) if grad_values is None else grad_values,
+        grad.new_empty(0) if grad_x is None else as_dtype(grad_x, grad.dtype),
+        grad.new_empty(0, dtype=dtype) if grad_values is None else as_dtype(grad_values, dtype),
     )
 
 

@@ -1,7 +1,8 @@
 """Dense arithmetic for patterns so full that skipping zeros costs more than multiplying them.
 
-The matrix is formed a block of rows at a time, in a buffer that stays in cache. Writing all of it
-to fresh memory would take as long as the product itself.
+On the CPU the matrix is formed a block of rows at a time, in a buffer that stays in cache. Writing
+all of it to fresh memory would take as long as the product itself. On other devices blocks only
+keep the scratch for a huge matrix within bounds.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from maskgrad.kernels.interfaces import BLOCKS, Gradients, LinearKernels
 from maskgrad.kernels.precision import as_dtype, working_dtype
 
 _BLOCK_ELEMENTS = 1 << 20
+_DEVICE_BLOCK_ELEMENTS = 1 << 28
 _LARGE_BATCH = 128
 _SMALL_BATCH_ROWS, _LARGE_BATCH_ROWS = 256, 1024
 
@@ -30,9 +32,9 @@ def torch_product(left: Tensor, right: Tensor, addend: Tensor | None, out: Tenso
 
 
 def make_kernels(product: Product = torch_product, *, keeps_half: bool = False) -> LinearKernels:
-    """The dense back end. With `keeps_half`, the forward product is in the dtype of the batch."""
+    """The dense back end. With `keeps_half`, products are in the dtype of the batch."""
     forward = partial(_forward, product, keeps_half)
-    return LinearKernels(forward, partial(_backward, product), converts=True)
+    return LinearKernels(forward, partial(_backward, product, keeps_half), converts=True)
 
 
 def may_multiply_zeros(matrix: CompressedRows, batch: Tensor) -> bool:
@@ -67,7 +69,10 @@ def blocks(rows: int, columns: int, batch: Tensor) -> Iterator[tuple[slice, Tens
     """Ranges of rows, each with the same buffer to work in, in the dtype of the batch."""
     # BLAS packs the batch again for each block, so a large batch needs large blocks.
     least_rows = _LARGE_BATCH_ROWS if len(batch) >= _LARGE_BATCH else _SMALL_BATCH_ROWS
-    count = max(rows // max(_BLOCK_ELEMENTS // max(columns, 1), least_rows), 1)
+    if batch.is_cpu:
+        count = max(rows // max(_BLOCK_ELEMENTS // max(columns, 1), least_rows), 1)
+    else:
+        count = max(-(-rows * columns // _DEVICE_BLOCK_ELEMENTS), 1)
     step = max(-(-rows // count), 1)
     buffer = batch.new_empty(step, columns)
     for first in range(0, rows, step):
@@ -91,9 +96,14 @@ def _forward(
 
 
 def _backward(
-    product: Product, matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
+    product: Product,
+    keeps_half: bool,
+    matrix: CompressedRows,
+    grad: Tensor,
+    x: Tensor | None,
+    values: Tensor | None,
 ) -> Gradients:
-    grad = as_dtype(grad, working_dtype(grad.dtype))
+    grad = grad if keeps_half else as_dtype(grad, working_dtype(grad.dtype))
     grad_x = grad_values = None
     if values is not None:
         grad_x = grad.new_empty(len(grad), matrix.columns)

@@ -5,7 +5,7 @@ are contiguous and not empty.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -14,10 +14,12 @@ from maskgrad.kernels.compressed import CompressedRows
 from maskgrad.kernels.precision import as_dtype, working_dtype
 
 Gradients = tuple[Tensor | None, Tensor | None]
+Direction = Literal["forward", "transposed", "backward"]
+"""`backward` has the values' gradient. `transposed` is `grad @ matrix` alone, maybe to infer."""
 
 
 class LinearKernels(NamedTuple):
-    """Products with a matrix. `serves` gets `(matrix, x or grad, values, is_backward)`.
+    """Products with a matrix. `serves` gets `(matrix, x or grad, values, direction)`.
 
     In a backward pass that needs no values, it gets `grad` in their place.
     """
@@ -27,7 +29,7 @@ class LinearKernels(NamedTuple):
     backward: Callable[[CompressedRows, Tensor, Tensor | None, Tensor | None], Gradients]
     """`(matrix, grad, x, values)` gives `grad @ matrix`, and the entries of `grad.T @ x`.
 
-    Each is in the working dtype, or None if its factor is.
+    Each is None if its factor is.
     """
     converts: bool = False
     """Whether the functions take operands of any dtype. Otherwise all are in the working dtype."""
@@ -58,7 +60,7 @@ BLOCKS = Registry[BlockKernels]()
 
 def run_forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
     """`LinearKernels.forward` of the back end that serves the call, in the dtype of `x`."""
-    kernels = LINEAR.choose(matrix, x, values, False)
+    kernels = LINEAR.choose(matrix, x, values, "forward")
     if kernels.converts:
         return as_dtype(kernels.forward(matrix, x, values, bias), x.dtype)
     dtype = working_dtype(x.dtype)
@@ -70,7 +72,8 @@ def run_backward(
     matrix: CompressedRows, grad: Tensor, x: Tensor | None, values: Tensor | None
 ) -> Gradients:
     """`LinearKernels.backward` of the back end that serves the call."""
-    kernels = LINEAR.choose(matrix, grad, grad if values is None else values, True)
+    direction = "transposed" if x is None else "backward"
+    kernels = LINEAR.choose(matrix, grad, grad if values is None else values, direction)
     if not kernels.converts:
         dtype = working_dtype(grad.dtype)
         grad, x, values = as_dtype(grad, dtype), as_dtype(x, dtype), as_dtype(values, dtype)

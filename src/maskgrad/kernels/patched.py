@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from maskgrad._torch import is_needed
+from maskgrad.kernels.compressed import compress
 from maskgrad.kernels.dense import blocks, torch_product
+from maskgrad.kernels.forms import check_shape
 from maskgrad.kernels.operators import Context, define_operator
 from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.precision import as_dtype, is_autocast, working_dtype
@@ -25,29 +27,40 @@ def patched_product(
     values: Tensor,
     bias: Tensor | None,
     matrix: Tensor,
-    places: Tensor,
-    pattern: Pattern,
-    *,
+    *where: Tensor | Pattern,
     transpose: bool,
 ) -> Tensor:
     """`x @ W.T + bias` if `transpose`, else `x @ W + bias`, where W is `matrix` with the values.
 
-    `matrix` is contiguous, and `places` are the pattern's positions on its device.
+    `matrix` is contiguous.
     """
+    pattern = where[-1]
+    assert isinstance(pattern, Pattern)
     if is_autocast(x):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     product = _patched_linear if transpose else _patched_matmul
-    y = product(as_matrix(x), values, bias, matrix, places, pattern.data, *pattern.shape)
+    y = product(as_matrix(x), values, bias, matrix, pattern.data, pattern.data, *pattern.shape)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
-def patch_(matrix: Tensor, places: Tensor, values: Tensor) -> Tensor:
-    """Write `values` to the flat `places` of the contiguous `matrix`, and return it."""
+def patch_(matrix: Tensor, pattern: Pattern | Tensor, values: Tensor) -> Tensor:
+    """Write `values` to the pattern's entries of the contiguous `matrix`, and return it."""
+    if isinstance(pattern, Tensor):
+        return write_entries(matrix, pattern, values)
+    if matrix.is_meta:
+        return matrix
+    places = compress(pattern.data, *pattern.shape, matrix.device).places()
+    return write_entries(matrix, places, values)
+
+
+def write_entries(matrix: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """`patch_` for flat positions on the device of the matrix."""
     if matrix.is_inference() and not torch.is_inference_mode_enabled():
         with torch.inference_mode():
-            return patch_(matrix, places, values)
+            return write_entries(matrix, places, values)
+    check_shape("values", values, places.shape)
     # Through `.data`, so that autograd still notices writes to the fixed entries, and only those.
-    matrix.data.view(-1).index_copy_(0, places, values.detach().to(matrix.dtype))
+    matrix.data.view(-1).scatter_(0, places, values.detach().to(matrix.dtype))
     return matrix
 
 
@@ -61,9 +74,9 @@ def patched_linear(
     rows: int,
     columns: int,
 ) -> Tensor:
-    """`x @ W.T + bias`. `positions` is a pattern's data in any form."""
+    """`x @ W.T + bias`. `positions` is a pattern's data in any form, and `places` is not read."""
     y, bias = x.new_empty(len(x), rows), as_dtype(bias, x.dtype)
-    for part, block in _patched_blocks(x, values, matrix, places):
+    for part, block in _patched_blocks(x, values, matrix, positions):
         torch_product(x, block.T, None if bias is None else bias[part], y[:, part])
     return y
 
@@ -83,29 +96,25 @@ def patched_matmul(
         x.new_zeros(len(x), columns, dtype=working_dtype(x.dtype)),
         x.new_empty(len(x), columns),
     )
-    for part, block in _patched_blocks(x, values, matrix, places):
+    for part, block in _patched_blocks(x, values, matrix, positions):
         y += torch_product(x[:, part], block, None if part.start else as_dtype(bias, x.dtype), term)
     return y.to(x.dtype)
 
 
 def _patched_blocks(
-    x: Tensor, values: Tensor, matrix: Tensor, places: Tensor
+    x: Tensor, values: Tensor, matrix: Tensor, data: Tensor
 ) -> Iterator[tuple[slice, Tensor]]:
     """Ranges of rows, each with a patched copy of them in the dtype of `x`."""
     rows, columns = matrix.shape
-    values = values.to(matrix.dtype).to(x.dtype)
-    if not x.is_cpu or not rows:
-        # Finding a block's values would make the host wait.
-        copy = matrix.to(x.dtype, copy=True)
-        yield slice(0, rows), copy.view(-1).index_copy_(0, places, values).view(rows, columns)
-        return
-    first = 0
+    compressed = compress(data, rows, columns, matrix.device)
+    check_shape("values", values, (compressed.entries,))
     for part, block in blocks(rows, columns, x):
-        end = int(torch.searchsorted(places, part.stop * columns))
-        offsets = places[first:end] - part.start * columns
-        block.copy_(matrix[part]).view(-1).index_copy_(0, offsets, values[first:end])
-        yield part, block
-        first = end
+        entries = compressed.entries_of(part.start, len(block))
+        offsets = compressed.places()[entries] - part.start * columns
+        yield (
+            part,
+            write_entries(block.copy_(matrix[part]), offsets, values[entries].to(matrix.dtype)),
+        )
 
 
 def _patch_in_place(
@@ -114,10 +123,13 @@ def _patch_in_place(
     values: Tensor,
     bias: Tensor | None,
     matrix: Tensor,
-    places: Tensor,
-    *_: object,
+    _: Tensor,
+    data: Tensor,
+    rows: int,
+    columns: int,
 ) -> Tensor:
-    weight = patch_(matrix, places, values).to(x.dtype)
+    places = compress(data, rows, columns, matrix.device).places()
+    weight = write_entries(matrix, places, values).to(x.dtype)
     weight = weight.T if transpose else weight
     return torch_product(x, weight, as_dtype(bias, x.dtype), x.new_empty(len(x), weight.shape[1]))
 
@@ -133,18 +145,18 @@ def _save(
     inputs: tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor, int, int],
     output: Tensor,
 ) -> None:
-    x, values, _, matrix, places, data, rows, columns = inputs
+    x, values, _, matrix, _, data, rows, columns = inputs
     ctx.sizes = rows, columns
-    ctx.save_for_backward(x if values.requires_grad else None, values, matrix, places, data)
+    ctx.save_for_backward(x if values.requires_grad else None, values, matrix, data)
 
 
 def _differentiate(transpose: bool, ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, values, matrix, places, data = ctx.saved_tensors
+    x, values, matrix, data = ctx.saved_tensors
     rows, columns = ctx.sizes
     grad_x = grad_values = grad_bias = None
     if is_needed(ctx, 0):
         adjoint = _patched_matmul if transpose else _patched_linear
-        grad_x = adjoint(grad, values, None, matrix, places, data, rows, columns)
+        grad_x = adjoint(grad, values, None, matrix, data, data, rows, columns)
     if is_needed(ctx, 1):
         by_row, by_column = (grad, x) if transpose else (x, grad)
         entries = values.shape[0]

@@ -5,8 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from maskgrad.errors import MaskError
-from maskgrad.kernels import bits
+from maskgrad._torch import is_transforming
+from maskgrad.kernels import bits, copies
+from maskgrad.kernels.forms import check_data, check_positions, check_shape, encode, storage_dtype
+
+# A smaller bitmap is unpacked in less time than it takes to load a kernel for it.
+_ELEMENTS_WORTH_KERNELS = 1 << 16
 
 
 class Pattern:
@@ -16,7 +20,8 @@ class Pattern:
     (int64 if they need it), or from about 3% density a uint8 bitmap. Its dtype and length follow
     from the shape and the number of entries, and equal patterns have equal data.
 
-    A new pattern is a private copy on the CPU. It serves values on any device.
+    A new pattern is a private copy on the CPU. It serves values on any device, but only what is
+    derived from `pattern.to(device)` leaves the device again when that pattern is dropped.
 
     >>> import torch
     >>> from maskgrad.kernels import Pattern
@@ -47,7 +52,7 @@ class Pattern:
         self.entries = check_data(data, self.rows, self.columns, name)
         with torch.inference_mode(False):
             self.data = data.clone() if data.is_inference() else data.detach()
-            if data.dtype != _storage_dtype(self.entries, self.rows, self.columns):
+            if data.dtype != storage_dtype(self.entries, self.rows, self.columns):
                 self.data = encode(self._positions_on(data.device), self.rows, self.columns)
 
     def to(self, device: torch.device | str) -> "Pattern":
@@ -98,101 +103,47 @@ class Pattern:
         """A boolean matrix that is true at the entries, on the device of `data`."""
         if self.data.dtype == torch.uint8:
             return bits.unpack_mask(self.data, self.rows, self.columns).contiguous()
-        return self.to_dense(self.data.new_ones(self.entries, dtype=torch.bool))
+        mask = self.data.new_zeros(self.rows * self.columns, dtype=torch.bool)
+        return mask.index_fill_(0, self.data.long(), True).view(self.shape)
 
-    def to_dense(self, values: Tensor) -> Tensor:
-        """The matrix that has `values` at the positions and zeros elsewhere; differentiable."""
-        self.check_values(values)
-        flat = values.new_zeros(self.rows * self.columns)
-        if values.is_meta:
-            positions = values.new_empty(self.entries, dtype=torch.int64)
-        else:
-            positions = self._positions_on(values.device)
-        return flat.scatter(0, positions, values).view(self.shape)
+    def to_dense(self, values: Tensor, base: Tensor | None = None) -> Tensor:
+        """A new matrix with `values` at the entries, and zeros or the elements of `base` elsewhere.
+
+        It is differentiable.
+        """
+        if not self._suits_operators(values):
+            self.check_values(values)
+            flat = values.new_zeros(self.rows * self.columns) if base is None else base.reshape(-1)
+            return flat.scatter(0, self._index_for(values), values).view(self.shape)
+        weight = copies.expand(values, self.data, self.rows, self.columns)
+        if base is None:
+            return weight
+        return weight.where(self.to_mask().to(base.device), base.reshape(self.shape))
 
     def gather(self, dense: Tensor) -> Tensor:
-        """The values at the positions of a tensor with the matrix's elements; differentiable."""
-        check_shape("The flattened weight", dense.reshape(-1), (self.rows * self.columns,))
-        if dense.is_meta:
-            return dense.reshape(-1)[: self.entries].clone()
-        return dense.reshape(-1).index_select(0, self._positions_on(dense.device))
+        """The values at the entries of a tensor with the matrix's elements; differentiable."""
+        if self._suits_operators(dense):
+            return copies.collect(dense.reshape(self.shape), self.data, *self.shape, self.entries)
+        return dense.reshape(self.rows * self.columns).index_select(0, self._index_for(dense))
+
+    def _suits_operators(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, torch.fx.Proxy):
+            return True
+        if self.data.dtype != torch.uint8 or tensor.is_meta or is_transforming():
+            return False
+        if torch.compiler.is_exporting() or not tensor.is_floating_point():
+            return False
+        return not tensor.is_cpu or self.rows * self.columns >= _ELEMENTS_WORTH_KERNELS
+
+    def _index_for(self, tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            return tensor.new_empty(self.entries, dtype=torch.int64)
+        return self._positions_on(tensor.device)
+
+    def equals(self, other: "Pattern") -> bool:
+        """Whether both have the same shape and entries, on whichever devices they are."""
+        return self.shape == other.shape and self.data.equal(other.data.to(self.data.device))
 
     def check_values(self, values: Tensor) -> None:
         """Refuse a tensor that has not exactly one value for each entry."""
         check_shape("values", values, (self.entries,))
-
-
-def encode(positions: Tensor, rows: int, columns: int) -> Tensor:
-    """A pattern's `data` for checked positions, as a new tensor."""
-    dtype = _storage_dtype(len(positions), rows, columns)
-    if dtype == torch.uint8:
-        return bits.pack_positions(positions, rows, columns)
-    return positions.to(dtype, copy=True)
-
-
-def _storage_dtype(entries: int, rows: int, columns: int) -> torch.dtype:
-    index = torch.int32 if rows * columns <= 2**31 else torch.int64
-    return torch.uint8 if rows * bits.row_bytes(columns) < entries * index.itemsize else index
-
-
-def check_shape(name: str, tensor: Tensor, expected: tuple[int, ...]) -> None:
-    """Refuse an operand whose shape does not fit the pattern."""
-    if tensor.shape != expected:
-        raise MaskError(
-            f"{name} has shape {tuple(tensor.shape)}, but the pattern needs {tuple(expected)}. "
-            "Pass a tensor of that shape."
-        )
-
-
-def check_data(data: Tensor, rows: int, columns: int, name: str) -> int:
-    """The number of entries in either form of `data`, which is refused if it is damaged."""
-    if not isinstance(data, Tensor) or data.dtype != torch.uint8:
-        check_positions(data, rows, columns, name)
-        return len(data)
-    _check_sizes(rows, columns, name)
-    width = bits.row_bytes(columns)
-    if data.layout != torch.strided or data.is_meta:
-        problem = "is a sparse or meta tensor"
-    elif data.shape != (rows * width,):
-        problem = f"has shape {tuple(data.shape)}"
-    elif columns % 8 and bool((data[width - 1 :: width] >> columns % 8).any()):
-        problem = "has bits set beyond the last column"
-    else:
-        return int(bits.count_by_row(data, rows, columns).sum())
-    raise MaskError(
-        f"{name} {problem}, but a pattern of shape ({rows}, {columns}) needs a 1-D bitmap with "
-        f"{width} bytes for each row. Build the pattern again, or load an undamaged checkpoint."
-    )
-
-
-def check_positions(positions: Tensor, rows: int, columns: int, name: str) -> None:
-    """Refuse anything that could send a kernel outside its buffers."""
-    _check_sizes(rows, columns, name)
-    size = rows * columns
-    if not isinstance(positions, Tensor):
-        problem = f"is a {type(positions).__name__}"
-    elif positions.dtype not in (torch.int32, torch.int64):
-        problem = f"has dtype {positions.dtype}"
-    elif positions.layout != torch.strided or positions.is_meta:
-        problem = "is a sparse or meta tensor"
-    elif positions.dim() != 1:
-        problem = f"has shape {tuple(positions.shape)}"
-    elif not bool((positions[1:] > positions[:-1]).all()):
-        problem = "is not sorted, or repeats a position"
-    elif len(positions) and not 0 <= int(positions[0]) <= int(positions[-1]) < size:
-        problem = f"runs from {int(positions[0])} to {int(positions[-1])}"
-    else:
-        return
-    raise MaskError(
-        f"{name} {problem}, but a pattern of shape ({rows}, {columns}) needs a 1-D int64 tensor "
-        f"of increasing flat positions from 0 to {size - 1}. Build the pattern again, or load an "
-        "undamaged checkpoint."
-    )
-
-
-def _check_sizes(rows: int, columns: int, name: str) -> None:
-    if min(rows, columns) < 0 or rows * columns >= 2**63:
-        raise MaskError(
-            f"{name}: a pattern cannot have shape ({rows}, {columns}). Use sizes that are not "
-            "negative, with a product below 2**63."
-        )

@@ -17,9 +17,17 @@ from maskgrad.kernels.precision import is_autocast, working_dtype
 _WORK_WORTH_SKIPPING = 1 << 22
 
 
-def linear(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor,
+    values: Tensor,
+    pattern: Pattern,
+    bias: Tensor | None = None,
+    *,
+    transpose: bool = True,
+) -> Tensor:
     """`x @ pattern.to_dense(values).T + bias`, for `x` with any leading dimensions.
 
+    With `transpose=False` it is `x @ pattern.to_dense(values) + bias`.
     The result has the dtype of `x`, or autocast's. `values` and `bias` may have another, as with
     float32 values over a bf16 model, and their gradients are never rounded to that of `x`.
 
@@ -29,19 +37,34 @@ def linear(x: Tensor, values: Tensor, pattern: Pattern, bias: Tensor | None = No
     >>> linear(torch.tensor([1.0, 10.0, 100.0]), torch.tensor([2.0, 3.0, 4.0]), pattern)
     tensor([ 20., 403.])
     """
-    batch = _as_batch("input", x, pattern.columns)
-    if x.is_complex() or values.is_complex() or is_transforming():
-        pattern.check_values(values)
-        rows, columns = (axis.to(x.device) for axis in pattern.coordinates())
-        terms = batch[:, columns] * values
-        y = terms.new_zeros(batch.shape[0], pattern.rows).index_add(1, rows, terms)
-        y = y if bias is None else y + bias
-        y = y if y.is_complex() else y.to(x.dtype)
-    else:
-        y = _linear(batch, values, bias, pattern.data, pattern.rows, pattern.columns)
+    outputs, inputs = pattern.shape if transpose else pattern.shape[::-1]
+    batch, dtype = _as_batch("input", x, inputs), x.dtype
     if is_autocast(x):
-        y = y.to(torch.get_autocast_dtype(x.device.type))
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], pattern.rows)
+        dtype = torch.get_autocast_dtype(x.device.type)
+        # The CPU computes in float32 anyway, so its input is not rounded first.
+        batch = batch if x.is_cpu else batch.to(dtype)
+    if dtype.is_complex or values.is_complex() or is_transforming():
+        y = _multiply_by_indexing(batch, values, bias, pattern, transpose)
+    elif transpose:
+        y = _linear(batch, values, bias, pattern.data, outputs, inputs)
+    else:
+        y = linear_gradients(batch, None, values, pattern.data, inputs, outputs, pattern.entries)[0]
+        y = y if bias is None else y + bias
+    if y.dtype != dtype and not y.is_complex():
+        y = y.to(dtype)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], outputs)
+
+
+def _multiply_by_indexing(
+    batch: Tensor, values: Tensor, bias: Tensor | None, pattern: Pattern, transpose: bool
+) -> Tensor:
+    """For what the operators do not serve: complex numbers, and `torch.func`."""
+    pattern.check_values(values)
+    rows, columns = (axis.to(batch.device) for axis in pattern.coordinates())
+    targets, sources = (rows, columns) if transpose else (columns, rows)
+    terms, outputs = batch[:, sources] * values, pattern.rows if transpose else pattern.columns
+    y = terms.new_zeros(batch.shape[0], outputs).index_add(1, targets, terms)
+    return y if bias is None else y + bias
 
 
 def sampled_product(x: Tensor, grad: Tensor, pattern: Pattern) -> Tensor:
@@ -140,7 +163,7 @@ def _fake_gradients(
 ) -> tuple[Tensor, Tensor]:
     dtype = working_dtype(grad.dtype)
     return (
-        grad.new_empty((0,) if values is None else (grad.shape[0], columns), dtype=dtype),
+        grad.new_empty((0,) if values is None else (grad.shape[0], columns)),
         grad.new_empty(0 if x is None else entries, dtype=dtype),
     )
 

@@ -18,8 +18,10 @@ def linear_backward(
     rows: int,
     columns: int,
 ) -> tuple[Tensor, Tensor]:
-    """Now `linear_gradients`."""
-    return linear_gradients(grad, x, values, positions, rows, columns, positions.shape[0])
+    """Now `linear_gradients`, which does not widen the gradient of the input."""
+    pattern = (positions, rows, columns, positions.shape[0])
+    grad_x, grad_values = linear_gradients(grad, x, values, *pattern)
+    return grad_x.to(grad_values.dtype), grad_values
 
 
 def scatter_rows(grad: Tensor, ids: Tensor, positions: Tensor, rows: int, columns: int) -> Tensor:

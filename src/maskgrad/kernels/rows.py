@@ -7,9 +7,10 @@ from maskgrad._torch import is_transforming
 from maskgrad.errors import MaskError
 from maskgrad.kernels.compressed import compress
 from maskgrad.kernels.compute import check_device, refuse_count
+from maskgrad.kernels.forms import check_shape
 from maskgrad.kernels.interfaces import LOOKUP
 from maskgrad.kernels.operators import Context, define_operator
-from maskgrad.kernels.pattern import Pattern, check_shape
+from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.precision import working_dtype
 
 

@@ -1,4 +1,4 @@
-"""The back end for any device and real dtype, made of stock torch operations.
+"""The back ends of last resort, for any real dtype, made of stock torch operations.
 
 None of these operations is differentiated by torch, whose own formulas for them are slower than
 the dense product or allocate the dense matrix.
@@ -29,11 +29,12 @@ _GATHERED_ELEMENTS = 1 << 22
 
 
 def _prefers_dense(matrix: CompressedRows, batch: Tensor, *_: object) -> bool:
-    return matrix.density > _CROSSOVER_DENSITY and dense.may_multiply_zeros(matrix, batch)
+    is_faster = batch.is_cpu and matrix.density > _CROSSOVER_DENSITY
+    return is_faster and dense.may_multiply_zeros(matrix, batch)
 
 
 def _forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    product = _multiply(matrix, x.t().contiguous(), values)
+    product = _multiply(matrix.starts, _columns(matrix), x.t().contiguous(), values)
     return product if bias is None else product.add_(bias)
 
 
@@ -43,9 +44,9 @@ def _backward(
     grad_by_feature = grad.t().contiguous()
     grad_x = grad_values = None
     if values is not None:
-        transposed = matrix.transposed
-        assert transposed.order is not None
-        grad_x = _multiply(transposed, grad_by_feature, values.index_select(0, transposed.order))
+        starts, order = _sort_by_column(matrix)
+        rows = _sorted_rows(matrix, order)
+        grad_x = _multiply(starts, rows, grad_by_feature, values.index_select(0, order))
     if x is not None:
         sample = _sample if x.device.type in ("cpu", "cuda") else sample_by_gathering
         grad_values = sample(matrix, grad_by_feature, x.t().contiguous())
@@ -102,15 +103,41 @@ def _find_entries(matrix: CompressedRows, ids: Tensor) -> tuple[Tensor, Tensor]:
 def sample_by_gathering(matrix: CompressedRows, by_row: Tensor, by_column: Tensor) -> Tensor:
     """The sampled product for devices that lack `sampled_addmm`, in pieces of bounded size."""
     step = max(_GATHERED_ELEMENTS // by_row.shape[1], 1)
-    pieces = zip(matrix.entry_rows().split(step), matrix.entry_columns.split(step), strict=True)
-    return torch.cat([(by_row[rows] * by_column[columns]).sum(1) for rows, columns in pieces])
+    pieces = zip(matrix.entry_rows().split(step), _columns(matrix).split(step), strict=True)
+    products = (by_row.index_select(0, r) * by_column.index_select(0, c) for r, c in pieces)
+    return torch.cat([product.sum(1) for product in products])
 
 
-def _multiply(matrix: CompressedRows, by_column: Tensor, values: Tensor) -> Tensor:
+def _columns(matrix: CompressedRows) -> Tensor:
+    """On an accelerator, memory is dearer than deriving them again."""
+    if matrix.starts.is_cpu:
+        return matrix.entry_columns
+    return matrix.read_columns(matrix.starts.dtype)
+
+
+def _sorted_rows(matrix: CompressedRows, order: Tensor) -> Tensor:
+    if (rows := matrix.memo.get("sorted rows")) is None:
+        rows = matrix.entry_rows().index_select(0, order)
+        if rows.is_cpu:
+            matrix.memo["sorted rows"] = rows
+    return rows
+
+
+def _sort_by_column(matrix: CompressedRows) -> tuple[Tensor, Tensor]:
+    """Where each column starts among the entries in that order, and the order."""
+    if "by column" not in matrix.memo:
+        columns, dtype = _columns(matrix), matrix.starts.dtype
+        starts = columns.new_zeros(matrix.columns + 1)
+        starts[1:] = columns.bincount(minlength=matrix.columns).cumsum(0)
+        matrix.memo["by column"] = starts, columns.argsort(stable=True).to(dtype)
+    return matrix.memo["by column"]
+
+
+def _multiply(starts: Tensor, columns: Tensor, by_column: Tensor, values: Tensor) -> Tensor:
     by_row = torch.nn.functional.embedding_bag(
-        matrix.entry_columns,
+        columns,
         by_column.detach(),
-        matrix.starts,
+        starts,
         mode="sum",
         per_sample_weights=values.detach(),
         include_last_offset=True,
@@ -123,7 +150,7 @@ def _sample(matrix: CompressedRows, by_row: Tensor, by_column: Tensor) -> Tensor
     sampled = by_row.new_zeros(matrix.entries)
     shape = (matrix.rows, matrix.columns)
     template = torch.sparse_csr_tensor(
-        matrix.starts, matrix.entry_columns, sampled, shape, check_invariants=False
+        matrix.starts, _columns(matrix), sampled, shape, check_invariants=False
     )
     # Copied, because torch would treat the values as a view of the sparse result.
     return sampled.copy_(torch.sparse.sampled_addmm(template, by_row, by_column.t()).values())
@@ -139,17 +166,12 @@ def _spend_beta_warning() -> None:
 
 def _block_entries(matrix: CompressedRows, first_row: int, rows: int) -> tuple[slice, Tensor]:
     """Which entries some rows have, and where they lie in a dense block of those rows."""
-    key = ("block", first_row, rows)
-    if key in matrix.memo:
-        return matrix.memo[key]
-    first, end = matrix.starts[[first_row, first_row + rows]].tolist()
-    width = bits.row_bytes(matrix.columns)
+    entries, width = matrix.entries_of(first_row, rows), bits.row_bytes(matrix.columns)
+    # Found anew for each call, since they would outweigh the values.
     bitmap = matrix.bitmap()[first_row * width : (first_row + rows) * width]
-    found = slice(first, end), bits.unpack_positions(bitmap, rows, matrix.columns, end - first)
-    # The offsets outweigh the values. They are kept only where finding them makes the host wait.
-    if not bitmap.is_cpu:
-        matrix.memo[key] = found
-    return found
+    return entries, bits.unpack_positions(
+        bitmap, rows, matrix.columns, entries.stop - entries.start
+    )
 
 
 LINEAR.register(dense.make_kernels(), serves=_prefers_dense, priority=1, stock=True)

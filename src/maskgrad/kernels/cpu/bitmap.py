@@ -133,6 +133,12 @@ def bits_of(part: BitmapPart, bitmap: Pointer[int], row: int) -> Pointer[int]:
 
 
 @inlined
+def count_steps(part: BitmapPart, entry: int) -> int:
+    """How often a row that starts here can read 32 columns without passing the last value."""
+    return min(part.columns, part.entries - entry) >> 5
+
+
+@inlined
 def has_bit(bits: Pointer[int], column: int) -> bool:
     """Whether a row has an entry in this column."""
     return (bits[column >> 3] >> (column & 7)) & 1 != 0
@@ -157,7 +163,7 @@ def expand_row(
 ) -> None:
     """Write a row to `dense[start:]`."""
     bits, entry, column = bits_of(part, bitmap, row), part.starts[row] + 0, 0
-    while column + 32 <= part.columns and entry + 32 <= part.entries:
+    for _ in range(count_steps(part, entry)):
         prefetch_values(values, entry, kind)
         for octet in range(4):
             byte = bits[(column >> 3) + octet]

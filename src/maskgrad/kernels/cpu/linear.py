@@ -5,6 +5,7 @@ so that a run can be repeated to the bit.
 """
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -12,19 +13,22 @@ from torch import Tensor
 from maskgrad._torch import has_onednn_linear, onednn_linear
 from maskgrad.kernels import dense
 from maskgrad.kernels.compressed import CompressedRows
-from maskgrad.kernels.cpu import bitmap, bitmap_products, one_sample, tuned
+from maskgrad.kernels.cpu import bitmap, bitmap_batches, bitmap_sample, indexed_sample, tuned
 from maskgrad.kernels.cpu.host import host, target_features
 from maskgrad.kernels.cpu.values import KINDS
-from maskgrad.kernels.interfaces import BLOCKS, LINEAR, BlockKernels, LinearKernels
+from maskgrad.kernels.interfaces import BLOCKS, LINEAR, BlockKernels, Direction, LinearKernels
 
-# The densities up to which indices are fastest: for one sample, and for more in each direction.
-_ONE_SAMPLE_DENSITY, _FORWARD_DENSITY, _BACKWARD_DENSITY = 0.25, 0.45, 0.5
+# Up to each number of samples, the density below which indices are the fastest.
+_FORWARD_CROSSOVERS = ((4, 0.28), (8, 0.4), (math.inf, 0.55))
+_BACKWARD_CROSSOVERS = ((1, 0.35), (64, 0.3), (128, 0.42), (math.inf, 0.52))
+_SURELY_SPARSE = 0.1  # Up to here they are so for any call, and fit, which saves asking.
 # Values and indices may take this share of the dense bytes, which leaves room for all the rest.
 _INDEX_BUDGET = 0.8
+_TRANSPOSED_BYTES = 6  # For each entry of a transposed pattern.
 # With more samples than this, BLAS repays writing the matrix out for it.
 _MOST_BITMAP_SAMPLES = 128
 # A processor with bf16 products does them at least twice as fast, which tells from this batch on.
-_BF16_SPEEDUP, _LEAST_BF16_SAMPLES = 2, 32
+_LEAST_BF16_DENSITY, _LEAST_BF16_SAMPLES = 0.28, 32
 # MKL is the slower for a few samples, unless the matrix is too small for oneDNN's cost per call.
 _ONEDNN_SAMPLES, _LEAST_ONEDNN_ELEMENTS = range(3, 64), 1 << 18
 
@@ -35,46 +39,70 @@ def has_bf16_product() -> bool:
     return "+avx512bf16" in target_features().split(",") and torch.backends.mkldnn.is_available()
 
 
-def _has_room_for_indices(matrix: CompressedRows, values: Tensor) -> bool:
-    size = values.element_size()
-    return matrix.density * (size + matrix.column_dtype.itemsize) <= _INDEX_BUDGET * size
-
-
-def _one_sample_serves(
-    matrix: CompressedRows, batch: Tensor, values: Tensor, is_backward: bool
+def _prefers_indices(
+    matrix: CompressedRows, batch: Tensor, values: Tensor, direction: Direction
 ) -> bool:
-    return matrix.density <= _ONE_SAMPLE_DENSITY and batch.shape[0] == 1 and matrix.is_small
+    """Whether skipping the zeros beats multiplying them, at a price in memory that may be paid."""
+    if matrix.density <= _SURELY_SPARSE:
+        return True
+    crossovers = _FORWARD_CROSSOVERS if direction == "forward" else _BACKWARD_CROSSOVERS
+    if matrix.density > next(density for most, density in crossovers if batch.shape[0] <= most):
+        return False
+    size, index = values.element_size(), matrix.column_dtype.itemsize
+    if direction == "transposed" and batch.shape[0] > 1:
+        index += _TRANSPOSED_BYTES
+    return direction == "backward" or matrix.density * (size + index) <= _INDEX_BUDGET * size
 
 
-def _bf16_serves(matrix: CompressedRows, batch: Tensor, values: Tensor, is_backward: bool) -> bool:
+def _indexed_sample_serves(
+    matrix: CompressedRows, batch: Tensor, values: Tensor, direction: Direction
+) -> bool:
+    return _is_one_sample(matrix, batch) and _prefers_indices(matrix, batch, values, direction)
+
+
+def _is_one_sample(matrix: CompressedRows, batch: Tensor) -> bool:
+    return batch.shape[0] == 1 and matrix.is_small
+
+
+def _bitmap_sample_serves(matrix: CompressedRows, batch: Tensor, values: Tensor, _: str) -> bool:
+    return _is_one_sample(matrix, batch) and not _is_dense_already(matrix, values)
+
+
+def _bf16_serves(
+    matrix: CompressedRows, batch: Tensor, values: Tensor, direction: Direction
+) -> bool:
     return (
-        not is_backward
+        direction == "forward"
         and batch.dtype is values.dtype
         and batch.shape[0] >= _LEAST_BF16_SAMPLES
-        and matrix.density > _FORWARD_DENSITY / _BF16_SPEEDUP
+        and matrix.density > _LEAST_BF16_DENSITY
         and has_bf16_product()
         and matrix.is_small
         and dense.may_multiply_zeros(matrix, batch)
     )
 
 
-def _tiles_serve(matrix: CompressedRows, batch: Tensor, values: Tensor, is_backward: bool) -> bool:
-    if batch.shape[0] == 1 or not matrix.is_small:
-        return False
-    if is_backward:
-        return matrix.density <= _BACKWARD_DENSITY or not dense.may_multiply_zeros(matrix, batch)
-    return matrix.density <= _FORWARD_DENSITY and _has_room_for_indices(matrix, values)
-
-
-def _bitmap_serves(
-    matrix: CompressedRows, batch: Tensor, values: Tensor, is_backward: bool
+def _tiles_serve(
+    matrix: CompressedRows, batch: Tensor, values: Tensor, direction: Direction
 ) -> bool:
-    samples = batch.shape[0]
-    if is_backward or not matrix.is_small:
-        return samples == 1 and matrix.is_small
-    if matrix.density == 1 and values.dtype is torch.float32:
+    return matrix.is_small and (
+        _prefers_indices(matrix, batch, values, direction)
+        or (direction != "forward" and not dense.may_multiply_zeros(matrix, batch))
+    )
+
+
+def _bitmap_batch_serves(
+    matrix: CompressedRows, batch: Tensor, values: Tensor, direction: Direction
+) -> bool:
+    if not matrix.is_small or _is_dense_already(matrix, values):
         return False
-    return samples <= _MOST_BITMAP_SAMPLES or not dense.may_multiply_zeros(matrix, batch)
+    if batch.shape[0] <= _MOST_BITMAP_SAMPLES:
+        return True
+    return direction == "forward" and not dense.may_multiply_zeros(matrix, batch)
+
+
+def _is_dense_already(matrix: CompressedRows, values: Tensor) -> bool:
+    return matrix.density == 1 and values.dtype is torch.float32
 
 
 def _blocks_serve(matrix: CompressedRows, values: Tensor, block: Tensor) -> bool:
@@ -91,17 +119,19 @@ def _fastest_product(left: Tensor, right: Tensor, addend: Tensor | None, out: Te
     return out.copy_(onednn_linear(left, right.t(), addend))
 
 
-ONE_SAMPLE = LinearKernels(one_sample.forward, one_sample.backward, converts=True)
+INDEXED_SAMPLE = LinearKernels(indexed_sample.forward, indexed_sample.backward, converts=True)
 TILES = LinearKernels(tuned.forward, tuned.backward)
-BITMAP = LinearKernels(bitmap_products.forward, bitmap_products.backward, converts=True)
+BITMAP_SAMPLE = LinearKernels(bitmap_sample.forward, bitmap_sample.backward, converts=True)
+BITMAP_BATCH = LinearKernels(bitmap_batches.forward, bitmap_batches.backward, converts=True)
 DENSE = dense.make_kernels(_fastest_product)
 DENSE_BF16 = dense.make_kernels(keeps_half=True)
 
 _register = functools.partial(LINEAR.register, device="cpu", dtypes=tuple(KINDS))
-_register(ONE_SAMPLE, serves=_one_sample_serves, priority=50)
+_register(INDEXED_SAMPLE, serves=_indexed_sample_serves, priority=60)
+_register(BITMAP_SAMPLE, serves=_bitmap_sample_serves, priority=50)
 _register(DENSE_BF16, serves=_bf16_serves, priority=40, dtypes=[torch.bfloat16])
 _register(TILES, serves=_tiles_serve, priority=30)
-_register(BITMAP, serves=_bitmap_serves, priority=20)
+_register(BITMAP_BATCH, serves=_bitmap_batch_serves, priority=20)
 # What the two before it leave has no inf or NaN, or else no zero to multiply them with.
 _register(DENSE, serves=lambda matrix, *_: matrix.is_small, priority=10)
 BLOCKS.register(

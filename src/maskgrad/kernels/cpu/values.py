@@ -51,8 +51,14 @@ def _spreading_halves(byte: int) -> list[int]:
     return [-1 if at < 0 else 2 * at + part for at in _spreading(byte) for part in (0, 1)]
 
 
+def _spreading_nibbles(byte: int) -> list[int]:
+    """`_spreading` for the bytes of float32 values, in two halves of four columns each."""
+    order = _spreading(byte & 15)[:4] + _spreading(byte >> 4)[:4]
+    return [-1 if at < 0 else 4 * at + part for at in order for part in range(4)]
+
+
 def _spreading_upper_halves(byte: int) -> list[int]:
-    """The same into the upper halves of 32-bit lanes, which makes a bf16 a float32."""
+    """`_spreading_halves` into the upper halves of 32-bit lanes, which makes a bf16 a float32."""
     halves = _spreading_halves(byte)
     return [index for at in range(0, 16, 2) for index in (-1, -1, *halves[at : at + 2])]
 
@@ -82,9 +88,11 @@ def _emit_address(
     return builder.bitcast(address, ir.VectorType(element, lanes).as_pointer())
 
 
-def _emit_raw(builder: Builder, arguments: Values, kind: int, lanes: int) -> ir.Value:
+def _emit_raw(
+    builder: Builder, values: ir.Value, entry: ir.Value, kind: int, lanes: int
+) -> ir.Value:
     element = ir.FloatType() if kind == FLOAT32 else _SHORT
-    return builder.load(_emit_address(builder, arguments[0], arguments[1], element, lanes), align=1)
+    return builder.load(_emit_address(builder, values, entry, element, lanes), align=1)
 
 
 def _emit_widen(builder: Builder, raw: ir.Value, kind: int) -> ir.Value:
@@ -118,20 +126,31 @@ def _emit_permute(builder: Builder, vector: ir.Value, order: ir.Value) -> ir.Val
     return result
 
 
-def _emit_spread(builder: Builder, raw: ir.Value, byte: ir.Value, kind: int) -> ir.Value:
-    if kind == FLOAT32 or not _has("avx2"):
+def _emit_spread(
+    builder: Builder, values: ir.Value, entry: ir.Value, byte: ir.Value, kind: int
+) -> ir.Value:
+    if not _has("avx2"):
         order = _emit_table_row(builder, _spreading, _INT, byte)
-        spread = _emit_permute(builder, _emit_widen(builder, raw, kind), order)
-        return builder.select(builder.icmp_signed("<", order, _INTS(None)), _FLOATS(None), spread)
-    # A shuffle of bytes clears the absent columns in the same instruction.
-    source = builder.bitcast(raw, ir.VectorType(_BYTE, 16))
+        floats = _emit_widen(builder, _emit_raw(builder, values, entry, kind, 8), kind)
+        is_absent = builder.icmp_signed("<", order, _INTS(None))
+        return builder.select(is_absent, _FLOATS(None), _emit_permute(builder, floats, order))
+
+    # A shuffle of bytes clears the absent columns too, but stays within each 16 bytes.
+    def load_bytes(index: ir.Value) -> ir.Value:
+        raw = _emit_raw(builder, values, index, kind, 4 if kind == FLOAT32 else 8)
+        return builder.bitcast(raw, ir.VectorType(_BYTE, 16))
+
+    low = high = load_bytes(entry)
     if kind == FLOAT16:
         order = _emit_table_row(builder, _spreading_halves, _BYTE, byte)
-        spread = _emit_call(builder, "llvm.x86.ssse3.pshuf.b.128", source.type, source, order)
-        return _emit_widen(builder, builder.bitcast(spread, raw.type), kind)
-    twice = builder.shuffle_vector(source, source, ir.VectorType(_INT, 32)([*range(16)] * 2))
-    order = _emit_table_row(builder, _spreading_upper_halves, _BYTE, byte)
-    spread = _emit_call(builder, "llvm.x86.avx2.pshuf.b", twice.type, twice, order)
+        spread = _emit_call(builder, "llvm.x86.ssse3.pshuf.b.128", low.type, low, order)
+        return _emit_widen(builder, builder.bitcast(spread, ir.VectorType(_SHORT, 8)), kind)
+    if kind == FLOAT32:
+        high = load_bytes(builder.add(entry, builder.ctpop(builder.and_(byte, _LONG(15)))))
+    both = builder.shuffle_vector(low, high, ir.VectorType(_INT, 32)(list(range(32))))
+    row = _spreading_nibbles if kind == FLOAT32 else _spreading_upper_halves
+    order = _emit_table_row(builder, row, _BYTE, byte)
+    spread = _emit_call(builder, "llvm.x86.avx2.pshuf.b", both.type, both, order)
     return builder.bitcast(spread, _FLOATS)
 
 
@@ -140,7 +159,7 @@ def value_at(_: Context, values: types.Type, entry: types.Type, kind: types.Lite
     """`values[entry]` as a float32."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        raw = _emit_raw(builder, arguments, kind.literal_value, 1)
+        raw = _emit_raw(builder, arguments[0], arguments[1], kind.literal_value, 1)
         return builder.extract_element(_emit_widen(builder, raw, kind.literal_value), _INT(0))
 
     return types.float32(values, types.int64, kind), emit
@@ -167,8 +186,7 @@ def spread(
     """
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        raw = _emit_raw(builder, arguments, kind.literal_value, 8)
-        return _emit_spread(builder, raw, arguments[2], kind.literal_value)
+        return _emit_spread(builder, arguments[0], arguments[1], arguments[2], kind.literal_value)
 
     return Vector(8)(values, types.int64, types.int64, kind), emit
 

@@ -5,6 +5,7 @@ import gc
 import os
 import tempfile
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch import nn
 from torch.nn import functional as F
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import maskgrad as mg
+from tests.interrupts import at_call, at_operation, interrupted
 from tests.oracle import COPIERS, loss_of, train
 
 IDS = torch.tensor([[0, 1, 2], [3, 4, 1]])
@@ -99,6 +102,14 @@ class Reference:
 def observe(model):
     state = {key: value.clone() for key, value in model.state_dict().items()}
     return state, mg.masks(model), model(IDS).detach()
+
+
+def described(model):
+    state, masks, _ = observe(model)
+    return (
+        {key: value.tolist() for key, value in state.items()},
+        {key: [mask.tolist() for mask in pair] for key, pair in masks.items()},
+    )
 
 
 class Together(RuleBasedStateMachine):
@@ -231,6 +242,59 @@ class Together(RuleBasedStateMachine):
         self.reference = Reference({})
         for name, weight in weights.items():
             self.reference.add(name, weight)
+        self.new_optimizers()
+
+    @rule(
+        verb=st.sampled_from(["prune", "freeze", "pack", "unpack", "bake", "load"]),
+        number=st.integers(0, 1500),
+    )
+    def interrupt_a_call(self, verb, number):
+        """On a copy, since the reference cannot know which of the two outcomes it will be."""
+        path = Path(self.folder.name, "other")
+        mg.save(mg.prune(mg.unpack(copy.deepcopy(self.model)), {"dense.weight": mg.at[0]}), path)
+        arguments = {"prune": [{"*.weight": mg.at[0]}], "freeze": [{"*": mg.at[1]}], "load": [path]}
+
+        def call(model):
+            with suppress(mg.MaskError):
+                getattr(mg, verb)(model, *arguments.get(verb, []))
+
+        whole, cut = copy.deepcopy(self.model), copy.deepcopy(self.model)
+        call(whole)
+        interrupted(at_call, number, lambda: call(cut))
+        assert described(cut) in (described(self.model), described(whole))
+
+    @precondition(lambda self: not all(mask.all() for mask in self.reference.frozen.values()))
+    @rule(number=st.integers(0, 60))
+    def interrupt_a_step(self, number):
+        model, optimizer = copy.deepcopy((self.model, self.optimizer))
+        before = mg.unpack(copy.deepcopy(model)).state_dict()
+        loss_of(model, IDS).backward()
+        interrupted(at_operation, number, optimizer.step)
+        model(IDS)
+        after = mg.unpack(model).state_dict()
+        for name, frozen in self.reference.frozen.items():
+            held = frozen | self.reference.pruned[name]
+            assert torch.equal(after[name][held], before[name][held])
+
+    @rule(use_buffers=st.booleans())
+    def average(self, use_buffers):
+        average = AveragedModel(
+            self.model, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=use_buffers
+        )
+        for _ in range(2):
+            average.update_parameters(self.model)
+        self.model = average.module
+        self.new_optimizers()
+
+    @rule(path=st.sampled_from(["dense", "norm", "sparse"]), swap=st.booleans())
+    def replace_parameters(self, path, swap):
+        module = self.model.get_submodule(path)
+        for name, old in list(module.named_parameters(recurse=False)):
+            new = nn.Parameter(old.detach().clone(), old.requires_grad)
+            if swap:
+                module._parameters[name] = new  # As `to_empty` and accelerate do.
+            else:
+                setattr(module, name, new)
         self.new_optimizers()
 
     @invariant()

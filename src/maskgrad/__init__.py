@@ -1,5 +1,7 @@
 """`requires_grad` for single elements of PyTorch tensors."""
 
+import torch
+
 from maskgrad import _compat
 from maskgrad import typing as typing
 from maskgrad.connections import Connections
@@ -26,6 +28,8 @@ from maskgrad.pruning import schedules, scores, select
 from maskgrad.storage import load, save
 
 _compat.install()
+# So that `torch.load` takes what `mg.masks` returns, also under the path that 0.1 gave it.
+torch.serialization.add_safe_globals([Masks, (Masks, "maskgrad.core.protocol.Masks")])
 
 __version__ = "0.1.0"
 

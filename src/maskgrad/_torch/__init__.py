@@ -4,6 +4,7 @@ Most of them fail loudly if torch changes. Those that would not are probed on fi
 """
 
 from maskgrad._torch.autograd import (
+    after_backward,
     autograd_context,
     in_custom_function,
     in_recomputation,
@@ -55,6 +56,7 @@ from maskgrad._torch.tensors import (
     is_batched,
     is_transforming,
     is_view_of_leaf,
+    is_wrapper,
     may_skip_dispatcher,
     outside_transforms,
     pass_as_parameter,
@@ -63,8 +65,10 @@ from maskgrad._torch.tensors import (
     write_count,
     write_stamp,
 )
+from maskgrad._torch.writes import is_unwritten, watch_writes
 
 __all__ = [
+    "after_backward",
     "assert_on_device",
     "autograd_context",
     "check_compiled_code",
@@ -82,7 +86,9 @@ __all__ = [
     "is_needed",
     "is_stock_attention_pass",
     "is_transforming",
+    "is_unwritten",
     "is_view_of_leaf",
+    "is_wrapper",
     "load_hooks",
     "make_compiled_code_notice_hooks",
     "may_skip_dispatcher",
@@ -112,6 +118,7 @@ __all__ = [
     "shard_behind",
     "share_memory",
     "storage_overrides",
+    "watch_writes",
     "with_side_effects",
     "without_compilation",
     "without_subclass_dispatch",

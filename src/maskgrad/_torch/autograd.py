@@ -81,6 +81,11 @@ def is_needed(ctx: torch.autograd.function.FunctionCtx, position: int) -> bool:
         return True
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Inside a gradient hook: run `callback` when this backward pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def next_node_number() -> int:
     """Each thread numbers the autograd nodes that it makes; this is the next one's number."""
     return torch._C._autograd._get_sequence_nr()

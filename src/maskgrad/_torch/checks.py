@@ -9,20 +9,20 @@ import torch
 from maskgrad.errors import warn
 
 
-def checked_once(lost: str) -> Callable[[Callable[[], bool]], Callable[[], None]]:
+def checked_once(lost: str) -> Callable[[Callable[[], bool]], Callable[[], bool]]:
     """Turn a probe into a check that runs on its first call, and warns of `lost` if it fails.
 
     The probe gets its own thread, which the caller's grad mode, autocast and stack do not reach.
     """
 
-    def decorate(probe: Callable[[], bool]) -> Callable[[], None]:
-        has_run = False
+    def decorate(probe: Callable[[], bool]) -> Callable[[], bool]:
+        has_run, passed = False, list[bool]()
 
-        def check() -> None:
+        def check() -> bool:
             nonlocal has_run
             if torch.compiler.is_dynamo_compiling() or has_run:
-                return
-            has_run, passed = True, []
+                return all(passed)
+            has_run = True
 
             def run() -> None:
                 try:
@@ -35,6 +35,7 @@ def checked_once(lost: str) -> Callable[[Callable[[], bool]], Callable[[], None]
             thread.join()
             if not all(passed):
                 report_unsupported(lost)
+            return all(passed)
 
         return functools.wraps(probe)(check)
 

@@ -8,12 +8,13 @@ from maskgrad._torch.checks import report_unsupported
 from maskgrad._torch.shared import HOOK_KEY, running_calls
 
 
-def running_steps() -> list[Optimizer]:
-    """The optimizer of each `step()` under way on this thread: twice under `super().step()`.
+def running_steps(thread: int | None = None) -> list[Optimizer]:
+    """The optimizer of each `step()` under way on a thread: twice under `super().step()`.
 
     The stack is the only count that stays right when a step raises, since no hook runs then.
     """
-    return [frame.f_locals["self"] for frame in running_calls("torch.optim.optimizer", "wrapper")]
+    frames = running_calls("torch.optim.optimizer", "wrapper", thread)
+    return [frame.f_locals["self"] for frame in frames]
 
 
 def check_inside_step(optimizer: Optimizer) -> None:

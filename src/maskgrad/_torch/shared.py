@@ -10,9 +10,11 @@ from typing import cast
 HOOK_KEY = cast(int, "maskgrad")
 
 
-def running_calls(module_name: str, function_name: str) -> Iterator[FrameType]:
-    """The calls of one of torch's functions that are under way on this thread, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
+def running_calls(
+    module_name: str, function_name: str, thread: int | None = None
+) -> Iterator[FrameType]:
+    """The calls of one of torch's functions that are under way on a thread, innermost first."""
+    frame = sys._getframe(1) if thread is None else sys._current_frames().get(thread)
     while frame is not None:
         if frame.f_code.co_name == function_name and frame.f_globals.get("__name__") == module_name:
             yield frame

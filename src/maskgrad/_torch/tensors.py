@@ -1,9 +1,11 @@
 """What kind of tensor this is, and how operations on it are dispatched."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
@@ -23,9 +25,12 @@ def is_view_of_leaf(tensor: Tensor) -> bool:
     return tensor._base is not None and tensor._base.is_leaf
 
 
-def outside_transforms() -> AbstractContextManager[object]:
-    """A context in which `torch.func` does not wrap the results of operations."""
-    return torch._C._DisableFuncTorch()
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """A context for our own bookkeeping, hidden from `torch.func` and from dispatch modes."""
+    is_recording = torch._C._len_torch_dispatch_stack()
+    with torch._C._DisableFuncTorch(), _disable_current_modes() if is_recording else nullcontext():
+        yield
 
 
 def without_subclass_dispatch() -> AbstractContextManager[object]:
@@ -40,12 +45,18 @@ def write_count(tensor: Tensor) -> int:
 
 def write_stamp(tensor: Tensor) -> tuple[int, int]:
     """Changes with every write that does not go through `.data` in place."""
-    return write_count(tensor), tensor.data_ptr()
+    # `data_ptr` would count as a write for `watch_writes`.
+    return write_count(tensor), torch._C._data_address(tensor)  # type: ignore[attr-defined]
 
 
 def has_values(tensor: Tensor) -> bool:
     """False for the meta and fake tensors of deferred initialisation and tracing."""
     return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether this is a subclass that keeps its elements in other tensors, as quantized ones do."""
+    return type(tensor) not in _PLAIN_TYPES and hasattr(tensor, "__tensor_flatten__")
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 class Reconnectable(Protocol):
     """A module's masks."""
 
-    def reconnect(self) -> object:
+    def reconnect(self) -> Sequence[tuple[Tensor, object]]:
         """Give the masks back to parameters that have lost them."""
 
 
@@ -23,6 +23,10 @@ class Step:
 
     projections: list[Callable[[], None]] = field(default_factory=list)
     """To run once the step under way has moved the parameters."""
+    finishers: list[Callable[[], None]] = field(default_factory=list)
+    """To run when it is over."""
+    weight_copies: dict[str, bool] = field(default_factory=dict)
+    """For each key of the optimizer's state, whether that is a copy of the weights."""
     in_closure: bool = False
     seen: list[object] = field(default_factory=list)
     """The `__dict__` of each parameter at the last step, which tells when one was swapped."""
@@ -65,6 +69,11 @@ loads: WeakKeyDictionary[nn.Module, WeakKeyDictionary[object, str]] = WeakKeyDic
 
 collectors: WeakValueDictionary[int, object] = WeakValueDictionary()
 """RigL's collectors of gradients, by the number under which a compiled graph knows them."""
+
+
+def step_of(optimizer: Optimizer) -> Step:
+    """What is kept for this optimizer, from now on."""
+    return steps.get(optimizer) or steps.setdefault(optimizer, Step())
 
 
 def add_user(shared: object, module: nn.Module) -> None:

@@ -16,7 +16,7 @@ from maskgrad.core.masks.module_masks import (
     masks_of,
     watch_children,
 )
-from maskgrad.core.masks.optimizer_state import check_optimizer, parameters_of
+from maskgrad.core.masks.optimizer_state import check_optimizer, move_elements, parameters_of
 from maskgrad.core.masks.param_masks import warn_of_discarded
 from maskgrad.core.masks.rewiring import adopt_pattern, checked_sources, rewire
 from maskgrad.core.masks.stepping import retire
@@ -43,6 +43,7 @@ __all__ = [
     "masks",
     "masks_of",
     "masks_on",
+    "move_elements",
     "parameters_of",
     "prune",
     "retire",

@@ -52,9 +52,9 @@ def any_dropped(tensor: Tensor, keep: Tensor) -> bool:
 
 
 def save_dropped(tensor: Tensor, keep: Tensor) -> list[Tensor | None]:
-    """Copies of those pieces of `tensor` that have dropped elements."""
+    """The dropped elements, with zeros between; None for pieces of `tensor` that have none."""
     return [
-        None if bits.is_cpu and kept.max() < 0 else bits.clone()
+        None if bits.is_cpu and kept.max() < 0 else torch.addcmul(bits, bits, kept)
         for bits, kept in _pieces(tensor, keep)
     ]
 
@@ -63,7 +63,8 @@ def restore_dropped_(tensor: Tensor, keep: Tensor, saved: list[Tensor | None]) -
     """Give the dropped elements the bits that `save_dropped` took from them."""
     for (bits, kept), earlier in zip(_pieces(tensor, keep), saved, strict=True):
         if earlier is not None:
-            bits.bitwise_xor_(earlier).bitwise_and_(kept).bitwise_xor_(earlier)
+            # One operation, so that neither Ctrl-C nor another thread meets half a result.
+            torch.addcmul(earlier, bits, kept, value=-1, out=bits)
 
 
 def count_dropped(tensor: Tensor, keep: Tensor) -> int:

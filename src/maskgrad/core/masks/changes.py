@@ -20,10 +20,12 @@ from maskgrad.core.distributed import (
 from maskgrad.core.masks import bits, stepping
 from maskgrad.core.masks.interrupts import uninterrupted
 from maskgrad.core.masks.module_masks import attach_masks, detach_masks, masks_of, watch_children
-from maskgrad.core.masks.optimizer_state import check_optimizer, reset_elements
+from maskgrad.core.masks.optimizer_state import align_weight_copies, check_optimizer, reset_elements
 from maskgrad.core.masks.param_masks import ParamMasks
+from maskgrad.core.masks.replacing import is_quantized
+from maskgrad.core.masks.tensor_hooks import masks_on
 from maskgrad.core.selection import ParamRef
-from maskgrad.core.state import reconnect_all
+from maskgrad.core.state import reconnect_all, steps
 from maskgrad.errors import MaskError
 
 
@@ -106,6 +108,9 @@ def _write_all(
             _write(change)
         if optimizer is not None:
             reset_elements(optimizer, released)
+        changed = {change.ref.parameter for change in checked}
+        for known in list(steps):
+            align_weight_copies(known, among=changed)
     if isinstance(target, nn.Module):
         watch_children(target)
     elif target is not None:
@@ -146,6 +151,21 @@ def _checked(change: MaskChange, replica_group: ProcessGroup | None) -> MaskChan
             )
         if parameter.is_meta:
             raise MaskError(f"{ref.name}: is on the meta device, so value= would be lost.")
+    if is_quantized(parameter) and not (
+        bits.is_empty(state.pruned)
+        and (bits.is_empty(state.frozen) or bits.is_empty(~state.frozen))
+    ):
+        raise MaskError(
+            f"{ref.name}: is a {type(parameter).__name__}, whose single elements cannot be held. "
+            "Mask the model first, and quantize it afterwards."
+        )
+    if parameter.is_meta and any(
+        getattr(getattr(m, "_hf_hook", None), "offload", False) for m, _ in ref.owners
+    ):
+        raise MaskError(
+            f"{ref.name}: is offloaded by accelerate, so the masks would not reach its values. "
+            "Mask the model before offloading it, or load it without a device_map."
+        )
     if parameter.is_inference():
         raise MaskError(
             f"{ref.name}: was made under torch.inference_mode(), so autograd cannot hook it. "
@@ -180,7 +200,8 @@ def _write(change: MaskChange) -> None:
     masks.set_keep_bits(
         {kind: bits.keep_bits_without(m, like) for kind, m in kinds.items() if not bits.is_empty(m)}
     )
-    if "pruned" in masks.keep_bits and _torch.has_values(values := local(parameter)):
+    if "pruned" in masks.keep_bits and _torch.has_values(local(parameter)):
+        values = _in_own_memory(parameter)
         if bits.any_dropped(values, masks.keep_bits_for("pruned", parameter)):
             # A backward pass that saved the earlier values has to fail, not use the new ones.
             torch.autograd.graph.increment_version(parameter)
@@ -200,3 +221,13 @@ def _write(change: MaskChange) -> None:
 def _overwrite(parameter: Tensor, mask: Tensor, values: Tensor) -> None:
     here, new = local(placed_like(mask, parameter)), local(placed_like(values, parameter))
     local(parameter).copy_(torch.where(here, new, local(parameter)))
+
+
+def _in_own_memory(parameter: Tensor) -> Tensor:
+    """Its local values, out of the file that transformers maps, where writes cannot be watched."""
+    if type(parameter) is nn.Parameter and getattr(parameter, "_is_hf_initialized", False):
+        storage = parameter.untyped_storage()
+        is_mapped = parameter.is_cpu and not (storage.resizable() or storage.is_shared())
+        if is_mapped and storage.nbytes() == parameter.nbytes and masks_on(parameter) is None:
+            parameter.data = parameter.data.clone()
+    return local(parameter)

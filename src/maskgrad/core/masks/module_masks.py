@@ -2,7 +2,12 @@
 
 import copy
 import functools
+import gc
+import os
+import sys
+import threading
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +21,14 @@ from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.distributed import check_replicas, is_sharded, local
 from maskgrad.core.masks import bits
-from maskgrad.core.masks.param_masks import ParamMasks, warn_of_discarded
+from maskgrad.core.masks.param_masks import ParamMasks, in_shared_memory, warn_of_discarded
+from maskgrad.core.masks.replacing import (
+    can_follow,
+    check_departed,
+    inherited,
+    is_quantized,
+    on_replacing_child,
+)
 from maskgrad.core.masks.replicas import on_wrapping
 from maskgrad.core.masks.stepping import before_step
 from maskgrad.core.masks.tensor_hooks import follow_copies, hook_tensor, masks_on, unhook_tensor
@@ -25,6 +37,7 @@ from maskgrad.errors import MaskError, warn
 
 # Pickles of masked modules have this key.
 _MASKS = "_maskgrad_record"
+_CHAINS = "_maskgrad_parametrizations"
 
 
 class ModuleMasks:
@@ -43,15 +56,20 @@ class ModuleMasks:
         state.module_masks.add(self)
 
     def __getstate__(self) -> dict[str, object]:
+        in_step = [name for name, masks in self.by_name.items() if masks.is_in_step]
+        # The parameters may have been copied already, as an interrupted step left them.
+        pairs = {name: pair for name in in_step if (pair := self.reconnect_one(name))}
         self.reconnect()
-        return self.__dict__
+        return {**self.__dict__, "mended": {name: pair[0].data for name, pair in pairs.items()}}
 
     def __setstate__(self, attributes: dict[str, object]) -> None:
         # Unpickling may be the first use in this process.
         install_global_hooks()
         self.__dict__.update(attributes)
+        for name, values in self.__dict__.pop("mended", {}).items():
+            cast(Tensor, self.parameters[name]).data.copy_(values)
         state.module_masks.add(self)
-        self.reconnect()
+        _save_shared(self.reconnect())
 
     def reconnect(self) -> list[tuple[Tensor, ParamMasks]]:
         """Give each current parameter its masks, and return the pairs."""
@@ -68,16 +86,17 @@ class ModuleMasks:
             if _torch.in_functional_call():
                 return None
             current = self.by_name[name] = current or _hand_over(masks, parameter)
+        current.recover(parameter)
         return parameter, current
 
-    def rezero(self) -> None:
+    def rezero(self, watch: bool = False) -> None:
         """Zero what has been written to pruned elements, and say so."""
         with _torch.outside_transforms():
             for parameter, masks in self.reconnect():
                 check_replicas(parameter, masks.name, list(masks.keep_bits.values()))
                 shard = _torch.shard_behind(parameter) if masks.sharded else None
                 if shard is None:
-                    masks.rezero(parameter, thorough=True)
+                    masks.rezero(parameter, thorough=True, watch=watch)
                 else:
                     (masks_on(shard) or masks).rezero_gathered(parameter, shard)
 
@@ -105,7 +124,9 @@ def masks_of(ref: ParamRef) -> ParamMasks | None:
     for module, name in ref.owners:
         if kept := _masks_in(module):
             kept.reconnect_one(name)
-    return masks_on(ref.parameter)
+    if masks := masks_on(ref.parameter):
+        masks.recover(ref.parameter)
+    return masks
 
 
 def attach_masks(parameter: Tensor, masks: ParamMasks, owners: Sequence[Owner]) -> None:
@@ -147,6 +168,7 @@ def forget_departed(model: nn.Module) -> None:
 def watch_children(root: nn.Module) -> None:
     """Hook each module under `root` that may read a masked child's weight without calling it."""
     for module in root.modules():
+        _note_parametrizations(module)
         if _masks_in(module) is None and _torch.has_forward(module):
             calls_all = type(module).forward is nn.Sequential.forward
             needed = not calls_all and any(_masks_in_children(module))
@@ -171,6 +193,13 @@ def rezero_module(module: nn.Module, *_: object) -> None:
 def install_global_hooks() -> None:
     """On first use, so that importing the library changes nothing in torch."""
     register_optimizer_step_pre_hook(before_step)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before_fork)
+    if "schedulefree" in sys.modules:
+        # Their `eval()` moves weights, and may come before the first step that we see.
+        for thing in gc.get_objects():
+            if issubclass(type(thing), torch.optim.Optimizer):
+                state.step_of(thing)
     install_module_hooks()
 
 
@@ -179,6 +208,20 @@ def install_module_hooks() -> None:
     """All that gates need, which spares their optimizers the step hook."""
     register_module_parameter_registration_hook(_on_registration)
     register_module_module_registration_hook(on_wrapping)
+    register_module_module_registration_hook(on_replacing_child)
+
+
+def _before_fork() -> None:
+    for kept in list(state.module_masks):
+        _save_shared(cast(ModuleMasks, kept).reconnect())
+
+
+def _save_shared(pairs: list[tuple[Tensor, ParamMasks]]) -> None:
+    """Save frozen values as a worker starts, since later another one may be moving them."""
+    for parameter, masks in pairs:
+        if "frozen" in masks.keep_bits and in_shared_memory(parameter):
+            masks.drop_outdated(parameter)
+            masks.save_frozen(parameter)
 
 
 def _masks_in(module: nn.Module) -> ModuleMasks | None:
@@ -229,34 +272,48 @@ def _departed(module: nn.Module) -> dict[str, ParamMasks]:
 
 
 def _prepare_forward(module: nn.Module) -> None:
+    # In training each step writes anyway. Other threads could clear the mark as it is being set.
+    watch = not torch.is_grad_enabled() and threading.current_thread() is threading.main_thread()
     if kept := _masks_in(module):
         kept.module_is_called = True
         for name, masks in _departed(module).items():
-            _drop_departed(module, name, masks)
-        kept.rezero()
+            check_departed(module, name, masks)
+            _forget(module, name)
+        kept.rezero(watch)
     for child in _masks_in_children(module):
         if not child.module_is_called:
-            child.rezero()
-
-
-def _drop_departed(module: nn.Module, name: str, masks: ParamMasks) -> None:
-    """Forget a parameter that was removed or renamed; refuse one that is computed from others."""
-    renamed = any(masks_on(parameter) is masks for parameter in module.parameters())
-    if masks.keep_bits and not renamed and getattr(module, name, None) is not None:
-        raise MaskError(
-            f"{masks.name}: is masked, but is now computed from other parameters, which the masks "
-            "cannot follow. Drop them with mg.bake(module) and mask those parameters."
-        )
-    _forget(module, name)
+            child.rezero(watch)
 
 
 def _hand_over(masks: ParamMasks, parameter: Tensor) -> ParamMasks:
     """Hook the masks to the parameter that has replaced their own."""
+    if not can_follow(masks, parameter):
+        masks = ParamMasks(masks.name, masks.shape)
     # FSDP2 alternates between two tensors that stand for one parameter, so those share them.
-    if not (masks.sharded or is_sharded(parameter)):
+    elif not (masks.sharded or is_sharded(parameter)):
         masks = copy.copy(masks)
     hook_tensor(parameter, masks)
     return masks
+
+
+def _take_originals(module: nn.Module, name: str) -> list[ParamMasks]:
+    """The masks of the parameters that a weight or spectral norm of `name` has just given up."""
+    gone = {key: m for key, m in _departed(module).items() if key.rpartition("_")[0] == name}
+    for key in gone:
+        _forget(module, key)
+    chain = module.__dict__.get(_CHAINS, {}).pop(name, None)
+    if not module.__dict__.get(_CHAINS):
+        module.__dict__.pop(_CHAINS, None)
+    return [*gone.values(), *(chain.by_name.values() if chain else ())]
+
+
+def _note_parametrizations(module: nn.Module) -> None:
+    """Their masks are in children, which are gone by the time a removal gives us the weight."""
+    chains = _torch.own_children(module).get("parametrizations")
+    found = {name: _masks_in(chain) for name, chain in chains.named_children()} if chains else {}
+    module.__dict__.pop(_CHAINS, None)
+    if any(found.values()):
+        module.__dict__[_CHAINS] = found
 
 
 def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
@@ -272,8 +329,11 @@ def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter | Non
     kept = _masks_in(module)
     old = masks_on(_torch.own_parameters(module).get(name)) or (kept and kept.by_name.get(name))
     new = masks_on(parameter)
+    if not (old or new):
+        old = inherited(_take_originals(module, name), parameter)
     if old and (new is None or not new.keep_bits):
-        old.check_shape(parameter)
+        if not is_quantized(parameter):
+            old.check_shape(parameter)
         new = _hand_over(old, parameter)
     elif old and new and old.keep_bits and not old.equals(new):
         warn(

@@ -1,19 +1,24 @@
-"""Resetting an optimizer's memory of single elements."""
+"""An optimizer's memory of single elements: resetting it, moving it, and keeping it in step."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
-from torch.optim import ASGD, LBFGS, Adagrad, Adam, NAdam, Optimizer, RAdam, Rprop
+from torch.optim import LBFGS, Adagrad, Adam, NAdam, Optimizer, RAdam, Rprop
 
-from maskgrad.core.distributed import local, placed_like
+from maskgrad import _torch
+from maskgrad.core import state
+from maskgrad.core.distributed import local, placed_like, whole
 from maskgrad.core.masks import bits
 from maskgrad.core.masks.param_masks import ParamMasks
 from maskgrad.core.masks.tensor_hooks import masks_on
-from maskgrad.errors import MaskError
+from maskgrad.errors import MaskError, warn
 
 # These are scalars, and only look element-wise beside a parameter that is one too.
 _COUNTERS = ("step", "eta", "mu", "mu_product")
+# State that is a copy of the weights in schedule-free optimizers, MADGRAD, Lookahead and Prodigy.
+_WEIGHT_COPIES = ("x", "y", "z", "x0", "p0", "ax", "slow", "slow_buffer", "slow_param")
+_MOMENTS = ("avg", "moment", "grad", "sum")
 _VARIANCE_FLOOR = 1e-30
 # Often enough that the floor never decays into the subnormal numbers, which are slow too.
 _LIFTED_EVERY = 64
@@ -37,23 +42,54 @@ def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
 @torch.no_grad()
 def reset_elements(optimizer: Optimizer, elements: Mapping[Tensor, Tensor]) -> None:
     """Make the state at the True elements of each parameter's mask what it is before any step."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter in elements and elements[parameter].any():
-                _reset(optimizer, group, parameter, elements[parameter])
+    for inner in _with_inner(optimizer):
+        for group in inner.param_groups:
+            for parameter in group["params"]:
+                if parameter in elements and elements[parameter].any():
+                    _reset(inner, group, parameter, elements[parameter])
 
 
 def reset_parameters(optimizer: Optimizer, parameters: Iterable[Tensor]) -> None:
     """Make the optimizer's state of whole parameters what it is before a first step."""
-    # Adagrad makes its state when it is constructed, so that has to stay.
-    staying = {}
-    for parameter in parameters:
-        if isinstance(optimizer, Adagrad) and optimizer.state.get(parameter):
-            staying[parameter] = torch.ones((), dtype=torch.bool).expand(parameter.shape)
-            optimizer.state[parameter]["step"].zero_()
-        else:
-            optimizer.state.pop(parameter, None)
-    reset_elements(optimizer, staying)
+    parameters = list(parameters)
+    for inner in _with_inner(optimizer):
+        # Adagrad makes its state when it is constructed, so that has to stay.
+        staying = {}
+        for parameter in parameters:
+            if isinstance(inner, Adagrad) and inner.state.get(parameter):
+                staying[parameter] = torch.ones((), dtype=torch.bool).expand(parameter.shape)
+                inner.state[parameter]["step"].zero_()
+            else:
+                inner.state.pop(parameter, None)
+        reset_elements(inner, staying)
+
+
+@torch.no_grad()
+def move_elements(
+    optimizer: Optimizer, parameter: Tensor, move: Callable[[Tensor], Tensor]
+) -> None:
+    """Replace each element-wise state of `parameter` by `move(whole state)`, in place."""
+    for inner in _with_inner(optimizer):
+        for tensor in _element_states(inner, parameter).values():
+            local(tensor).copy_(local(placed_like(move(_readable(whole(tensor))), tensor)))
+
+
+@torch.no_grad()
+def align_weight_copies(optimizer: Optimizer, among: Container[Tensor] | None = None) -> None:
+    """Where the state is a copy of the weights, give it the values of the held elements.
+
+    Otherwise it drifts there, and schedule-free's `eval()`, or a release, makes the weights jump.
+    """
+    for parameter in () if _is_stock(optimizer) else parameters_of(optimizer):
+        if (masks := masks_on(parameter)) is None or (among is not None and parameter not in among):
+            continue
+        held = [masks.keep_bits_for(kind, parameter) == 0 for kind in masks.keep_bits]
+        if not parameter.requires_grad:
+            held = [torch.ones((), dtype=torch.bool)]
+        for key, tensor in _element_states(optimizer, parameter).items():
+            if not tensor.is_sparse and _is_weight_copy(optimizer, key, tensor, parameter):
+                for where in held:
+                    _write(tensor, where.to(tensor.device), local(parameter))
 
 
 def lift_zero_variances(optimizer: Optimizer, parameter: Tensor, masks: ParamMasks) -> None:
@@ -92,28 +128,70 @@ def drop_history_that_moves_held(optimizer: LBFGS) -> None:
             return
 
 
+def _with_inner(optimizer: Optimizer) -> list[Optimizer]:
+    """It and the optimizers that it wraps, as ZeRO and Lookahead do; each table of state once."""
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            for inner in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(inner, Optimizer) and inner not in found:
+                    found.append(inner)
+    # Of those that share a table, the innermost knows what is in it.
+    return list({id(each.state): each for each in found if hasattr(each, "state")}.values())
+
+
+def _element_states(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    return {
+        key: tensor
+        for key, tensor in optimizer.state.get(parameter, {}).items()
+        if key not in _COUNTERS and isinstance(tensor, Tensor) and tensor.shape == parameter.shape
+    }
+
+
+def _is_stock(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def _is_weight_copy(optimizer: Optimizer, key: str, tensor: Tensor, parameter: Tensor) -> bool:
+    """By its name, or else by whether most of it was near the weights when we first saw it."""
+    if key in _WEIGHT_COPIES or any(word in str(key) for word in _MOMENTS):
+        return key in _WEIGHT_COPIES
+    if _is_stock(optimizer) or not (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    known = state.step_of(optimizer).weight_copies
+    if key not in known:
+        weights = local(parameter)
+        if not weights.any():
+            return False
+        is_near = (_readable(local(tensor)).to(weights) - weights).abs() < weights.abs() / 2
+        known[key] = bool(is_near.sum() > weights.count_nonzero() / 2)
+    return known[key]
+
+
 def _reset(optimizer: Optimizer, group: dict[str, float], parameter: Tensor, mask: Tensor) -> None:
     if isinstance(optimizer, LBFGS):
         # Its history couples all elements.
         optimizer.state.clear()
         return
-    state = optimizer.state.get(parameter, {})
-    for key, tensor in state.items():
-        if key in _COUNTERS or not isinstance(tensor, Tensor) or tensor.shape != parameter.shape:
-            continue
+    for key, tensor in _element_states(optimizer, parameter).items():
         here = local(placed_like(mask, tensor))
         if tensor.is_sparse:
-            state[key] = bits.gradient_without_dropped(tensor, bits.keep_bits_without(here, here))
+            keep = bits.keep_bits_without(here, here)
+            optimizer.state[parameter][key] = bits.gradient_without_dropped(tensor, keep)
+        elif not (tensor.is_floating_point() or tensor.is_complex()):
+            warn(
+                f"optimizer: its state {key!r} is coded as {tensor.dtype}, so it was not reset "
+                "for the released elements. Make a new optimizer to start them afresh."
+            )
+        elif _is_weight_copy(optimizer, key, tensor, parameter):
+            _write(tensor, here, local(parameter))
         else:
-            start = _initial_state(optimizer, group, key, parameter)
-            local(tensor).copy_(torch.where(here, start, local(tensor)))
+            _write(tensor, here, _initial_value(optimizer, group, key, parameter))
 
 
-def _initial_state(
+def _initial_value(
     optimizer: Optimizer, group: dict[str, float], key: str, parameter: Tensor
-) -> Tensor | complex:
-    if isinstance(optimizer, ASGD) and key == "ax":
-        return local(parameter)
+) -> complex:
     if isinstance(optimizer, Rprop) and key == "step_size":
         start = float(group["lr"])
     elif isinstance(optimizer, Adagrad) and key == "sum":
@@ -121,3 +199,14 @@ def _initial_state(
     else:
         return 0
     return complex(start, start) if parameter.is_complex() else start
+
+
+def _write(tensor: Tensor, where: Tensor, values: Tensor | complex) -> None:
+    current = _readable(local(tensor))
+    values = values.to(current) if isinstance(values, Tensor) else values
+    local(tensor).copy_(torch.where(where, values, current))
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """Low-bit optimizers keep their state in a quantized subclass, which `copy_` writes to."""
+    return tensor.dequantize() if _torch.is_wrapper(tensor) else tensor

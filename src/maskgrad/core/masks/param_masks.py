@@ -1,12 +1,21 @@
 """The masks of one parameter, and what they do to its gradient and its values."""
 
+from typing import TypeAlias
+
 import torch
 from torch import Tensor
 
 from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded, local, placed_like
 from maskgrad.core.masks import bits
+from maskgrad.core.masks.frozen_values import FrozenValues
 from maskgrad.errors import MaskError, warn
+
+StepId: TypeAlias = tuple[int, int]
+"""The thread of a step, and the id of its optimizer."""
+
+# Some layers, such as LSTM, ask for a writable pointer in each call. Watching those is no use.
+_MOST_FALSE_ALARMS = 3
 
 
 class ParamMasks:
@@ -15,6 +24,14 @@ class ParamMasks:
     It does not refer to the parameter, so it makes no reference cycle and outlives a replacement.
     Its keep bits (see `bits`) are replaced and never edited, so copies can share them.
     """
+
+    # These belong to one tensor in one process, so a copy starts without them.
+    _clean_stamp: tuple[int, int] | None = None
+    _watcher: object = None
+    _false_alarms = 0
+    _saved: FrozenValues | None = None
+    _learning_rate = 0.0
+    _steps: frozenset[StepId] = frozenset()
 
     def __init__(self, name: str, shape: tuple[int, ...]) -> None:
         self.name = name
@@ -25,15 +42,16 @@ class ParamMasks:
         """Whether it was this library that turned `requires_grad` off."""
         self.sharded = False
         self._shards: dict[tuple[object, ...], Tensor] = {}
-        self._clean_stamp: tuple[int, int] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_shards": {}, "_clean_stamp": None}
+        lasting = {key: value for key, value in vars(self).items() if not key.startswith("_")}
+        return {**lasting, "_shards": {}}
 
     def set_keep_bits(self, keep_bits: dict[str, Tensor]) -> None:
         """Replace the masks of all kinds."""
         self.keep_bits = keep_bits
         self._shards = {}
+        self._saved = self._watcher = None
 
     def mask(self, kind: str) -> Tensor | None:
         """A new bool tensor of the elements of this kind, or None if there are none."""
@@ -107,39 +125,108 @@ class ParamMasks:
             bits.zero_dropped_(values.data, self.keep_bits_for("pruned", parameter))
             self._clean_stamp = _torch.write_stamp(values)
 
-    def rezero(self, parameter: Tensor, *, thorough: bool) -> None:
+    def rezero(self, parameter: Tensor, *, thorough: bool, watch: bool = False) -> None:
         """Zero what has been written to pruned elements, and say so.
 
-        A write through `.data` leaves no trace, so only a `thorough` look is sure to find it.
+        A write through `.data` leaves the version alone, so only a `thorough` look finds it.
+        With `watch`, the next look is spared if nothing writes meanwhile.
         """
         self.check_shape(parameter)
+        self.recover(parameter)
         if "pruned" not in self.keep_bits or not _torch.has_values(values := local(parameter)):
             return
         stamp = _torch.write_stamp(values)
         if stamp == self._clean_stamp:
-            if not thorough:
+            if not thorough or _torch.is_unwritten(values, self._watcher):
                 return
             if not values.is_cpu:
                 # Looking would stall the host on the device in every forward pass.
                 self.zero_pruned(parameter)
                 return
-        self._clean_stamp = stamp
+            self._false_alarms += self._watcher is not None
+        else:
+            self._false_alarms = 0
+        self._clean_stamp, self._watcher = stamp, None
         keep = self.keep_bits_for("pruned", parameter)
+        count = 0
         if bits.any_dropped(values, keep):
-            count = bits.count_dropped(values, keep)
+            count, self._false_alarms = bits.count_dropped(values, keep), 0
             self.zero_pruned(parameter)
-            if count:
-                warn(
-                    f"{self.name}: values written to its pruned elements were discarded. That is "
-                    "expected after initialising a pruned model. To keep them, as when merging an "
-                    "adapter, call mg.unprune before the write."
-                )
+        if watch and self._false_alarms < _MOST_FALSE_ALARMS:
+            self._watcher = watcher if _torch.watch_writes(values, watcher := object()) else None
+        if count:
+            warn(
+                f"{self.name}: values written to its pruned elements were discarded. That is "
+                "expected after initialising a pruned model. To keep them, as when merging an "
+                "adapter, call mg.unprune before the write."
+            )
 
     def rezero_gathered(self, gathered: Tensor, shard: Tensor) -> None:
         """`rezero` FSDP2's copy and its source, from which the backward pass gathers again."""
         self.rezero(shard, thorough=True)
         if "pruned" in self.keep_bits:
             bits.zero_dropped_(local(gathered).data, self.keep_bits_for("pruned", gathered))
+
+    def save_frozen(self, parameter: Tensor) -> FrozenValues | None:
+        """The frozen values from before the steps under way, which all of them share."""
+        if self._saved is None:
+            values = local(parameter)
+            if not parameter.requires_grad:
+                keep = values.new_zeros((), dtype=torch.int8).expand(values.shape)
+            elif "frozen" in self.keep_bits:
+                keep = self.keep_bits_for("frozen", parameter)
+            else:
+                return None
+            saved = FrozenValues(parameter, keep)
+            # Another thread may have been quicker, and have moved the values since.
+            self._saved = self._saved or saved
+        return self._saved
+
+    def drop_outdated(self, parameter: Tensor) -> None:
+        """Forget frozen values that were kept between steps, if the user has written since."""
+        saved = None if self._steps else self._saved
+        if saved and (saved.is_outdated(parameter) or not in_shared_memory(parameter)):
+            self._saved = None
+
+    def begin_step(self, parameter: Tensor, step: StepId, learning_rate: float) -> None:
+        """Note that an optimizer is about to move `parameter`."""
+        self.drop_outdated(parameter)
+        self._steps |= {step}
+        self._learning_rate = learning_rate
+
+    def end_step(self, parameter: Tensor, step: StepId) -> None:
+        """Note that it is done. Between steps, a user's write to a frozen element counts."""
+        self._steps -= {step}
+        # In shared memory, a new copy could catch another process in the middle of its step.
+        if not self._steps and not in_shared_memory(parameter):
+            self._saved = None
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether a step has begun and not ended, so that held elements may be off."""
+        return bool(self._steps)
+
+    def recover(self, parameter: Tensor, ended: StepId | None = None) -> None:
+        """Put held elements back if a step raised, which runs no hook. `ended` is such a step."""
+        if not self._steps:
+            return
+        self._steps = frozenset(
+            (thread, optimizer)
+            for thread, optimizer in self._steps - {ended}
+            if optimizer in map(id, _torch.running_steps(thread))
+        )
+        if not self._steps and parameter.shape == self.shape:
+            with torch.inference_mode(False), torch.no_grad():
+                self.zero_pruned(parameter)
+                saved, self._saved = self._saved, None
+                if saved:
+                    saved.restore_late(parameter, self.name, self._learning_rate)
+
+
+def in_shared_memory(parameter: Tensor) -> bool:
+    """Whether other processes may step it too, as in Hogwild."""
+    values = local(parameter)
+    return values.is_cpu and values.is_shared()
 
 
 def warn_of_discarded(key: str, count: int) -> None:

@@ -1,7 +1,9 @@
 """The optimizer hooks that run the projections around each `optimizer.step()`."""
 
 import operator
+import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,11 +13,12 @@ from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.distributed import local
 from maskgrad.core.masks.optimizer_state import (
+    align_weight_copies,
     drop_history_that_moves_held,
     lift_zero_variances,
     parameters_of,
 )
-from maskgrad.core.masks.param_masks import ParamMasks
+from maskgrad.core.masks.param_masks import ParamMasks, StepId
 from maskgrad.core.masks.projections import PROJECTIONS
 from maskgrad.core.masks.tensor_hooks import is_bare, masks_on
 from maskgrad.errors import MaskError
@@ -33,6 +36,7 @@ def before_step(
     if _is_nested(optimizer):
         return None
     _reconnect_swapped(optimizer)
+    _recover(optimizer)
     _prepare_projections(optimizer)
     if isinstance(optimizer, LBFGS):
         drop_history_that_moves_held(optimizer)
@@ -47,7 +51,8 @@ def before_step(
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     _project(optimizer)
     if not _is_nested(optimizer):
-        _step_of(optimizer).projections = []
+        _finish(optimizer)
+        align_weight_copies(optimizer)
 
 
 def settle_running_steps() -> None:
@@ -59,7 +64,7 @@ def settle_running_steps() -> None:
 def join_running_steps() -> None:
     """Cover masks set during a step, by a hook or by a closure that began before the first use."""
     for optimizer in _torch.running_steps():
-        if not _step_of(optimizer).in_closure:
+        if not state.step_of(optimizer).in_closure:
             _prepare_projections(optimizer)
 
 
@@ -68,33 +73,57 @@ def retire(parameter: Tensor, message: str) -> None:
     parameter.__dict__[_RETIRED] = message
 
 
-def _step_of(optimizer: Optimizer) -> state.Step:
-    return state.steps.get(optimizer) or state.steps.setdefault(optimizer, state.Step())
-
-
 def _reconnect_swapped(optimizer: Optimizer) -> None:
     """A parameter that is new to us may have lost its masks in a cast, and not been used since."""
-    step, tables = _step_of(optimizer), [p.__dict__ for p in parameters_of(optimizer)]
+    step, tables = state.step_of(optimizer), [p.__dict__ for p in parameters_of(optimizer)]
     if len(tables) != len(step.seen) or not all(map(operator.is_, tables, step.seen)):
         state.reconnect_all()
         step.seen = list(tables)
 
 
+def _recover(optimizer: Optimizer) -> None:
+    """If its last step raised, that has left projections behind, and held elements moved."""
+    step = state.step_of(optimizer)
+    if step.finishers:
+        step.projections, step.finishers = [], []
+        for parameter in parameters_of(optimizer):
+            if masks := masks_on(parameter):
+                masks.recover(parameter, ended=_step_id(optimizer))
+
+
 @_torch.never_compiled
 def _prepare_projections(optimizer: Optimizer) -> None:
-    step = _step_of(optimizer)
-    # Some are left over if the last step raised.
-    step.projections = []
-    prepared = (prepare(*pair) for pair in _masked_parameters(optimizer) for prepare in PROJECTIONS)
-    step.projections = [projection for projection in prepared if projection]
-    if step.projections:
+    _finish(optimizer)
+    step, step_id = state.step_of(optimizer), _step_id(optimizer)
+    # A rate in a tensor is not read, which would make the host wait for the device.
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    learning_rate = max(
+        (rate if isinstance(rate, float | int) else 1.0 for rate in rates), default=1.0
+    )
+    for parameter, masks in list(_masked_parameters(optimizer)):
+        step.finishers.append(partial(masks.end_step, parameter, step_id))
+        masks.begin_step(parameter, step_id, learning_rate)
+        step.projections += filter(None, (prepare(parameter, masks) for prepare in PROJECTIONS))
+    if step.finishers:
         # Global post-hooks would come too late for an EMA hook on the optimizer.
         _torch.set_first_step_post_hook(optimizer, _after_step)
 
 
+def _finish(optimizer: Optimizer) -> None:
+    step = state.step_of(optimizer)
+    step.projections = []
+    for finish in step.finishers:
+        finish()
+    step.finishers = []
+
+
+def _step_id(optimizer: Optimizer) -> StepId:
+    return threading.get_ident(), id(optimizer)
+
+
 def _project(optimizer: Optimizer) -> None:
     with torch.no_grad():
-        for projection in _step_of(optimizer).projections:
+        for projection in state.step_of(optimizer).projections:
             projection()
 
 
@@ -133,8 +162,9 @@ def _guarded(closure: Callable[..., object], optimizer: Optimizer) -> Callable[.
 @_torch.never_compiled
 def _enter_closure(optimizer: Optimizer) -> state.Step:
     _project(optimizer)
-    step = _step_of(optimizer)
-    step.projections, step.in_closure = [], True
+    step = state.step_of(optimizer)
+    _finish(optimizer)
+    step.in_closure = True
     return step
 
 

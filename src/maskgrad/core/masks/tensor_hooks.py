@@ -45,6 +45,16 @@ class _GradientHook:
     def after_accumulation(self, tensor: Tensor) -> None:
         """Mask `.grad` in place, which spares a copy. FSDP2 runs only this kind of hook."""
         self.masks.mask_existing_gradient(tensor)
+        if "grad_sample" in tensor.__dict__:
+            _torch.after_backward(partial(self._mask_per_sample_gradients, tensor))
+
+    def _mask_per_sample_gradients(self, tensor: Tensor) -> None:
+        """Opacus computes these apart from autograd, and clips by their norm."""
+        samples = tensor.__dict__["grad_sample"]
+        for batch in samples if isinstance(samples, list) else [samples]:
+            if isinstance(batch, Tensor):
+                for kind in self.masks.keep_bits:
+                    batch.masked_fill_(self.masks.keep_bits_for(kind, batch) == 0, 0)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A copy has no hook yet, so it must not seem to. A set loads under `weights_only`.
@@ -106,8 +116,14 @@ def _as_plain(tensor: Tensor) -> Iterator[None]:
         tensor.__dict__ = attributes
 
 
+def _settled_masks(tensor: Tensor) -> ParamMasks:
+    masks = cast(ParamMasks, masks_on(tensor))
+    masks.recover(tensor)
+    return masks
+
+
 def _deepcopy(tensor: Tensor, attach: _Attach, memo: dict[int, object]) -> Tensor:
-    masks = cast(ParamMasks, copy.deepcopy(masks_on(tensor), memo))
+    masks = copy.deepcopy(_settled_masks(tensor), memo)
     with _as_plain(tensor):
         # Tensor.__deepcopy__ memoises the attribute table by id, so that table must stay alive.
         cast(list[object], memo.setdefault(id(memo), [])).append(tensor.__dict__)
@@ -115,7 +131,7 @@ def _deepcopy(tensor: Tensor, attach: _Attach, memo: dict[int, object]) -> Tenso
 
 
 def _reduce(tensor: Tensor, attach: _Attach, protocol: int) -> tuple[object, ...]:
-    masks = masks_on(tensor)
+    masks = _settled_masks(tensor)
     with _as_plain(tensor):
         function, arguments = tensor.__reduce_ex__(protocol)
     return rebuild_bare, (function, arguments, attach, masks)

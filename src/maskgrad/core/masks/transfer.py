@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
+from maskgrad.core.masks.interrupts import uninterrupted
 from maskgrad.core.masks.module_masks import forget_departed, masks_of
 from maskgrad.core.masks.optimizer_state import check_optimizer, reset_parameters
 from maskgrad.core.masks.tensor_hooks import masks_on
@@ -124,7 +125,7 @@ def rewind(
     check_optimizer(optimizer)
     if not isinstance(state_dict, Mapping):
         raise MaskError(f"state_dict: got a {type(state_dict).__name__}, expected a mapping.")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), uninterrupted():
         warnings.simplefilter("ignore", MaskWarning)
         current = model.state_dict()
         own_keys = {unwrapped(key): key for key in current}

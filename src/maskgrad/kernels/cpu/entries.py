@@ -67,7 +67,6 @@ class Blocking(NamedTuple):
     channel_rows: int
     chunk_channels: int
     block_columns: int
-    is_sorted: bool  # Whether a block's segments go by length, so that their ends are predictable.
 
 
 def cut_segments(entries: Entries, blocking: Blocking) -> Segments:
@@ -90,7 +89,7 @@ def cut_segments(entries: Entries, blocking: Blocking) -> Segments:
     rows, block = np.divmod(segments, blocks)
     chunk = chunk_rows.searchsorted(rows, side="right") - 1
     visit = chunk * blocks + block
-    order = (visit * (counts.max() + 1) + counts * blocking.is_sorted).argsort(kind="stable")
+    order = visit.argsort(kind="stable")
     table = np.stack([rows - chunk_rows[chunk], ends - counts, ends], axis=1)[order]
     block_segments = visit[order].searchsorted(np.arange((len(chunk_rows) - 1) * blocks + 1))
     return Segments(
@@ -101,7 +100,7 @@ def cut_segments(entries: Entries, blocking: Blocking) -> Segments:
         block_segments=as_indices(block_segments),
         block_entries=as_indices(np.append(0, counts[order].cumsum())[block_segments]),
         segments=as_indices(np.append(table, [0] * 3 * LOOK_AHEAD)),
-        is_in_order=blocks == 1 and not blocking.is_sorted and entries.order is None,
+        is_in_order=blocks == 1 and entries.order is None,
     )
 
 

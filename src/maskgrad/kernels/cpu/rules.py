@@ -30,8 +30,7 @@ _TILES = (1, 2, 4, 7, 8)
 _MAX_PANEL_BYTES = 4 << 20
 _NEAR_CACHE_BYTES = 30 << 10  # Of the level 1 cache, which has at least 32 KiB.
 _CACHE_SHARE = 0.5  # Of the level 2 cache, for a block of columns or a chunk of rows.
-_SORTED_TILES = 1
-_MIN_SEGMENT = 6  # A row's entries in a block must repay reloading the row's sums.
+_MIN_SEGMENT = 48  # Vector loads for a row in a block, which must repay reloading the row's sums.
 
 # Costs, in units of one multiply-add with a loaded vector.
 _PACK_COST = 5.0  # Of transposing one vector.
@@ -58,8 +57,8 @@ class Split(NamedTuple):
 
 
 def should_scatter(pixels: int, host: Host) -> bool:
-    """Whether the input gradient of a pointwise layer should scatter."""
-    return pixels <= 2 * host.lanes
+    """Whether the input gradient of a pointwise layer should scatter, as up to one tile does."""
+    return pixels <= _TILES[-1] * host.lanes
 
 
 @functools.lru_cache(maxsize=256)
@@ -151,8 +150,10 @@ def choose_blocking(
     read_bytes = 4 * split.lanes * int(planes * length) * len(set(down.offsets))
     read_bytes *= 2 if mode == SAMPLED | SCATTERED else 1
     channels, rows = stencil.gathered.channels, stencil.paired.channels * stencil.channel_rows
-    most = max(entries // (rows * _MIN_SEGMENT), 1)
-    blocks = divide_up(channels * read_bytes, _NEAR_CACHE_BYTES)
+    most = max(entries * split.vectors // (rows * _MIN_SEGMENT), 1)
+    # With two multiply-adds for each load, longer segments count for more than the nearest cache.
+    near = _NEAR_CACHE_BYTES * (2 if mode == PRODUCT | SAMPLED else 1)
+    blocks = divide_up(channels * read_bytes, near)
     if blocks > most:
         blocks = min(divide_up(channels * read_bytes, cache), most)
     return Blocking(
@@ -160,7 +161,6 @@ def choose_blocking(
         channel_rows=stencil.channel_rows,
         chunk_channels=min(chunk, stencil.paired.channels),
         block_columns=divide_up(channels, blocks) * stencil.taps,
-        is_sorted=blocks > 1 or tiles >= _SORTED_TILES,
     )
 
 

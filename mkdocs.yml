@@ -50,6 +50,7 @@ nav:
       - saving.md
       - distributed.md
       - frameworks.md
+      - Other tools: tools.md
   - faq.md
   - from-torch-prune.md
   - api.md

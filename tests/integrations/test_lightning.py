@@ -3,12 +3,13 @@ import sys
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 
 import maskgrad as mg
 from maskgrad.integrations.lightning import MaskCallback, load_masks
-from tests.integrations.lightning_runs import Regressor, batches, build, make_trainer
-from tests.integrations.runs import STEPS, outcome
+from tests.integrations.lightning_runs import Regressor, batches, build, make_trainer, rewiring
+from tests.integrations.runs import STEPS, outcome, schedule_maker
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::lightning",
@@ -101,3 +102,21 @@ def test_a_missing_package_names_its_extra(monkeypatch, extra, package):
     monkeypatch.delitem(sys.modules, f"maskgrad.integrations.{extra}", raising=False)
     with pytest.raises(ImportError, match=rf"maskgrad\[{extra}\]"):
         importlib.import_module(f"maskgrad.integrations.{extra}")
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("kind", ["gradual", "sparse"])
+def test_weight_averaging_follows_the_schedule_and_resumes(kind, is_first, tmp_path):
+    def run(folder, **options):
+        callbacks = [WeightAveraging(), MaskCallback(make)][:: 1 if is_first else -1]
+        callbacks.append(ModelCheckpoint(tmp_path / folder, "{epoch}", save_top_k=-1))
+        module = build(kind)
+        trainer = make_trainer(kind, 4, callbacks=callbacks, enable_checkpointing=True)
+        trainer.fit(module, batches(), **options)
+        return dict(module.state_dict())
+
+    make = rewiring if kind == "sparse" else schedule_maker(kind)
+    final = run("whole")
+    assert kind == "sparse" or final["net.0.weight"].count_nonzero() < 32
+    torch.testing.assert_close(torch.load(tmp_path / "whole/epoch=3.ckpt")["state_dict"], final)
+    torch.testing.assert_close(run("resumed", ckpt_path=tmp_path / "whole/epoch=1.ckpt"), final)

@@ -27,6 +27,13 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def own_state(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """The entries that the module itself, without its children, puts into a `state_dict`."""
+    entries: dict[str, Tensor] = {}
+    module._save_to_state_dict(entries, "", False)
+    return list(entries.items())
+
+
 def set_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
     """Set or remove a buffer that stays out of the `state_dict`, without the module's hooks."""
     if buffer is None:
@@ -135,7 +142,11 @@ def recurrent_overrides() -> dict[str, object]:
         return None
 
     caching = ("_init_flat_weights", "_update_flat_weights", "flatten_parameters")
-    return {"_flat_weights": property(flat_weights, nothing), **dict.fromkeys(caching, nothing)}
+    return {
+        "_flat_weights": property(flat_weights, nothing),
+        "_replicate_for_data_parallel": nn.Module._replicate_for_data_parallel,
+        **dict.fromkeys(caching, nothing),
+    }
 
 
 def refresh_cached_weights(module: nn.Module) -> None:

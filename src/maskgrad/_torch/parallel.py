@@ -1,4 +1,4 @@
-"""DDP and FSDP2."""
+"""DataParallel, DDP and FSDP2."""
 
 import sys
 from collections.abc import Iterator
@@ -11,6 +11,21 @@ from maskgrad._torch.checks import report_unsupported
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` has made this module for one forward pass."""
+    return "_is_replica" in module.__dict__
+
+
+def is_replica_of(replica: nn.Module, module: nn.Module) -> bool:
+    """Whether it was made from `module`, with which it then shares its tables of hooks."""
+    return replica._forward_hooks is module._forward_hooks
+
+
+def replica_parameters(replica: nn.Module) -> dict[str, Tensor]:
+    """The copies that a replica has in place of parameters."""
+    return replica.__dict__["_former_parameters"]
 
 
 def replicated_parameters(wrapper: DistributedDataParallel) -> list[nn.Parameter]:

@@ -9,10 +9,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
+PARAMETER_FLAG = "_is_param"
+"""The attribute that `nn.Parameter` sets on an instance of a tensor subclass."""
+
 
 def pass_as_parameter(tensor: Tensor) -> None:
     """Make `isinstance(tensor, nn.Parameter)` true for an instance of a tensor subclass."""
-    tensor.__dict__["_is_param"] = True
+    tensor.__dict__[PARAMETER_FLAG] = True
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Adding gates to a model, and what is done with all of them at once."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from maskgrad.core.computed import (
     transforms_of,
 )
 from maskgrad.core.distributed import is_sharded, replica_groups
-from maskgrad.core.masks import Model, check_optimizer, parameters_of
+from maskgrad.core.masks import Model, check_optimizer, parameters_of, uninterrupted
 from maskgrad.core.selection import Owner, ParamRef, Params, check_module, choose_params
 from maskgrad.errors import MaskError
 from maskgrad.gating.blocks import Block
@@ -92,18 +92,20 @@ def add_gates(
     with torch.inference_mode(False):
         transforms = [_make_transform(gate, ref) for ref in refs]
     gates = Gates({transform.name: transform.gate for transform in transforms})
-    if optimizer is not None:
-        _add_to_optimizer(optimizer, gates)
-    for ref, (host, name), transform in zip(refs, places, transforms, strict=True):
-        _torch.own_children(host)[name] = transform.gate.train(host.training)
-        add_transform(ref.readers, transform)
+    with uninterrupted():
+        if optimizer is not None:
+            _add_to_optimizer(optimizer, gates)
+        for ref, (host, name), transform in zip(refs, places, transforms, strict=True):
+            _torch.own_children(host)[name] = transform.gate.train(host.training)
+            add_transform(ref.readers, transform)
     return gates
 
 
 def remove_gates(model: Model) -> Model:
     """Drop all gates without folding them into the weights. Returns `model`."""
-    for transform, readers in _gate_transforms(model).items():
-        remove_transform(readers, transform)
+    with uninterrupted():
+        for transform, readers in _gate_transforms(model).items():
+            remove_transform(readers, transform)
     return model
 
 
@@ -135,19 +137,13 @@ def fixed_draw(model: nn.Module) -> Iterator[None]:
     True
     """
     block = Block("mg.fixed_draw")
-    transforms = {
-        transform: readers
-        for transform, readers in _gate_transforms(model).items()
-        if not transform.fixed
-    }
-    try:
+    transforms = _gate_transforms(model)
+    with block.opened_on(model), ExitStack() as undo:
         for transform, readers in transforms.items():
-            transform.fixed = FixedDraw(transform, compute(*readers[0], until=transform), block)
+            if not transform.fixed:
+                undo.callback(setattr, transform, "fixed", None)
+                transform.fixed = FixedDraw(transform, compute(*readers[0], until=transform), block)
         yield
-    finally:
-        block.close()
-        for transform in transforms:
-            transform.fixed = None
 
 
 def _gate_transforms(model: nn.Module) -> dict[GateTransform, list[Owner]]:

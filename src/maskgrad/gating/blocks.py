@@ -1,11 +1,18 @@
-"""Catching a checkpoint whose forward pass and recomputation fall on two sides of a `with`."""
+"""A `with` block that changes how weights read, kept apart from checkpoints and other threads."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
+from torch import nn
 
 from maskgrad import _torch
 from maskgrad.errors import MaskError
+
+_open_blocks: "dict[Block, tuple[int, set[nn.Module]]]" = {}
+"""The thread that opened each, and the modules with parameters that it was opened on."""
+_lock = threading.Lock()
 
 
 class Block:
@@ -19,6 +26,28 @@ class Block:
         # A checkpoint around the whole block opens it again when it recomputes.
         self._enclosing = [holder for holder, _ in _torch.running_checkpoints()]
         self._opened_in_recomputation = _torch.in_recomputation()
+
+    @contextmanager
+    def opened_on(self, model: nn.Module) -> Iterator[None]:
+        """The life of the block. It holds for all threads, so no other may have one on `model`."""
+        own = threading.get_ident()
+        modules = {module for module in model.modules() if _torch.own_parameters(module)}
+        try:
+            with _lock:
+                for block, (thread, theirs) in _open_blocks.items():
+                    # On an accelerator, autograd recomputes checkpoints on a thread of its own.
+                    if thread != own and modules & theirs and not self._opened_in_recomputation:
+                        raise MaskError(
+                            f"{self.call}: another thread has an {block.call} block open on this "
+                            "model, and each would see the masks of both. Let the threads take "
+                            "turns, or give each a copy.deepcopy of the model."
+                        )
+                _open_blocks[self] = own, modules
+            yield
+        finally:
+            with _lock:
+                _open_blocks.pop(self, None)
+            self.close()
 
     def close(self) -> None:
         """Note that the block has ended."""

@@ -1,5 +1,6 @@
 """The transform that multiplies a weight by its gate's mask, and holding one draw fixed."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
@@ -12,6 +13,9 @@ from maskgrad.core.selection import Owner, ParamRef, broadcasts, mark_helper
 from maskgrad.errors import MaskError
 from maskgrad.gating.blocks import Block
 from maskgrad.gating.masking import multiply
+
+# The generators are shared by all threads.
+_replaying = threading.RLock()
 
 
 class GateTransform(WeightTransform):
@@ -39,6 +43,12 @@ class GateTransform(WeightTransform):
                 f"mask that broadcasts to {tuple(weight.shape)}. Make the gate from this weight."
             )
         return mask
+
+    def in_replica(self, name: str, value: object) -> WeightTransform:
+        if not (isinstance(value, nn.Module) and _torch.is_replica_of(value, self.gate)):
+            return self
+        # A fixed draw stays with the original gate, and its mask is sent to the replica's device.
+        return self if self.fixed else GateTransform(value, self.name)
 
     def attach(self, owner: Owner) -> None:
         mark_helper(self.gate)
@@ -80,7 +90,7 @@ class FixedDraw:
             # A graph cannot set the random state.
             return self.mask
         self.block.note_read()
-        with keeping_random_state(self.device):
+        with _replaying, keeping_random_state(self.device):
             torch.set_rng_state(self.cpu_state)
             if self.device_state is not None:
                 torch.get_device_module(self.device).set_rng_state(self.device_state, self.device)

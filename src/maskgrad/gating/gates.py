@@ -5,11 +5,14 @@ and 1 gates input features. By default each element has its own.
 """
 
 import math
+import sys
+from collections.abc import Iterator
 from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
+from maskgrad import _torch
 from maskgrad.core.selection import highest
 from maskgrad.errors import MaskError
 
@@ -127,6 +130,10 @@ class TopK(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         scores = self.scores if self.signed else self.scores.abs()
         return _straight_through(highest(scores, self.kept), scores)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        # Opacus refuses any buffer, for fear that it mixes samples.
+        return iter(()) if _torch.is_opacus(sys._getframe(1)) else super().buffers(recurse)
 
     def extra_repr(self) -> str:
         return f"density={self._asked_density if self.kept.is_meta else self.density}"

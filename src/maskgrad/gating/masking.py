@@ -79,7 +79,8 @@ def masked(model: nn.Module, masks: Tensor | Mapping[str, Tensor]) -> Iterator[N
     True
     """
     check_module(model)
-    with _masking(model, masks, Block("mg.masked")):
+    block = Block("mg.masked")
+    with block.opened_on(model), _masking(model, masks, block):
         yield
 
 
@@ -103,7 +104,6 @@ def _masking(model: nn.Module, masks: object, block: Block) -> Iterator[None]:
         broadcast(mask, shape, ref.name, "mask")
         transforms[ref] = _MaskTransform(mask, block, ref, positions)
     with ExitStack() as undo:
-        undo.callback(block.close)
         for ref, transform in transforms.items():
             undo.callback(remove_transform, ref.readers, transform)
             add_transform(ref.readers, transform)
@@ -145,7 +145,12 @@ def mask_grad(
     for ref in choose_params(model, params, exclude):
         ones[ref.name] = ref.parameter.new_ones(()).expand(ref.mask_shape).requires_grad_()
     block = Block("mg.mask_grad")
-    with torch.enable_grad(), scratch_buffers(model), _masking(model, ones, block):
+    with (
+        block.opened_on(model),
+        torch.enable_grad(),
+        scratch_buffers(model),
+        _masking(model, ones, block),
+    ):
         loss = closure()
         block.refuse_reentrant()
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):

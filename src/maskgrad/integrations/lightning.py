@@ -7,6 +7,8 @@ from typing import Any, cast
 from torch import nn
 from torch.optim import Optimizer
 
+from maskgrad import _torch
+from maskgrad.core.masks import follow_masks
 from maskgrad.diagnostics import summary
 from maskgrad.errors import MaskError, warn
 from maskgrad.integrations.common import (
@@ -72,6 +74,7 @@ class MaskCallback(Callback):
         self.schedule, self._saved = None, None
         optimizer = cast(Optimizer, next(iter(trainer.optimizers), None))
         self.schedule = start_schedule(self._make, pl_module, optimizer, saved, self._last_step)
+        _update_averages(pl_module)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: object) -> None:
         if trainer.global_step == self._last_step:
@@ -79,6 +82,7 @@ class MaskCallback(Callback):
         self._last_step = trainer.global_step
         if self.schedule is not None:
             self.schedule.step()
+            _update_averages(pl_module)
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if trainer.is_last_batch or (every and trainer.global_step % every == 0):
             pl_module.log("density", summary(pl_module).density)
@@ -99,11 +103,19 @@ def load_masks(module: nn.Module, checkpoint: Mapping[str, Any]) -> None:
     load_contents(module, lambda: unseal(saved["metadata"], tensors), "checkpoint")
 
 
+def _update_averages(module: LightningModule) -> None:
+    """An average is validated, saved and copied back also between its own updates."""
+    for average in _torch.lightning_averages(module.trainer.callbacks):  # type: ignore[attr-defined]
+        follow_masks(average, module)
+
+
 def _restore_masks(
     strategy: Strategy, checkpoint: Mapping[str, Any], *_: object, **__: object
 ) -> None:
     if _KEY in checkpoint:
-        load_masks(cast(nn.Module, strategy.lightning_module), checkpoint)
+        module = cast(LightningModule, strategy.lightning_module)
+        load_masks(module, checkpoint)
+        _update_averages(module)
     else:
         warn(
             "The checkpoint has no masks, so the module keeps its own. To store them, train with "

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from maskgrad.connections import Axis, Connections, Name, as_array, keys_of, names_of, show
-from maskgrad.core.selection import PositionSelection
+from maskgrad.core.computed import Derived
+from maskgrad.core.selection import PositionSelection, as_state_entry
 from maskgrad.errors import MaskError
 from maskgrad.layers.conversion import read_weight
 from maskgrad.layers.sparse_layer import SparseLayer
@@ -137,9 +138,20 @@ class NamedEdges(SparseLayer):
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._names != (None, None):
-            text = json.dumps(dict(zip(_AXES, self._names, strict=True)), separators=(",", ":"))
-            destination[prefix + _KEY] = torch.from_numpy(np.array(bytearray(text, "ascii")))
+        if (names := self._encoded_names()) is not None:
+            destination[prefix + _KEY] = as_state_entry(names, prefix + _KEY, self._check_copied)
+
+    def _encoded_names(self) -> Tensor | None:
+        if self._names == (None, None):
+            return None
+        text = json.dumps(dict(zip(_AXES, self._names, strict=True)), separators=(",", ":"))
+        return torch.from_numpy(np.array(bytearray(text, "ascii")))
+
+    def _check_copied(self, saved: Tensor) -> None:
+        self.check_saved_names(saved, _KEY)
+
+    # `get_model_state_dict` expects each key of a `state_dict` to be an attribute.
+    names = Derived(lambda layer: cast(NamedEdges, layer)._encoded_names())
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *arguments: object

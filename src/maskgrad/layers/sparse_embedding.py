@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad import kernels
+from maskgrad.core.computed import traced_as_leaf
 from maskgrad.core.selection import gather
 from maskgrad.errors import MaskError
 from maskgrad.layers.conversion import kept_pattern, read_weight, write_weight
@@ -53,6 +54,8 @@ class SparseEmbedding(SparseLayer):
         nn.init.normal_(self.values)
 
     def forward(self, ids: Tensor) -> Tensor:
+        if isinstance(ids, torch.fx.Proxy):
+            return traced_as_leaf(self, [ids], {})
         self._check_replicas()
         rows = kernels.lookup(ids, self.values, self.pattern)
         return rows.view((*ids.shape, *self.shape))

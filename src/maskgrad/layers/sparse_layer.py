@@ -7,8 +7,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskgrad import _torch
-from maskgrad.core.computed import transforms_of
-from maskgrad.core.distributed import check_replicas
+from maskgrad.core.computed import (
+    Derived,
+    buffer_overrides,
+    refuse_parametrizing,
+    tool_attribute,
+    transforms_of,
+)
+from maskgrad.core.distributed import check_replicas, local
 from maskgrad.core.masks import (
     adopt_pattern,
     check_optimizer,
@@ -16,10 +22,49 @@ from maskgrad.core.masks import (
     install_global_hooks,
     rewire,
 )
-from maskgrad.core.selection import ParamRef, Shape, SparseStorage, param_refs, storages_of
+from maskgrad.core.selection import (
+    ParamRef,
+    Shape,
+    SparseStorage,
+    as_state_entry,
+    param_refs,
+    storages_of,
+)
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
 from maskgrad.layers.patterns import make_pattern
+
+
+class LayerStorage(SparseStorage):
+    """The storage of a sparse layer, whose masks are shaped like its values. Pickles name it."""
+
+    @torch.no_grad()
+    def take_copied(self, pattern: Pattern) -> None:
+        """Masks stay on their connections, and the values stay as the tool leaves them."""
+        ref = _values_ref(self.owners()[0][0])
+        sources, values = checked_sources(ref, pattern, "positions"), local(ref.parameter)
+        copied = values.clone()
+        adopt_pattern(ref, pattern, sources)
+        values.copy_(copied)
+
+    def check_shape(self, saved: object, key: str = "dense_shape") -> None:
+        """Raise if a checkpoint has another dense shape."""
+        saved = tuple(saved.flatten().tolist()) if isinstance(saved, Tensor) else saved
+        if saved != self.shape:
+            raise MaskError(
+                f"{key}: got {saved}, expected the layer's {self.shape}. Load the checkpoint into "
+                "a layer of its own shape."
+            )
+
+
+def _values_ref(layer: nn.Module) -> ParamRef:
+    for ref in param_refs(layer):
+        if "values" in ref.aliases:
+            return ref
+    raise MaskError(
+        "values: is computed from other parameters, which would not follow new connections. Call "
+        "remove_weight_norm or its like first."
+    )
 
 
 class SparseLayer(nn.Module):
@@ -30,6 +75,10 @@ class SparseLayer(nn.Module):
     """
 
     values: Tensor
+    # `get_model_state_dict` expects each key of a `state_dict` to be an attribute.
+    positions = Derived(lambda layer: storages_of(layer)["values"].pattern.positions)
+    parametrizations = Derived(refuse_parametrizing)
+    buffers, named_buffers = buffer_overrides(nn.Module).values()  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -42,7 +91,7 @@ class SparseLayer(nn.Module):
         if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
             raise MaskError(f"dtype: got {dtype}, expected a floating or complex one.")
         self.values = nn.Parameter(torch.empty(len(pattern), device=device, dtype=dtype))
-        SparseStorage(dense_shape, pattern).attach(self, "values")
+        LayerStorage(dense_shape, pattern).attach(self, "values")
         # One of them compares the ranks' patterns when DDP wraps a model.
         install_global_hooks()
 
@@ -53,20 +102,23 @@ class SparseLayer(nn.Module):
             self._upgrade_pickle()
         self._storage.attach(self, "values")
 
+    def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
+        super().__setattr__(name, cast(Tensor, tool_attribute(self, name, value)))
+
     def _upgrade_pickle(self) -> None:
         """Version 0.1 kept in attributes what the storage has now."""
-        storage = SparseStorage(self.__dict__.pop("dense_shape"), self.__dict__.pop("pattern"))
+        storage = LayerStorage(self.__dict__.pop("dense_shape"), self.__dict__.pop("pattern"))
         storage.axis_names = self.__dict__.pop("_names", None)
         storage.attach(self, "values")
 
     @property
-    def _storage(self) -> SparseStorage:
-        return storages_of(self)["values"]
+    def _storage(self) -> LayerStorage:
+        return cast(LayerStorage, storages_of(self)["values"])
 
     @property
     def pattern(self) -> Pattern:
         """Which elements the layer stores, with all axes after the first as columns."""
-        return self._storage.pattern
+        return self._storage.pattern_in(self, "values")
 
     @property
     def dense_shape(self) -> Shape:
@@ -88,7 +140,7 @@ class SparseLayer(nn.Module):
 
     def dense_weight(self) -> Tensor:
         """A new, differentiable tensor of the dense shape, with zeros where nothing is stored."""
-        return self._storage.to_dense(self.values)
+        return self.pattern.to_dense(self.values).view(self.dense_shape)
 
     def rewire(self, connections: object, optimizer: Optimizer | None = None) -> Tensor:
         """Replace the pattern in place by one with as many connections.
@@ -108,15 +160,12 @@ class SparseLayer(nn.Module):
                 "mg.remove_gates or mg.unpack before rewiring."
             )
         pattern = make_pattern(connections, self.dense_shape, "connections")
-        return rewire(self._values_ref(), pattern, optimizer)
+        return rewire(_values_ref(self), pattern, optimizer)
 
     def _check_replicas(self) -> None:
         values = _torch.own_parameters(self).get("values")
         if values is not None:
             check_replicas(values, type(self).__name__, [self.pattern.data])
-
-    def _values_ref(self) -> ParamRef:
-        return next(ref for ref in param_refs(self) if "values" in ref.aliases)
 
     def _apply(self, *arguments: object, **keywords: object) -> nn.Module:
         super()._apply(*arguments, **keywords)
@@ -127,9 +176,10 @@ class SparseLayer(nn.Module):
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        # A copy, so that code which averages a state_dict in place cannot damage the pattern.
-        destination[prefix + "positions"] = self.pattern.positions.clone()
-        destination[prefix + "dense_shape"] = torch.tensor(self.dense_shape, device="cpu")
+        key, positions = prefix + "positions", self.pattern.positions
+        destination[key] = as_state_entry(positions, key, self._storage.take_positions)
+        key, shape = prefix + "dense_shape", torch.tensor(self.dense_shape, device="cpu")
+        destination[key] = as_state_entry(shape, key, self._storage.check_shape)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *arguments: object
@@ -140,16 +190,11 @@ class SparseLayer(nn.Module):
         # Torch hands each module a copy of the table, and reports what is left in it as unexpected.
         positions, shape = (state_dict.pop(key, None) for key in keys)
         if shape is not None:
-            saved = tuple(shape.flatten().tolist()) if isinstance(shape, Tensor) else shape
-            if saved != self.dense_shape:
-                raise MaskError(
-                    f"{keys[1]}: got {saved}, expected the layer's {self.dense_shape}. Load the "
-                    "checkpoint into a layer of its own shape."
-                )
+            self._storage.check_shape(shape, keys[1])
         if positions is not None:
             pattern = Pattern(positions, self.pattern.shape, keys[0])
-            if not pattern.data.equal(self.pattern.data):
-                ref = self._values_ref()
+            if not pattern.equals(self.pattern):
+                ref = _values_ref(self)
                 sources = checked_sources(ref, pattern, keys[0])
                 self._check_parameters_fit(state_dict, prefix)
                 adopt_pattern(ref, pattern, sources)

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from maskgrad import kernels
+from maskgrad import _torch, kernels
+from maskgrad.core.computed import Derived, read_only, traced_as_leaf
 from maskgrad.core.distributed import local, placed_like
 from maskgrad.core.selection import gather
 from maskgrad.errors import MaskError
@@ -14,6 +16,17 @@ from maskgrad.layer_types import register_layer
 from maskgrad.layers.conversion import kept_pattern, read_weight, write_weight
 from maskgrad.layers.named_edges import NamedEdges
 from maskgrad.layers.patterns import checked_shape, make_pattern
+
+
+def _weight_for_attention(layer: nn.Module) -> Tensor | None:
+    """Torch's attention and encoder read the `weight` of their linear layers."""
+    reader = None if torch.compiler.is_compiling() else _torch.reader_of_attribute()
+    if reader is None or reader.f_code is nn.MultiheadAttention.forward.__code__:
+        return cast(SparseLinear, layer).dense_weight()
+    if _torch.is_stock_attention_pass(reader):
+        # The encoder only asks whether its fused path would do, and no tensor subclass will.
+        return read_only(torch.empty(0), (layer, "weight"), is_whole=False)
+    return None
 
 
 class SparseLinear(NamedEdges):
@@ -37,6 +50,7 @@ class SparseLinear(NamedEdges):
     """
 
     bias: Tensor | None
+    weight = Derived(_weight_for_attention)
 
     def __init__(
         self,
@@ -68,6 +82,11 @@ class SparseLinear(NamedEdges):
                 local(parameter.uniform_(-1, 1)).mul_(local(placed_like(scale, parameter)))
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, torch.fx.Proxy):
+            return traced_as_leaf(self, [input], {})
+        if input.is_nested and input.layout == torch.strided:
+            # As torch's encoder makes of a padded batch in inference.
+            return torch.nested.as_nested_tensor([self.forward(rows) for rows in input.unbind()])
         self._check_replicas()
         values = self.values
         if input.dtype != values.dtype and not kernels.is_autocast(input):

@@ -1,6 +1,7 @@
 """Weights that a module computes from stored ones: gates, `masked` and `pack` plug in here."""
 
 from maskgrad.core.computed.baking import bake
+from maskgrad.core.computed.read_only import read_only
 from maskgrad.core.computed.scratch import evaluating, scratch_buffers
 from maskgrad.core.computed.subclassing import (
     add_transform,
@@ -16,19 +17,32 @@ from maskgrad.core.computed.transforms import (
     transforms_of,
     with_dense_gradient,
 )
+from maskgrad.core.computed.visitors import (
+    Derived,
+    buffer_overrides,
+    refuse_parametrizing,
+    tool_attribute,
+    traced_as_leaf,
+)
 
 __all__ = [
+    "Derived",
     "Forward",
     "WeightTransform",
     "add_transform",
     "bake",
+    "buffer_overrides",
     "check_loads_early",
     "compute",
     "evaluating",
+    "read_only",
+    "refuse_parametrizing",
     "remove_transform",
     "scratch_buffers",
     "stop_checking_loads",
     "stored_parameter",
+    "tool_attribute",
+    "traced_as_leaf",
     "transforms_of",
     "with_dense_gradient",
 ]

@@ -13,6 +13,7 @@ from maskgrad.core.masks import (
     apply_changes,
     forget_departed,
     masks_of,
+    uninterrupted,
     unmasked_state,
 )
 from maskgrad.core.selection import ParamRef, helper_modules, param_refs
@@ -30,9 +31,15 @@ def bake(model: Target) -> Target:
     >>> mg.masks(layer), layer.weight[0, 0].item()
     ({}, 0.0)
     """
-    if isinstance(model, nn.Module):
-        _fold_transforms(model)
-        stop_checking_loads(model)
+    with uninterrupted():
+        if isinstance(model, nn.Module):
+            _fold_transforms(model)
+            stop_checking_loads(model)
+        _drop_masks(model)
+    return model
+
+
+def _drop_masks(model: Target) -> None:
     replicated = replica_groups(model)
     changes = []
     for ref in param_refs(model):
@@ -43,7 +50,6 @@ def bake(model: Target) -> Target:
     apply_changes(model, changes)
     if isinstance(model, nn.Module):
         forget_departed(model)
-    return model
 
 
 @torch.inference_mode(False)

@@ -8,7 +8,7 @@ from typing import SupportsIndex
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.computed.transforms import stored_parameter
@@ -33,7 +33,9 @@ class ReadOnlyWeight(ComputedWeight):
         keywords = keywords or {}
         inputs = _read_only_among([*arguments, *keywords.values()])
         for written in _read_only_among(_written_by(function, arguments, keywords)):
-            raise refused_write(written.owner)
+            # As with a parameter, the flag of a detached alias concerns nothing else.
+            if function != Tensor.requires_grad_ or written.is_whole:
+                raise refused_write(written.owner)
         if not all(issubclass(cls, other) for other in types):
             return NotImplemented
         with _torch.without_subclass_dispatch():
@@ -41,6 +43,14 @@ class ReadOnlyWeight(ComputedWeight):
                 stored = stored_parameter(*inputs[0].owner)
                 return stored.grad if stored.shape == inputs[0].shape else None
             return _guard_aliases(function(*arguments, **keywords), inputs)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name != _torch.PARAMETER_FLAG:
+            super().__setattr__(name, value)
+            return
+        # `nn.Parameter(weight)` has detached it, and nothing else reads this temporary's memory.
+        self.__dict__.clear()
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
 
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))

@@ -10,6 +10,7 @@ from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.computed.read_only import read_only
 from maskgrad.core.computed.transforms import Forward, compute, stored_parameter, transforms_of
+from maskgrad.core.computed.visitors import refused_trace, traced_as_leaf
 from maskgrad.layer_types import WeightType
 
 
@@ -21,10 +22,13 @@ def computing_forward(plain_forward: Forward, entries: dict[str, WeightType]) ->
 
     @functools.wraps(plain_forward)
     def forward(module: nn.Module, /, *arguments: object, **keywords: object) -> object:
+        if _torch.is_symbolically_traced():
+            return traced_as_leaf(module, arguments, keywords)
         context = None if torch.compiler.is_compiling() else _torch.autograd_context()
         call = state.Call(module, state.thread.calls.innermost, context)
         run = plain_forward
         for name, transforms in transforms_of(module).items():
+            transforms[0].check_call((module, name))
             is_simple = len(transforms) == 1 and name in entries
             shortcut = transforms[0].shortcut(entries[name]) if is_simple else None
             if shortcut is None:
@@ -64,6 +68,11 @@ def weight_property(name: str) -> property:
             for transform in transforms_of(module)[name][applied:]:
                 weight = transform((module, name), weight)
             return weight
+        if _torch.is_symbolically_traced():
+            raise refused_trace(module)
+        if not compiling and _torch.is_offloading(sys._getframe(1)):
+            return stored_parameter(module, name)
+        transforms_of(module)[name][0].check_call((module, name))
         if compiling or _torch.is_stock_attention_pass(sys._getframe(1)):
             return compute(module, name)
         try:

@@ -5,8 +5,10 @@ The module gets a subclass of its class, with a property for each computed weigh
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from maskgrad import _torch
 from maskgrad.core import state
@@ -18,9 +20,15 @@ from maskgrad.core.computed.transforms import (
     stored_parameter,
     transforms_of,
 )
+from maskgrad.core.computed.visitors import (
+    Derived,
+    buffer_overrides,
+    refuse_parametrizing,
+    tool_attribute,
+)
 from maskgrad.core.distributed import is_sharded
 from maskgrad.core.masks import install_module_hooks
-from maskgrad.core.selection import ComputedWeight, Owner, helper_modules
+from maskgrad.core.selection import ComputedWeight, Owner, helper_modules, storages_of
 from maskgrad.errors import MaskError
 from maskgrad.layer_types import WeightType, weight_type
 
@@ -92,8 +100,14 @@ def _join(transform: WeightTransform, owner: Owner) -> None:
 
 def _set_transforms(module: nn.Module, table: dict[str, tuple[WeightTransform, ...]]) -> None:
     # Under a class that another tool has derived from ours, ours stays and passes weights through.
-    base = type(module).__dict__.get(_BASE, type(module))
-    module.__class__ = _computing_class(base, tuple(sorted(table)))
+    outer, inner = type(module), parametrize.type_before_parametrizations(module)
+    computing = _computing_class(inner.__dict__.get(_BASE, inner), tuple(sorted(table)))
+    if computing is not inner:
+        # The class of `parametrize` stays outermost, where `remove_parametrizations` expects it.
+        is_parametrized = outer is not inner
+        module.__class__ = (
+            type(outer.__name__, (computing,), dict(vars(outer))) if is_parametrized else computing
+        )
     if table:
         module.__dict__[TRANSFORMS] = table
     else:
@@ -141,7 +155,10 @@ def _subclass(
                 _join(transform, (module, name))
 
     def __setattr__(module: nn.Module, name: str, value: Tensor | nn.Module) -> None:
-        base.__setattr__(module, *_checked_assignment(module, name, value))
+        if _torch.is_replica(module):
+            _set_in_replica(module, name, value)
+        else:
+            base.__setattr__(module, *_checked_assignment(module, name, value))
 
     def __delattr__(module: nn.Module, name: str) -> None:
         if name in transforms_of(module):
@@ -158,14 +175,35 @@ def _subclass(
         "__setstate__": __setstate__,
         "__setattr__": __setattr__,
         "__delattr__": __delattr__,
+        "parametrizations": Derived(refuse_parametrizing),
         **_torch.storage_overrides(base, moved=_follow_move, save=_save, load=_load),
+        **buffer_overrides(base),
         **{name: weight_property(name) for name in names},
+        **{f"{name}_positions": Derived(functools.partial(_positions, name)) for name in names},
     }
     if base.forward is not nn.Module.forward:
         namespace["forward"] = computing_forward(base.forward, dict(known))
     if issubclass(base, nn.RNNBase):
         namespace.update(_torch.recurrent_overrides())
     return type(base.__name__, (base,), namespace)
+
+
+def _positions(name: str, module: nn.Module) -> Tensor | None:
+    """`get_model_state_dict` expects each key of a `state_dict` to be an attribute."""
+    for transform in transforms_of(module).get(name, ())[:1]:
+        if transform.stored_name(name) != name:
+            return storages_of(module)[transform.stored_name(name)].pattern.positions
+    return None
+
+
+def _set_in_replica(replica: nn.Module, name: str, value: Tensor | nn.Module) -> None:
+    """DataParallel assigns its copies of parameters, buffers and children one by one."""
+    replica.__dict__[TRANSFORMS] = {
+        weight: tuple(transform.in_replica(name, value) for transform in transforms)
+        for weight, transforms in transforms_of(replica).items()
+    }
+    if name not in transforms_of(replica):
+        nn.Module.__setattr__(replica, name, value)
 
 
 def _checked_assignment(
@@ -181,10 +219,22 @@ def _checked_assignment(
             name, value = transforms[0].stored_name(name), stored_parameter(source, source_name)
         if not (isinstance(value, nn.Parameter) and name in _torch.own_parameters(module)):
             raise refused_write((module, name))
+        if type(value) is not type(_torch.own_parameters(module)[name]):
+            _refuse_converted(module, name, value)
     elif isinstance(value, Tensor) and is_sharded(value):
         _refuse_sharding_packed(module, name)
     _refuse_replacing_helper(module, name)
-    return name, value
+    return name, cast(Tensor, tool_attribute(module, name, value))
+
+
+def _refuse_converted(module: nn.Module, name: str, value: Tensor) -> None:
+    """A quantizer converts the weight as it reads, which would then go through the gate again."""
+    is_plain = issubclass(type(value), nn.Parameter) or type(value) is Tensor
+    if not (is_plain or is_sharded(value) or not _torch.has_values(value)):
+        raise MaskError(
+            f"{type(module).__name__}.{name}: is gated or inside mg.masked, and got a "
+            f"{type(value).__name__}, expected a plain parameter. Call mg.bake before quantizing."
+        )
 
 
 def _refuse_replacing_helper(module: nn.Module, name: str) -> None:

@@ -35,6 +35,10 @@ class WeightTransform:
     def release(self, owners: Sequence[Owner]) -> None:
         """Undo what it has changed in its owners, which it is about to leave."""
 
+    def in_replica(self, name: str, value: object) -> "WeightTransform":
+        """What stands for it in a replica of DataParallel, which is given this attribute."""
+        return self
+
     # The rest is asked only of a weight's first transform, which may change how it is stored.
 
     def stored_name(self, name: str) -> str:
@@ -44,6 +48,9 @@ class WeightTransform:
     def shortcut(self, entry: WeightType) -> Forward | None:
         """A stand-in for `forward` that never forms the weight; it takes `name, entry` first."""
         return None
+
+    def check_call(self, owner: Owner) -> None:
+        """Raise if a tool has put something into the module that it cannot compute with."""
 
     def follow_move(self, owner: Owner) -> None:
         """Follow `.to()` and its like, which have just converted the module."""
@@ -70,7 +77,8 @@ def stored_parameter(module: nn.Module, name: str) -> Tensor:
     """The parameter that the first transform of the weight `name` starts from."""
     transforms = transforms_of(module).get(name)
     stored = transforms[0].stored_name(name) if transforms else name
-    return cast(Tensor, _torch.own_parameters(module)[stored])
+    table = _torch.own_parameters(module)
+    return cast(Tensor, (table if stored in table else _torch.replica_parameters(module))[stored])
 
 
 class _DenseGradient(torch.autograd.Function):

@@ -5,10 +5,12 @@ A verb (`verbs`) describes each parameter's new masks, and `changes` checks and 
 (`module_masks`), which brings it through copies. `stepping` runs the `projections` after each step.
 """
 
+from maskgrad.core.masks.averages import follow_masks
 from maskgrad.core.masks.bits import is_empty, zero_dropped_
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
 from maskgrad.core.masks.interrupts import uninterrupted
 from maskgrad.core.masks.module_masks import (
+    before_forward,
     detach_masks,
     forget_departed,
     install_global_hooks,
@@ -31,9 +33,11 @@ __all__ = [
     "Target",
     "adopt_pattern",
     "apply_changes",
+    "before_forward",
     "check_optimizer",
     "checked_sources",
     "detach_masks",
+    "follow_masks",
     "forget_departed",
     "freeze",
     "install_global_hooks",

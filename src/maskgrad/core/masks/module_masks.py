@@ -6,7 +6,7 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import torch
@@ -29,7 +29,7 @@ from maskgrad.core.masks.replacing import (
     is_quantized,
     on_replacing_child,
 )
-from maskgrad.core.masks.replicas import on_wrapping
+from maskgrad.core.masks.replicas import on_wrapping, rezero_replica
 from maskgrad.core.masks.stepping import before_step
 from maskgrad.core.masks.tensor_hooks import follow_copies, hook_tensor, masks_on, unhook_tensor
 from maskgrad.core.selection import ComputedWeight, Owner, ParamRef
@@ -37,6 +37,9 @@ from maskgrad.errors import MaskError, warn
 
 # Pickles of masked modules have this key.
 _MASKS = "_maskgrad_record"
+
+on_first_use: list[Callable[[], None]] = []
+"""What files above this one want installed together with the global hooks."""
 _CHAINS = "_maskgrad_parametrizations"
 
 
@@ -201,6 +204,8 @@ def install_global_hooks() -> None:
             if issubclass(type(thing), torch.optim.Optimizer):
                 state.step_of(thing)
     install_module_hooks()
+    for install in on_first_use:
+        install()
 
 
 @functools.cache
@@ -280,6 +285,7 @@ def _prepare_forward(module: nn.Module) -> None:
             check_departed(module, name, masks)
             _forget(module, name)
         kept.rezero(watch)
+        rezero_replica(module, kept.by_name)
     for child in _masks_in_children(module):
         if not child.module_is_called:
             child.rezero(watch)

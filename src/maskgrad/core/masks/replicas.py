@@ -1,10 +1,14 @@
-"""What happens when DDP wraps a model."""
+"""What happens when DDP wraps a model, or DataParallel copies one."""
+
+from collections.abc import Mapping
 
 from torch import nn
 
 from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.distributed import check_same_on_all_ranks
+from maskgrad.core.masks import bits
+from maskgrad.core.masks.param_masks import ParamMasks
 from maskgrad.core.masks.tensor_hooks import masks_on
 from maskgrad.core.selection import param_refs, storage_buffers, storages_of
 
@@ -38,3 +42,11 @@ def on_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
             for buffer in storage_buffers(module)
         ],
     )
+
+
+def rezero_replica(module: nn.Module, by_name: Mapping[str, ParamMasks]) -> None:
+    """DataParallel has copied the weights before any hook could look at their pruned elements."""
+    if _torch.is_replica(module):
+        for name, copy in _torch.replica_parameters(module).items():
+            if name in by_name and (keep := by_name[name].keep_bits.get("pruned")) is not None:
+                bits.zero_dropped_(copy.data, keep.to(copy.device))

@@ -22,6 +22,7 @@ from maskgrad.core.selection.parameters import (
     mark_helper,
     param_refs,
 )
+from maskgrad.core.selection.pattern_buffer import as_state_entry
 from maskgrad.core.selection.ranking import highest
 from maskgrad.core.selection.resolving import (
     addresses_stored_values,
@@ -54,6 +55,7 @@ __all__ = [
     "Shape",
     "SparseStorage",
     "addresses_stored_values",
+    "as_state_entry",
     "as_tensor",
     "at",
     "broadcast",

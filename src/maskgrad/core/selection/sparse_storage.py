@@ -11,7 +11,8 @@ from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.selection.elements import AxisNames
 from maskgrad.core.selection.indexing import Shape
-from maskgrad.core.selection.pattern_buffer import as_pattern_buffer
+from maskgrad.core.selection.pattern_buffer import MIXED_CONNECTIONS, as_pattern_buffer, watcher_of
+from maskgrad.errors import MaskError, warn
 from maskgrad.kernels import Pattern
 
 Owner: TypeAlias = tuple[nn.Module, str]
@@ -121,6 +122,37 @@ class SparseStorage:
         for owner in self.owners():
             self.follow_move(*owner)
 
+    def take_copied(self, pattern: Pattern) -> None:
+        """Take a pattern that a tool has copied in. The tool copies the values, before or after."""
+        self.set_pattern(pattern)
+
+    def take_positions(self, positions: Tensor) -> None:
+        """The same for the form that a `state_dict` has."""
+        self.take_copied(Pattern(positions, self.pattern.shape))
+
+    def pattern_in(self, module: nn.Module, name: str) -> Pattern:
+        """The pattern that `module` computes with: its own, unless a tool has replaced the buffer.
+
+        A replacement by `functional_call` serves for that call, and any other for good.
+        """
+        if torch.compiler.is_compiling():
+            return self.pattern
+        buffer = _torch.own_buffers(module).get(f"{self.weight_name(name)}_pattern")
+        if watcher_of(buffer) is self or buffer is None or _torch.is_replica(module):
+            return self.pattern
+        with _torch.outside_transforms(), _torch.without_subclass_dispatch():
+            data = _torch.without_wrappers(buffer)
+            if not _torch.has_values(data) or torch.jit.is_tracing():
+                return self.pattern
+            if data.ndim > 1:
+                data = _common_row(data.flatten(0, -2), self.buffer_names(name)[0])
+            if _torch.in_functional_call():
+                return self.pattern if self._has_data(data) else self._as_pattern(data)
+            if not self._has_data(data):
+                self.take_copied(self._as_pattern(data))
+            self.attach(module, name)
+        return self.pattern
+
     def sources(self, pattern: Pattern) -> Tensor:
         """For each entry of a pattern of the same size, its place in the current one, or -1."""
         old, new = self.pattern.positions, pattern.positions
@@ -133,12 +165,41 @@ class SparseStorage:
 
     def _show_pattern(self, module: nn.Module, name: str, device: torch.device) -> None:
         with torch.inference_mode(False):
-            buffer = as_pattern_buffer(self.pattern.data.to(device), self._take_copied)
+            buffer = as_pattern_buffer(self.pattern.data.to(device), self._take_data)
         # Not persistent, since a `state_dict` has its own, stable form of the pattern.
         _torch.set_buffer(module, self.buffer_names(name)[0], buffer)
 
-    def _take_copied(self, data: Tensor) -> None:
-        self.set_pattern(Pattern.from_data(data.to("cpu", copy=True), self.pattern.shape))
+    def _take_data(self, data: Tensor) -> None:
+        source = watcher_of(data)
+        self.take_copied(self._as_pattern(data))
+        if isinstance(source, SparseStorage) and not self._has_values_of(source):
+            warn(
+                "A sparse layer has taken the connections of another whose values it does not "
+                f"have. If it keeps their average: {MIXED_CONNECTIONS}"
+            )
+
+    def _as_pattern(self, data: Tensor) -> Pattern:
+        return Pattern.from_data(data.to("cpu", copy=True).as_subclass(Tensor), self.pattern.shape)
+
+    def _has_data(self, data: Tensor) -> bool:
+        return self.pattern.data.equal(data.to(self.pattern.data.device))
+
+    def _has_values_of(self, other: "SparseStorage") -> bool:
+        own, theirs = (
+            _torch.own_parameters(module).get(name)
+            for storage in (self, other)
+            for module, name in storage.owners()[:1]
+        )
+        return own is None or theirs is None or own.equal(theirs.to(own))
+
+
+def _common_row(stacked: Tensor, name: str) -> Tensor:
+    if not stacked.equal(stacked[:1].expand_as(stacked)):
+        raise MaskError(
+            f"{name}: vmap got layers with different connections, expected one pattern for all. "
+            "Call them one by one, or prune dense layers."
+        )
+    return stacked[0]
 
 
 def storages_of(module: nn.Module) -> dict[str, SparseStorage]:

@@ -16,7 +16,7 @@ from maskgrad.core.masks import (
     retire,
     warn_of_discarded,
 )
-from maskgrad.core.selection import Owner, ParamRef, gather
+from maskgrad.core.selection import Owner, ParamRef, as_state_entry, gather
 from maskgrad.errors import MaskError
 from maskgrad.layer_types import WeightType
 from maskgrad.layers.packing.shortcuts import SHORTCUTS
@@ -36,6 +36,13 @@ class PackTransform(WeightTransform):
     def attach(self, owner: Owner) -> None:
         self.weight.attach(*self._stored(owner))
 
+    def check_call(self, owner: Owner) -> None:
+        if self.weight.pattern_in(*self._stored(owner)) is not self.weight.pattern:
+            raise MaskError(
+                f"{self.weight.name}: is packed, and functional_call got the pattern of a model "
+                "with other masks. Give both models the same masks before mg.pack."
+            )
+
     def follow_move(self, owner: Owner) -> None:
         self.weight.follow_move(*self._stored(owner))
 
@@ -47,8 +54,9 @@ class PackTransform(WeightTransform):
         return f"{name}_values"
 
     def save(self, owner: Owner, state_dict: dict[str, object], key: str) -> None:
-        # A copy, so that code which averages a state_dict in place cannot damage the pattern.
-        state_dict[f"{key}_positions"] = self.weight.pattern.positions.clone()
+        state_dict[f"{key}_positions"] = as_state_entry(
+            self.weight.pattern.positions, f"{key}_positions", self.weight.take_positions
+        )
         if self.weight.has_frozen:
             state_dict[key] = self.weight.current(self._stored(owner), stored_parameter(*owner))
 

@@ -205,6 +205,16 @@ def test_complex_weights(masking):
     torch.testing.assert_close(got, expected)
 
 
+def test_a_weight_with_nothing_to_train_keeps_no_optimizer_state():
+    twin, x = mg.prune(mg.freeze(nn.Linear(4, 4), mg.at[:2]), mg.at[2:]), torch.randn(3, 4)
+    model = mg.pack(copy.deepcopy(twin))
+    assert model.weight_values.shape == (0,)
+    for each in (model, twin):
+        train(each, x)
+    torch.testing.assert_close(mg.unpack(model).state_dict(), twin.state_dict())
+    torch.testing.assert_close(mg.masks(model), mg.masks(twin))
+
+
 @pytest.mark.parametrize("gate_first", [False, True])
 def test_packing_and_gates_combine(gate_first):
     twin, x = mask(nn.Linear(4, 4), "mixed"), torch.randn(3, 4)

@@ -40,6 +40,12 @@ from maskgrad._torch.compiler import (
     with_side_effects,
     without_compilation,
 )
+from maskgrad._torch.layers import (
+    convolve_with,
+    has_stock_convolution,
+    padding_margins,
+    set_unfused,
+)
 from maskgrad._torch.modules import (
     has_forward,
     in_functional_call,
@@ -97,12 +103,14 @@ __all__ = [
     "check_compiled_code",
     "check_inside_step",
     "checked_once",
+    "convolve_with",
     "dynamically_quantized_types",
     "exclude_from_ddp",
     "extension_path",
     "forward_hooks",
     "has_forward",
     "has_onednn_linear",
+    "has_stock_convolution",
     "has_values",
     "in_custom_function",
     "in_functional_call",
@@ -135,6 +143,7 @@ __all__ = [
     "own_children",
     "own_parameters",
     "own_state",
+    "padding_margins",
     "pass_as_parameter",
     "reader_of_attribute",
     "recurrent_overrides",
@@ -152,6 +161,7 @@ __all__ = [
     "set_gradient_hooks",
     "set_load_check",
     "set_module_hooks",
+    "set_unfused",
     "shard_behind",
     "share_memory",
     "storage_overrides",

@@ -2,6 +2,7 @@
 
 from maskgrad.core.computed.baking import bake
 from maskgrad.core.computed.read_only import read_only
+from maskgrad.core.computed.reading import call_with
 from maskgrad.core.computed.scratch import evaluating, scratch_buffers
 from maskgrad.core.computed.subclassing import (
     add_transform,
@@ -32,6 +33,7 @@ __all__ = [
     "add_transform",
     "bake",
     "buffer_overrides",
+    "call_with",
     "check_loads_early",
     "compute",
     "evaluating",

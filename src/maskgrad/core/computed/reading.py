@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -24,24 +25,41 @@ def computing_forward(plain_forward: Forward, entries: dict[str, WeightType]) ->
     def forward(module: nn.Module, /, *arguments: object, **keywords: object) -> object:
         if _torch.is_symbolically_traced():
             return traced_as_leaf(module, arguments, keywords)
-        context = None if torch.compiler.is_compiling() else _torch.autograd_context()
-        call = state.Call(module, state.thread.calls.innermost, context)
+        weights: dict[str, tuple[Tensor, int]] = {}
         run = plain_forward
+        first: tuple[object, ...] = ()
         for name, transforms in transforms_of(module).items():
             transforms[0].check_call((module, name))
             is_simple = len(transforms) == 1 and name in entries
             shortcut = transforms[0].shortcut(entries[name]) if is_simple else None
             if shortcut is None:
-                call.weights[name] = compute(module, name), len(transforms)
+                weights[name] = compute(module, name), len(transforms)
             else:
-                run = functools.partial(shortcut, name, entries[name])
-        _torch.with_side_effects(_enter, call)
-        try:
-            return run(module, *arguments, **keywords)
-        finally:
-            _torch.with_side_effects(_enter, call.outer)
+                run, first = shortcut, (name, entries[name])
+        if not weights:
+            return run(*first, module, *arguments, **keywords)
+        return call_with(module, weights, lambda: run(*first, module, *arguments, **keywords))
 
     return forward
+
+
+def call_with(
+    module: nn.Module, weights: dict[str, tuple[Tensor, int]], run: Callable[[], object]
+) -> object:
+    """`run()`, during which the module reads these weights, as `state.Call` keeps them."""
+    outer = state.thread.calls.innermost
+    call = state.Call(module, outer, _context())
+    call.weights = {**outer.weights, **weights} if outer and outer.module is module else weights
+    _torch.with_side_effects(_enter, call)
+    try:
+        return run()
+    finally:
+        _torch.with_side_effects(_enter, outer)
+
+
+def _context() -> object:
+    # A function of its own, which Dynamo may compile alone, as it does inside a recurrent layer.
+    return None if torch.compiler.is_compiling() else _torch.autograd_context()
 
 
 def _enter(call: state.Call | None) -> None:
@@ -51,7 +69,7 @@ def _enter(call: state.Call | None) -> None:
 def weight_property(name: str) -> property:
     """`module.<name>`: the weight of the call under way, or else a new, read-only one."""
 
-    def read(module: nn.Module) -> Tensor:
+    def read(module: nn.Module) -> object:
         if name not in transforms_of(module):
             return stored_parameter(module, name)
         call = state.thread.calls.innermost
@@ -59,11 +77,7 @@ def weight_property(name: str) -> property:
             call = call.outer
         compiling = torch.compiler.is_compiling()
         # A checkpoint that began inside this call is recomputed without it, so it draws its own.
-        if (
-            call
-            and name in call.weights
-            and (compiling or call.context == _torch.autograd_context())
-        ):
+        if call and name in call.weights and (compiling or call.context == _context()):
             weight, applied = call.weights[name]
             for transform in transforms_of(module)[name][applied:]:
                 weight = transform((module, name), weight)
@@ -73,8 +87,11 @@ def weight_property(name: str) -> property:
         if not compiling and _torch.is_offloading(sys._getframe(1)):
             return stored_parameter(module, name)
         transforms_of(module)[name][0].check_call((module, name))
-        if compiling or _torch.is_stock_attention_pass(sys._getframe(1)):
+        if compiling:
             return compute(module, name)
+        if _torch.is_stock_attention_pass(reader := sys._getframe(1)):
+            first, *others = transforms_of(module)[name]
+            return compute(module, name) if others else first.stand_in((module, name), reader)
         try:
             return read_only(compute(module, name), (module, name))
         except AttributeError as error:

@@ -1,6 +1,7 @@
 """The steps that lead from a stored parameter to the weight that its module reads."""
 
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import TypeAlias, cast
 
 import torch
@@ -51,6 +52,10 @@ class WeightTransform:
 
     def check_call(self, owner: Owner) -> None:
         """Raise if a tool has put something into the module that it cannot compute with."""
+
+    def stand_in(self, owner: Owner, reader: FrameType) -> object:
+        """What torch's attention or encoder gets for the weight, if no other transform follows."""
+        return compute(*owner)
 
     def follow_move(self, owner: Owner) -> None:
         """Follow `.to()` and its like, which have just converted the module."""

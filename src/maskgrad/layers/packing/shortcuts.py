@@ -4,34 +4,18 @@ There is one for each product in the table of layer types. It takes the weight's
 and then what the layer's `forward` takes.
 """
 
-from typing import cast
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch, kernels
-from maskgrad.core.computed import Forward, compute, stored_parameter, transforms_of
-from maskgrad.core.selection import storages_of
+from maskgrad.core.computed import Forward
 from maskgrad.layer_types import Product, WeightType
-from maskgrad.layers.packing.weight import PackedWeight
-
-
-def _parts(module: nn.Module, name: str) -> tuple[PackedWeight, Tensor, Tensor]:
-    """The storage, the values and the base."""
-    stored = transforms_of(module)[name][0].stored_name(name)
-    packed = cast(PackedWeight, storages_of(module)[stored])
-    return packed, stored_parameter(module, name), packed.base((module, stored))
-
-
-def _has_kernel(packed: PackedWeight, base: Tensor, x: Tensor, input_axis: int) -> bool:
-    """Whatever is unusual or wrong goes to torch, which handles it or raises its usual error."""
-    if x.is_nested or x.layout != torch.strided or x.is_complex() or _torch.is_transforming():
-        return False
-    if packed.has_frozen and torch.compiler.is_exporting():
-        # An exported program should not write to its constants.
-        return False
-    fits = len(packed.shape) == 2 and x.dim() > 0 and x.shape[-1] == packed.shape[input_axis]
-    return fits and (x.dtype == base.dtype or kernels.is_autocast(x))
+from maskgrad.layers.packing.attention import attention_forward
+from maskgrad.layers.packing.products import PackedOperand
+from maskgrad.layers.packing.recurrent import recurrent_forward
 
 
 def _linear(
@@ -39,27 +23,51 @@ def _linear(
 ) -> Tensor:
     if len(arguments) + len(keywords) != 1:
         return entry.layer.forward(module, *arguments, **keywords)
-    (x,) = (*arguments, *keywords.values())
-    packed, values, base = _parts(module, name)
-    bias, is_plain = getattr(module, "bias", None), entry.axes.outputs == 0
-    if _has_kernel(packed, base, x, entry.axes.inputs):
-        if packed.has_frozen:
-            fixed = (base, packed.places, packed.pattern)
-            return kernels.patched_product(x, values, bias, *fixed, transpose=is_plain)
-        if is_plain:
-            return kernels.linear(x, values, packed.pattern, bias)
-        if packed.transposed:
-            pattern, order = packed.transposed
-            return kernels.linear(x, values.index_select(0, order), pattern, bias)
-    weight = compute(module, name)
-    return nn.functional.linear(x, weight if is_plain else weight.T, bias)
+    (x,) = arguments or keywords.values()
+    weight = PackedOperand(module, name)
+    return weight.linear(x, getattr(module, "bias", None), transpose=entry.axes.outputs == 0)
+
+
+def _convolution(
+    name: str, entry: WeightType, module: nn.Conv1d | nn.Conv2d, /, input: Tensor
+) -> Tensor:
+    weight, x, padding = PackedOperand(module, name), input, module.padding
+    packed, size = weight.packed, weight.shape[2:]
+    # As in torch, the output is channels-last if the input or the weight is.
+    memory_format = torch.channels_last if packed.is_channels_last else torch.preserve_format
+    if not (
+        _torch.has_stock_convolution(module)
+        and weight.has_kernel(x)
+        and x.dim() - len(size) in (1, 2)
+        and x.shape[-len(size) - 1] == weight.shape[1] * module.groups
+    ):
+        return _torch.convolve_with(module, x, weight.dense().to(memory_format=memory_format))
+    if module.padding_mode != "zeros":
+        x, padding = nn.functional.pad(x, _torch.padding_margins(module), module.padding_mode), (0,)
+    convolve: Callable[..., Tensor]
+    if packed.has_frozen:
+        places = packed.pattern.positions.to(x.device)
+        operands = (x, weight.values, module.bias, weight.base, places, packed.pattern)
+        convolve = partial(kernels.patched_convolution, *operands)
+    else:
+        convolve = partial(
+            kernels.convolution, x, weight.values, packed.pattern, module.bias, kernel_size=size
+        )
+    return convolve(
+        stride=module.stride,
+        padding=padding,
+        dilation=module.dilation,
+        groups=module.groups,
+        memory_format=memory_format,
+    )
 
 
 def _lookup(name: str, entry: WeightType, module: nn.Embedding, /, input: Tensor) -> Tensor:
-    if module.max_norm is not None or module.scale_grad_by_freq:
+    weight = PackedOperand(module, name)
+    packed, values, base = weight.packed, weight.values, weight.base
+    if module.max_norm is not None or module.scale_grad_by_freq or packed.observer is not None:
         options = (module.padding_idx, module.max_norm, module.norm_type, module.scale_grad_by_freq)
-        return nn.functional.embedding(input, compute(module, name), *options)
-    packed, values, base = _parts(module, name)
+        return nn.functional.embedding(input, weight.dense(), *options)
     frozen = nn.functional.embedding(input, base) if packed.has_frozen else None
     rows = kernels.lookup(input, values, packed.pattern).to(base.dtype)
     if frozen is not None:
@@ -70,4 +78,10 @@ def _lookup(name: str, entry: WeightType, module: nn.Embedding, /, input: Tensor
     return rows
 
 
-SHORTCUTS: dict[Product | None, Forward] = {"linear": _linear, "lookup": _lookup}
+SHORTCUTS: dict[Product | None, Forward] = {
+    "linear": _linear,
+    "convolution": _convolution,
+    "recurrent": recurrent_forward,
+    "attention": attention_forward,
+    "lookup": _lookup,
+}

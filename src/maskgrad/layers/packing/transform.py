@@ -1,6 +1,7 @@
 """How a packed weight takes part in its module: forward, casts, checkpoints and unpacking."""
 
 from collections.abc import Sequence
+from types import FrameType
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +11,19 @@ from maskgrad.core.computed import Forward, WeightTransform, stored_parameter, w
 from maskgrad.core.masks import (
     MaskChange,
     MaskState,
+    adopt_pattern,
     apply_changes,
+    checked_sources,
     detach_masks,
     mask_state,
     retire,
     warn_of_discarded,
 )
-from maskgrad.core.selection import Owner, ParamRef, as_state_entry, gather
+from maskgrad.core.selection import Owner, ParamRef, as_state_entry
 from maskgrad.errors import MaskError
+from maskgrad.kernels import Pattern
 from maskgrad.layer_types import WeightType
+from maskgrad.layers.packing.attention import stand_in
 from maskgrad.layers.packing.shortcuts import SHORTCUTS
 from maskgrad.layers.packing.weight import PackedWeight
 
@@ -50,6 +55,9 @@ class PackTransform(WeightTransform):
         # The packed values of a sparse layer are no matrix.
         return SHORTCUTS.get(entry.product) if len(self.weight.shape) > 1 else None
 
+    def stand_in(self, owner: Owner, reader: FrameType) -> object:
+        return stand_in(owner, reader)
+
     def stored_name(self, name: str) -> str:
         return f"{name}_values"
 
@@ -57,19 +65,16 @@ class PackTransform(WeightTransform):
         state_dict[f"{key}_positions"] = as_state_entry(
             self.weight.pattern.positions, f"{key}_positions", self.weight.take_positions
         )
+        if self.weight.is_rewired:
+            # Only the key counts. A float survives code that averages a state_dict.
+            state_dict[f"{key}_rewired"] = torch.ones((), device="cpu")
         if self.weight.has_frozen:
             state_dict[key] = self.weight.current(self._stored(owner), stored_parameter(*owner))
 
     def check_load(self, state_dict: dict[str, object], key: str) -> None:
-        own = self.weight.pattern.positions
-        saved = state_dict.get(f"{key}_positions", own)
-        if not (isinstance(saved, Tensor) and saved.shape == own.shape and own.equal(saved.cpu())):
-            raise MaskError(
-                f"{key}: the checkpoint was packed with another pattern than this model's "
-                f"{len(own)} trainable elements. Give the model the checkpoint's masks before "
-                "mg.pack, or use mg.save and mg.load, which carry them."
-            )
-        for name, shape in ((key, self.weight.shape), (f"{key}_values", tuple(own.shape))):
+        self._other_pattern(state_dict, key)
+        shapes = {key: self.weight.shape, f"{key}_values": (len(self.weight.pattern),)}
+        for name, shape in shapes.items():
             if name in state_dict and getattr(state_dict[name], "shape", None) != shape:
                 got = getattr(state_dict[name], "shape", type(state_dict[name]).__name__)
                 raise MaskError(
@@ -77,18 +82,41 @@ class PackTransform(WeightTransform):
                     "Load it into the model it was saved from."
                 )
 
+    def _other_pattern(self, state_dict: dict[str, object], key: str) -> Pattern | None:
+        """The checkpoint's pattern, if it differs. Raises unless the weight may take it."""
+        packed, own = self.weight, self.weight.pattern.positions
+        saved = state_dict.get(f"{key}_positions", own)
+        if isinstance(saved, Tensor) and saved.shape == own.shape:
+            if own.equal(saved.cpu()):
+                return None
+            may_move = packed.is_rewired or f"{key}_rewired" in state_dict
+            if may_move and f"{key}_values" in state_dict:
+                pattern = Pattern(saved, packed.pattern.shape, f"{key}_positions")
+                if packed.can_take(pattern):
+                    return pattern
+        raise MaskError(
+            f"{key}: the checkpoint was packed with another pattern than this model's "
+            f"{len(own)} trainable elements. Give the model the checkpoint's masks before "
+            "mg.pack, or use mg.save and mg.load, which carry them."
+        )
+
     def load(
         self, owner: Owner, state_dict: dict[str, object], key: str, *, assign: bool
     ) -> list[str]:
         """Also takes the dense weight of an unpacked model's checkpoint."""
         self.check_load(state_dict, key)
+        if (pattern := self._other_pattern(state_dict, key)) is not None:
+            stored = self.weight.owners()
+            ref = ParamRef(key, stored_parameter(*owner), owners=stored, storage=self.weight)
+            adopt_pattern(ref, pattern, checked_sources(ref, pattern, key))
         packed, values = self.weight, state_dict.get(f"{key}_values")
         positions, full = state_dict.pop(f"{key}_positions", None), state_dict.pop(key, None)
+        packed.is_rewired |= state_dict.pop(f"{key}_rewired", None) is not None
         is_dense = full is not None and values is None
         if isinstance(full, Tensor):
             full = full.detach()
             if is_dense:
-                state_dict[f"{key}_values"] = gather(full, packed.pattern.positions)
+                state_dict[f"{key}_values"] = packed.pattern.gather(full)
             self._load_base(owner, full, key, assign)
         elif assign and not packed.has_frozen and isinstance(values, Tensor):
             packed.set_base(packed.base(self._stored(owner)).new_empty(0, device=values.device))

@@ -5,6 +5,7 @@ from collections.abc import Container
 import torch
 from torch import Tensor, nn
 
+from maskgrad import _torch
 from maskgrad.core.computed import (
     add_transform,
     check_loads_early,
@@ -14,8 +15,8 @@ from maskgrad.core.computed import (
     transforms_of,
 )
 from maskgrad.core.distributed import is_sharded, replica_groups
-from maskgrad.core.masks import Model, mask_state, masks_of, watch_children
-from maskgrad.core.selection import ParamRef, check_module, gather, param_refs
+from maskgrad.core.masks import Model, mask_state, masks_of, uninterrupted, watch_children
+from maskgrad.core.selection import ParamRef, check_module, param_refs, storages_of
 from maskgrad.errors import MaskError
 from maskgrad.layer_types import weight_type
 from maskgrad.layers.packing.transform import PackTransform, swap_parameter
@@ -25,9 +26,9 @@ from maskgrad.layers.packing.weight import PackedWeight
 def pack(model: Model, dtype: torch.dtype | None = None) -> Model:
     """Replace each partly trainable parameter by a 1-D `<name>_values`, in place. Returns `model`.
 
-    Gradients and optimizer state shrink to the trainable elements, and `nn.Linear`,
-    `nn.Embedding` and the `Conv1D` of transformers skip the dead work. Make the optimizer, and
-    wrap in DDP, afterwards.
+    Gradients and optimizer state shrink to the trainable elements, and linear, convolutional,
+    recurrent, attention and embedding layers skip the dead work. Make the optimizer, and wrap in
+    DDP, afterwards.
 
     Args:
         model: A module with frozen or pruned elements.
@@ -49,13 +50,15 @@ def pack(model: Model, dtype: torch.dtype | None = None) -> Model:
             if _is_partly_trainable(ref):
                 _check_packable(ref, replicated)
                 plans.append((ref, *_split(ref, dtype)))
-        for ref, values, transform in plans:
-            stored = [(module, transform.stored_name(name)) for module, name in ref.owners]
-            swap_parameter(ref.parameter, values, ref.owners, stored, f"{ref.name}: was packed")
-            add_transform(ref.owners, transform, first=True)
-    if plans:
-        check_loads_early(model)
-    watch_children(model)
+        with uninterrupted():
+            for ref, values, transform in plans:
+                stored = [(module, transform.stored_name(name)) for module, name in ref.owners]
+                swap_parameter(ref.parameter, values, ref.owners, stored, f"{ref.name}: was packed")
+                add_transform(ref.owners, transform, first=True)
+            if plans:
+                check_loads_early(model)
+                _unfuse_encoder_layers(model)
+            watch_children(model)
     return model
 
 
@@ -69,20 +72,29 @@ def unpack(model: Model) -> Model:
     refs = [ref for ref in param_refs(model) if isinstance(ref.storage, PackedWeight)]
     for ref in refs:
         _check_not_distributed(ref, replicated)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), uninterrupted():
         for ref in refs:
             module, name = ref.readers[0]
             remove_transform(ref.readers, transforms_of(module)[name][0])
-    stop_checking_loads(model)
-    watch_children(model)
+        stop_checking_loads(model)
+        watch_children(model)
     return model
 
 
 def _is_partly_trainable(ref: ParamRef) -> bool:
     if isinstance(ref.storage, PackedWeight) or masks_of(ref) is None:
         return False
-    trainable = mask_state(ref).trainable
-    return bool(trainable.any() and not trainable.all())
+    # One with no trainable element is packed too, or an optimizer would keep state for all of it.
+    return ref.parameter.requires_grad and not mask_state(ref).trainable.all()
+
+
+def _unfuse_encoder_layers(model: nn.Module) -> None:
+    """The fused path of torch's encoder layer needs the dense weights, also in compiled code."""
+    for layer in model.modules():
+        if isinstance(layer, nn.TransformerEncoderLayer):
+            for child in layer.modules():
+                if any(isinstance(each, PackedWeight) for each in storages_of(child).values()):
+                    _torch.set_unfused(child, True)
 
 
 def _check_packable(ref: ParamRef, replicated: Container[int]) -> None:
@@ -143,13 +155,9 @@ def _split(ref: ParamRef, dtype: torch.dtype | None) -> tuple[nn.Parameter, Pack
     if masks := masks_of(ref):
         masks.rezero(weight, thorough=True)
     packed = PackedWeight(weight, mask_state(ref), ref.name)
-    entries = [weight_type(type(module), name) for module, name in ref.owners]
-    is_transposed = any(e and e.product == "linear" and e.axes.outputs == 1 for e in entries)
-    if is_transposed and not packed.has_frozen:
-        packed.prepare_transposed()
     if dtype is not None and weight.is_complex():
         dtype = dtype.to_complex()
-    values = nn.Parameter(gather(weight, packed.places).to(dtype or weight.dtype))
+    values = nn.Parameter(packed.pattern.gather(weight).to(dtype or weight.dtype))
     if weight.grad is not None:
-        values.grad = gather(weight.grad.to_dense(), packed.places).to(values.dtype)
+        values.grad = packed.pattern.gather(weight.grad.to_dense()).to(values.dtype)
     return values, PackTransform(packed)

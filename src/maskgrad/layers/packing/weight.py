@@ -1,7 +1,7 @@
 """The storage of a packed weight: trainable values in a parameter, and a fixed rest."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -20,10 +20,20 @@ class PackedWeight(SparseStorage):
 
     The *base* is the full tensor, stale at the trainable positions. Without frozen elements it is
     empty, and only keeps the weight's dtype. It is the module's buffer `<weight>_base`.
+
+    Attributes:
+        is_rewired: Whether a schedule moves its pattern. Then a checkpoint may bring another one,
+            which otherwise is a mistake.
+        observer: While it is set, modules compute with what it makes of the dense weight, and so
+            it can see the gradient of absent elements. Copies have none.
+        thirds: The patterns of the queries', keys' and values' rows in attention's joint weight.
     """
 
     kind = "packed"
     has_fixed_masks = True
+    is_rewired = False
+    observer: Callable[[Tensor], Tensor] | None = None
+    thirds: tuple[Pattern, ...] = ()
 
     def __init__(self, weight: Tensor, masks: MaskState, name: str) -> None:
         shape = tuple(weight.shape)
@@ -35,16 +45,23 @@ class PackedWeight(SparseStorage):
         self.first_base: Tensor | None
         """The base, until the first module takes it over."""
         self.first_base = weight.detach().contiguous() if self.has_frozen else weight.new_empty(0)
-        self.places = self.pattern.positions.to(weight.device)
         # With one kind of mask in use, the pattern says it all.
         mixed = masks.frozen.any() and masks.pruned.any()
         self._masks = (masks.frozen.cpu(), masks.pruned.cpu()) if mixed else None
         self._clean_stamp = _torch.write_stamp(self.first_base)
-        self.transposed: tuple[Pattern, Tensor] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {key: value for key, value in vars(self).items() if key != "observer"}
 
     def __setstate__(self, attributes: dict[str, object]) -> None:
-        # Version 0.1 kept the base here for good.
-        self.__dict__.update({"first_base" if k == "base" else k: v for k, v in attributes.items()})
+        # Version 0.1 kept the base here for good, and indices that the pattern now stands for.
+        kept = {k: v for k, v in attributes.items() if k not in ("places", "transposed")}
+        self.__dict__.update({"first_base" if k == "base" else k: v for k, v in kept.items()})
+
+    @property
+    def is_channels_last(self) -> bool:
+        """Whether it was packed in that memory format."""
+        return len(self.shape) == 4 and self.strides[1] == 1 and self.strides[2] > 1
 
     @property
     def mask_shape(self) -> Shape:
@@ -57,7 +74,7 @@ class PackedWeight(SparseStorage):
         return self.attribute(name)
 
     def state_keys(self, name: str) -> list[str]:
-        return [name, self.attribute(name), f"{self.attribute(name)}_positions"]
+        return [name, *(self.attribute(name) + end for end in ("", "_positions", "_rewired"))]
 
     def buffer_names(self, name: str) -> list[str]:
         return [f"{self.attribute(name)}_{ending}" for ending in ("pattern", "base")]
@@ -65,17 +82,18 @@ class PackedWeight(SparseStorage):
     def read(self, module: nn.Module, name: str, values: Tensor) -> Tensor:
         """A new dense tensor, differentiable with respect to `values`."""
         base = self.base((module, name))
-        values = values.to(base.dtype)
-        rest = base.view(-1) if self.has_frozen else values.new_zeros(math.prod(self.shape))
-        return rest.scatter(0, self.places, values).view(self.shape)
+        dense = self.pattern.to_dense(values.to(base.dtype), base if self.has_frozen else None)
+        dense = dense.view(self.shape)
+        return dense if self.observer is None else self.observer(dense)
 
     def fixed_masks(self) -> Masks:
         """As they were before packing, overlap included."""
-        device = "cpu" if self.places.is_meta else self.places.device
+        owners = self.owners()
+        base = self.first_base if not owners else self._buffer(owners[0])
+        device = "cpu" if base is None or base.is_meta else base.device
         if self._masks:
             return Masks(*(mask.to(device) for mask in self._masks))
-        held = torch.ones(math.prod(self.shape), dtype=torch.bool, device=device)
-        held = held.index_fill_(0, self.pattern.positions.to(device), False).view(self.shape)
+        held = ~self.pattern.to_mask().to(device).view(self.shape)
         nothing = torch.zeros_like(held)
         return Masks(held, nothing) if self.has_frozen else Masks(nothing, held)
 
@@ -92,22 +110,47 @@ class PackedWeight(SparseStorage):
             base = self.base(self.owners()[0]) if self.first_base is None else self.first_base
             _torch.set_buffer(module, key, base)
         self.first_base = None
+        if isinstance(module, nn.MultiheadAttention) and name == "in_proj_weight_values":
+            self._split_in_thirds()
         super().attach(module, name)
+
+    def detach(self, module: nn.Module, name: str) -> None:
+        super().detach(module, name)
+        _torch.set_unfused(module, False)
 
     def follow_move(self, module: nn.Module, name: str) -> None:
         super().follow_move(module, name)
-        self.set_base(module.get_buffer(self.buffer_names(name)[1]))
+        self.set_base(self._buffer((module, name)))
+
+    def can_take(self, pattern: Pattern) -> bool:
+        """Whether it has as many entries, and none at a frozen element."""
+        return len(pattern) == len(self.pattern) and not (
+            (self.has_frozen or self._masks) and pattern.gather(self.fixed_masks().frozen).any()
+        )
 
     def set_pattern(self, pattern: Pattern) -> None:
-        raise MaskError(
-            f"{self.name}: is packed, and got the pattern of a model that was packed with other "
-            "masks. Give both models the same masks before mg.pack."
-        )
+        """The elements that leave the pattern are pruned from now on."""
+        if pattern is self.pattern:
+            return
+        if not self.can_take(pattern):
+            raise MaskError(
+                f"{self.name}: is packed, and got the pattern of a model that was packed with "
+                "other masks. Give both models the same masks before mg.pack."
+            )
+        if self._masks:
+            frozen, pruned = self._masks
+            trainable = pattern.to_mask().to(frozen.device).view(self.shape)
+            self._masks = frozen, torch.where(frozen, pruned, ~trainable)
+            if self.has_frozen:
+                base = self._buffer(self.owners()[0])
+                base.data.masked_fill_(self._masks[1].to(base.device), 0)
+        super().set_pattern(pattern)
+        if self.thirds:
+            self._split_in_thirds()
 
     def base(self, owner: Owner) -> Tensor:
         """The base, with zeros again where a write to the buffer has hit pruned elements."""
-        module, name = owner
-        base = cast(Tensor, _torch.own_buffers(module)[f"{self.attribute(name)}_base"])
+        base = self._buffer(owner)
         if self._masks is not None and self.has_frozen and not torch.compiler.is_compiling():
             self._rezero(base)
         return base
@@ -117,19 +160,23 @@ class PackedWeight(SparseStorage):
         base = base.contiguous()
         for module, name in self.owners():
             _torch.set_buffer(module, self.buffer_names(name)[1], base)
-        self.places = self.pattern.positions.to(base.device)
-        if self.transposed and self.transposed[1].device != base.device:
-            self.prepare_transposed()
 
     def current(self, owner: Owner, values: Tensor) -> Tensor:
         """The base itself, brought up to date. It needs frozen elements."""
-        return patch_(self.base(owner), self.places, values).detach()
+        return patch_(self.base(owner), self.pattern, values).detach()
 
-    def prepare_transposed(self) -> None:
-        """Keep the pattern of the transpose too, with the order of the values in it."""
-        rows, columns = self.pattern.coordinates()
-        positions, order = (columns * self.pattern.rows + rows).sort()
-        self.transposed = Pattern(positions, self.pattern.shape[::-1]), order.to(self.places.device)
+    def _buffer(self, owner: Owner) -> Tensor:
+        module, name = owner
+        return cast(Tensor, _torch.own_buffers(module)[name.removesuffix("values") + "base"])
+
+    def _split_in_thirds(self) -> None:
+        if not self.has_frozen:
+            rows, columns = self.pattern.rows // 3, self.pattern.columns
+            positions, size = self.pattern.positions, rows * columns
+            self.thirds = tuple(
+                Pattern(positions[positions // size == third] % size, (rows, columns))
+                for third in range(3)
+            )
 
     def _rezero(self, base: Tensor) -> None:
         with _torch.outside_transforms():

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import maskgrad as mg
 from benchmarks.ddp_traffic import bytes_per_step, masked_model
 from tests.distributed.twins import Net, assert_same_on_all_ranks, loss_of, shard
+from tests.pruning import test_packed_schedules as schedules
 
 
 def traffic_is_proportional(verb):
@@ -39,6 +40,18 @@ def frozen_values_come_from_the_first_rank():
 
 def test_wrapping_broadcasts_frozen_values_once(ranks):
     ranks.run(frozen_values_come_from_the_first_rank)
+
+
+def rewiring_equals_one_process(kind):
+    expected = schedules.train(*schedules.start(kind, schedules.make_model(is_packed=False)))
+    rows = slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
+    run = schedules.start(kind, DDP(schedules.make_model()))
+    torch.testing.assert_close(schedules.train(*run, part=rows), expected)
+
+
+@schedules.every_kind
+def test_rewiring_packed_weights_equals_one_process(ranks, kind):
+    ranks.run(rewiring_equals_one_process, kind)
 
 
 def refusals():

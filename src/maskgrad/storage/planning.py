@@ -11,7 +11,7 @@ from maskgrad.core.masks import MaskState, mask_state
 from maskgrad.core.selection import ParamRef, SparseStorage, moved
 from maskgrad.errors import MaskError, warn
 from maskgrad.kernels import Pattern
-from maskgrad.layers import SparseLinear
+from maskgrad.layers import PackedWeight, SparseLinear
 from maskgrad.storage import coding
 from maskgrad.storage.container import Contents
 from maskgrad.storage.inventory import Inventory, check_has_values, gate_name
@@ -99,7 +99,9 @@ class Planner:
         frozen, pruned = (self._mask(entry, kind, shape) for kind in ("frozen", "pruned"))
         patches = self._patches(ref, entry, frozen, pruned)
         if ref.has_fixed_masks:
-            patches = self._for_packed(ref, ~(frozen | pruned), pruned, patches)
+            pattern = _packed_pattern(ref, frozen, pruned)
+            patches = self._for_packed(ref, pattern, ~(frozen | pruned), patches)
+            sparse = sparse or (SparsePart(pattern, None) if patches else None)
         elif sparse and ref.sparse and self.manifest.scope != "all":
             needed = ~pruned & (frozen | (not entry.requires_grad))
             patches = self._moved_values(ref, ref.sparse, sparse.pattern, needed) + patches
@@ -179,13 +181,11 @@ class Planner:
         return [Patch(None, moved(whole(ref.parameter.detach()).cpu(), sources))]
 
     def _for_packed(
-        self, ref: ParamRef, free: Tensor, pruned: Tensor, patches: list[Patch]
+        self, ref: ParamRef, pattern: Pattern, free: Tensor, patches: list[Patch]
     ) -> list[Patch]:
-        now = mask_state(ref)
-        if not (now.pruned.cpu().equal(pruned) and (now.frozen | now.pruned).cpu().equal(~free)):
-            raise _packed_error(ref)
         if not patches:
-            return []
+            nothing = free.new_zeros(())
+            return self._moved_values(ref, ref.storage, pattern, nothing) if ref.storage else []
         if self.manifest.scope == "all":
             where, weight = patches[0]
             if where is not None:
@@ -196,6 +196,19 @@ class Planner:
             if len(patches) == 1:
                 return [Patch(None, weight[free])]
         return [Patch(None, patches[-1].values.flatten())]
+
+
+def _packed_pattern(ref: ParamRef, frozen: Tensor, pruned: Tensor) -> Pattern:
+    """The pattern for a file's masks, which may differ from the model's by a rewiring."""
+    packed, now, held = ref.storage, mask_state(ref), frozen | pruned
+    assert isinstance(packed, PackedWeight)
+    if now.pruned.cpu().equal(pruned) and (now.frozen | now.pruned).cpu().equal(held):
+        return packed.pattern
+    pattern = Pattern((~held).flatten().nonzero().flatten(), packed.pattern.shape)
+    is_alike = now.frozen.cpu().equal(frozen) and now.pruned.cpu()[frozen].equal(pruned[frozen])
+    if ref.sparse or not (is_alike and packed.can_take(pattern)):
+        raise _packed_error(ref)
+    return pattern
 
 
 def _local_part(patch: Patch, parameter: Tensor) -> Patch:

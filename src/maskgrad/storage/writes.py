@@ -80,7 +80,11 @@ def carry_out(plan: LoadPlan, inventory: Inventory) -> LoadPlan:
 def _write_all(
     writes: dict[ParamRef, Write], others: dict[str, object], inventory: Inventory
 ) -> None:
-    # The steps that can refuse come first.
+    # A packed weight's masks are its pattern, and its frozen elements are loaded under them.
+    for ref, write in writes.items():
+        if write.sparse and ref.storage and not ref.sparse:
+            ref.storage.set_pattern(write.sparse.pattern)
+    # Of the rest, the steps that can refuse come first.
     if others:
         _load_others(others, inventory)
     _set_masks(writes, inventory)
@@ -108,11 +112,12 @@ def _inverse(ref: ParamRef, write: Write) -> Write:
     places = [patch.where for patch in write.patches]
     if not (ref.has_fixed_masks or is_empty(write.state.pruned)):
         places.append(local(placed_like(write.state.pruned, parameter)).cpu())
-    if ref.sparse:
+    storage = (ref.sparse or ref.storage) if write.sparse else None
+    if storage:
         # It may be rewired before the undo, which moves all its values.
         places.append(None)
     patches = [_current(local(parameter), places)] if places and not parameter.is_meta else []
-    sparse = SparsePart(ref.sparse.pattern, ref.sparse.axis_names) if ref.sparse else None
+    sparse = SparsePart(storage.pattern, storage.axis_names) if storage else None
     return Write(write.form, mask_state(ref), has_cleared_flag(ref), patches, sparse)
 
 

@@ -1,5 +1,6 @@
 """What all schedules share: counting steps, and saving and loading where they are."""
 
+import math
 import reprlib
 import weakref
 from abc import ABC, abstractmethod
@@ -23,6 +24,7 @@ from maskgrad.core.masks import (
 from maskgrad.core.selection import ParamRef, Params, choose_params, unwrapped
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
+from maskgrad.layers import PackedWeight
 from maskgrad.pruning.arguments import checked_int, density_of
 from maskgrad.pruning.ranks import Group
 from maskgrad.pruning.schedules.resuming import Spare
@@ -100,11 +102,13 @@ class Schedule(ABC):
         refs = self._refs_by_key()
         numbers, patterns = self._checked_state(state_dict, refs)
         for ref, pattern in patterns.items():
-            if ref.sparse and not pattern.data.equal(ref.sparse.pattern.data):
+            if ref.storage and not pattern.data.equal(ref.storage.pattern.data):
                 # Without the optimizer, whose saved state is in the order of the saved pattern.
                 rewire(ref, pattern)
         changes = []
         for key, ref in refs.items():
+            if ref.has_fixed_masks:
+                continue
             state = mask_state(ref)
             pruned = state_dict["pruned"][key].to(state.pruned.device)
             waiting = [s.values for s in self._spares[ref.name] if s.values is not None]
@@ -127,8 +131,8 @@ class Schedule(ABC):
     def _check(self, ref: ParamRef) -> None:
         if ref.has_fixed_masks:
             raise MaskError(
-                f"{ref.name}: is packed, so its masks cannot change. Call mg.unpack(model) and "
-                "make a new optimizer, or leave it out with params=."
+                f"{ref.name}: is packed, so its number of weights cannot change. Call "
+                "mg.unpack(model) and make a new optimizer, or leave it out with params=."
             )
 
     def _refs(self) -> list[ParamRef]:
@@ -144,6 +148,8 @@ class Schedule(ABC):
         before = {s.name: whole(s.parameter.detach()).clone() for s in refs if s.name in masks}
         prune(self.model, keep=masks)
         for ref in refs:
+            if isinstance(ref.storage, PackedWeight):
+                ref.storage.is_rewired = True
             self._spares[ref.name] = [Spare(owner, ref.name) for owner in ref.owners]
             for spare in self._spares[ref.name]:
                 spare.values = before.get(ref.name)
@@ -180,7 +186,7 @@ class Schedule(ABC):
             )
         patterns = {}
         for key, ref in refs.items():
-            mask, shape = saved["pruned"][key], ref.parameter.shape
+            mask, shape = saved["pruned"][key], ref.mask_shape
             if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == shape):
                 got = f"{mask.dtype} {tuple(mask.shape)}" if isinstance(mask, Tensor) else "no mask"
                 raise MaskError(
@@ -196,12 +202,26 @@ class Schedule(ABC):
                         f"{ref.name}: the state_dict has {len(patterns[ref])} connections, "
                         f"expected {len(ref.sparse.pattern)}. Load an undamaged checkpoint."
                     )
+            elif isinstance(ref.storage, PackedWeight):
+                patterns[ref] = _packed_pattern(ref, ref.storage, mask)
         return {name: checked_int(saved.get(name), name, 0) for name in self._SAVED}, patterns
+
+
+def _packed_pattern(ref: ParamRef, packed: PackedWeight, pruned: Tensor) -> Pattern:
+    held = pruned.cpu() | mask_state(ref).frozen.cpu()
+    pattern = Pattern((~held).flatten().nonzero().flatten(), packed.pattern.shape)
+    if not packed.can_take(pattern):
+        raise MaskError(
+            f"{ref.name}: the state_dict leaves {len(pattern)} elements to train, expected the "
+            f"{len(packed.pattern)} that are packed. Prune each weight to the size that it had in "
+            "the saved run before mg.pack."
+        )
+    return pattern
 
 
 def budget(refs: list[ParamRef], sparsity: float) -> int:
     """How many elements that are not frozen stay. A sparse layer's absent ones count as removed."""
-    absent = sum(torch.Size(ref.shape).numel() - ref.parameter.numel() for ref in refs)
+    absent = sum(math.prod(ref.shape) - math.prod(ref.mask_shape) for ref in refs)
     return round(density_of(sparsity) * (not_frozen(refs) + absent))
 
 

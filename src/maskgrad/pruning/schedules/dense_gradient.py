@@ -12,6 +12,7 @@ from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.selection import ParamRef
 from maskgrad.kernels import working_dtype
+from maskgrad.layers import PackedWeight
 from maskgrad.pruning import ranks
 from maskgrad.pruning.ranks import Group
 
@@ -73,6 +74,35 @@ class MaskedCollector(Collector):
     def tiles(self, ref: ParamRef, group: Group) -> Iterator[Tensor]:
         total = self.tensors[0] if self.tensors else _zeros(ref.shape, ref.parameter)
         yield ranks.summed(total, group).flatten()
+
+
+class PackedCollector(MaskedCollector):
+    """For a packed weight: has its modules form the dense weight, and sums that one's gradients."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.key = next(_keys)
+        state.collectors[self.key] = self
+        self._packed: PackedWeight | None = None
+
+    def start(self, ref: ParamRef) -> None:
+        if ref.parameter.requires_grad and isinstance(ref.storage, PackedWeight):
+            self._packed, ref.storage.observer = ref.storage, _Tap(self.key)
+
+    def stop(self) -> None:
+        super().stop()
+        # A later schedule may have taken the place.
+        if self._packed and getattr(self._packed.observer, "key", None) == self.key:
+            self._packed.observer = None
+        self._packed = None
+
+
+class _Tap:
+    def __init__(self, key: int) -> None:
+        self.key = key
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        return torch.ops.maskgrad.tap(weight, weight.new_empty(0), self.key)
 
 
 class SparseCollector(Collector):
@@ -139,6 +169,13 @@ class SparseCollector(Collector):
         self._handle = layer.register_forward_hook(self, prepend=True, with_kwargs=True)
 
 
+def collector_for(ref: ParamRef) -> Collector:
+    """A new collector of the kind that the weight's storage needs."""
+    if ref.sparse:
+        return SparseCollector(ref.owners[0][0])
+    return PackedCollector() if ref.storage else MaskedCollector()
+
+
 def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
     return torch.zeros(shape, dtype=working_dtype(like.dtype), device=like.device)
 
@@ -151,6 +188,8 @@ def _collect(gradient: Tensor, inputs: Tensor, key: int) -> Tensor:
     if isinstance(collector, SparseCollector) and collector.is_on:
         # Copies, since a compiled graph reuses its buffers and a loader may reuse the batch's.
         collector.tensors += [inputs.detach().clone(), gradient.detach().clone()]
+    elif isinstance(collector, PackedCollector):
+        collector(gradient)
     return gradient.clone()
 
 

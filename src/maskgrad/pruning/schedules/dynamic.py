@@ -19,7 +19,7 @@ from maskgrad.pruning import ranks, scores
 from maskgrad.pruning.arguments import checked_fraction, checked_int, checked_scale, density_of
 from maskgrad.pruning.ranks import Group
 from maskgrad.pruning.schedules.base import Schedule, budget, keep_best, not_frozen
-from maskgrad.pruning.schedules.dense_gradient import Collector, MaskedCollector, SparseCollector
+from maskgrad.pruning.schedules.dense_gradient import Collector, collector_for
 from maskgrad.pruning.schedules.growth import Occupancy, largest_free, random_free
 
 # How far `sparsity=` may be from that of sparse layers, whose patterns are often drawn at random.
@@ -51,15 +51,16 @@ class _Dynamic(Schedule):
         if optimizer is None:
             raise MaskError("optimizer: got None, expected the one whose state follows the masks.")
         super().__init__(model, optimizer, params, process_group, exclude)
+        seed = int(torch.randint(2**31, ())) if seed is None else checked_int(seed, "seed", 0)
+        drawn = torch.tensor(seed % 2**63, device=self._device)
+        self.seed = int(ranks.from_first_rank(drawn, self._group))
+        masks = self._first_masks(sparsity, scope)
         if self.end is not None and self.every >= self.end:
             raise MaskError(
                 f"every: got {every}, expected less than end={self.end}, since nothing moves from "
                 "that step on. Both count optimizer steps, not epochs."
             )
-        seed = int(torch.randint(2**31, ())) if seed is None else checked_int(seed, "seed", 0)
-        drawn = torch.tensor(seed % 2**63, device=self._device)
-        self.seed = int(ranks.from_first_rank(drawn, self._group))
-        self._begin(self._first_masks(sparsity, scope))
+        self._begin(masks)
 
     @abstractmethod
     def _grow(
@@ -68,8 +69,9 @@ class _Dynamic(Schedule):
         """`count` positions that are not `taken`."""
 
     def _check(self, ref: ParamRef) -> None:
-        super()._check(ref)
-        if ref.sparse and gate_of(ref):
+        if ref.sparse and ref.has_fixed_masks:
+            problem = "is packed inside a sparse layer, and cannot be rewired. Call mg.unpack first"
+        elif ref.sparse and gate_of(ref):
             problem = "is gated, and a gate cannot follow the rewiring. Call mg.remove_gates first"
         elif ref.sparse and len(ref.owners) > 1:
             problem = "is shared by several sparse layers, which have a pattern each. Untie it"
@@ -100,12 +102,20 @@ class _Dynamic(Schedule):
                 )
             return {}
         refs = self._refs()
-        dense = [ref for ref in refs if not ref.sparse]
+        dense = [ref for ref in refs if not ref.storage]
+        packed = [ref for ref in refs if ref.has_fixed_masks]
         stored = not_frozen([ref for ref in refs if ref.sparse])
+        stored += sum(ref.parameter.numel() for ref in packed if ref.parameter.requires_grad)
         left, room = budget(refs, sparsity) - stored, not_frozen(dense)
         size = sum(torch.Size(ref.shape).numel() for ref in refs)
         slack = 0 if room else _SPARSITY_TOLERANCE * size
         if not -slack <= left <= room + slack:
+            if packed:
+                raise MaskError(
+                    f"{packed[0].name}: is packed, so its number of weights cannot change, and "
+                    f"sparsity={sparsity} does not fit it. Prune before mg.pack, and leave "
+                    "sparsity out."
+                )
             raise MaskError(
                 f"sparsity: got {sparsity}, which keeps {left + stored} weights, but the sparse "
                 f"layers keep their {stored} and the dense ones have room for {room}. Leave "
@@ -132,19 +142,17 @@ class _Dynamic(Schedule):
             survivors = before.survivors(count)
             grown = self._grow(before, survivors, count, generator)
             positions = torch.cat([survivors, grown])
-            if ref.sparse:
-                positions = positions.sort().values
-                patterns[ref] = Pattern(positions, ref.sparse.pattern.shape)
+            if ref.storage:
+                positions = before.stored_among(positions)
+                patterns[ref] = Pattern(positions, ref.storage.pattern.shape)
             else:
                 changes.append(before.mask_change(positions))
             if init_std:
                 new = grown[~torch.isin(grown, before.taken)].sort().values
-                newcomers[ref] = torch.searchsorted(positions, new) if ref.sparse else new
-        # ZeroRedundancyOptimizer keeps this rank's state in an optimizer inside it.
-        optimizer = getattr(self.optimizer, "optim", self.optimizer)
-        apply_changes(self.model, changes, optimizer)
+                newcomers[ref] = torch.searchsorted(positions, new) if ref.storage else new
+        apply_changes(self.model, changes, self.optimizer)
         for ref, pattern in patterns.items():
-            rewire(ref, pattern, optimizer)
+            rewire(ref, pattern, self.optimizer)
         if newcomers:
             drawn = [_drawn(*pair, init_std, generator) for pair in newcomers.items()]
             apply_changes(self.model, drawn)
@@ -156,20 +164,22 @@ def _drawn(ref: ParamRef, places: Tensor, std: float, generator: torch.Generator
     values = torch.zeros(shape, dtype=dtype, device=places.device)
     noise = torch.randn(len(places), generator=generator, dtype=torch.float32, device="cpu")
     values.view(-1)[places] = (std * noise).to(values)
+    if ref.has_fixed_masks:
+        ref = ParamRef(ref.name, ref.parameter, owners=ref.owners)
     return MaskChange(ref, mask_state(ref), (values != 0, values))
 
 
 class SET(_Dynamic):
     """Sparse evolutionary training (Mocanu et al., 2018): drop the smallest, grow at random.
 
-    Dense weights are masked, and `SparseLinear` layers are rewired in place. Each layer keeps its
-    number of connections. A new one starts with fresh optimizer state.
+    Dense weights are masked. Packed weights and `SparseLinear` layers are rewired in place. Each
+    layer keeps its number of connections. A new one starts with fresh optimizer state.
 
     Args:
         model: The module to train.
         optimizer: The optimizer of its weights.
         sparsity: Start from a random mask that removes this fraction of all weights, counting
-            what sparse layers lack. None starts from the current masks and patterns.
+            what sparse and packed ones lack. None starts from the current masks and patterns.
         end: The step from which nothing moves any more; by default, none.
         every: The steps between two updates. The authors take one epoch.
         fraction: The share of each layer's connections that an update drops.
@@ -288,9 +298,7 @@ class RigL(_Dynamic):
 
     def _prepare(self) -> None:
         for ref in () if self._collectors else self._refs():
-            layer = ref.owners[0][0]
-            collector: Collector = SparseCollector(layer) if ref.sparse else MaskedCollector()
-            self._collectors[ref.name] = collector
+            collector = self._collectors[ref.name] = collector_for(ref)
             weakref.finalize(self, collector.close)
         for collector in self._collectors.values():
             collector.stop()

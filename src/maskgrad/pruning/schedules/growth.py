@@ -32,6 +32,7 @@ class Occupancy:
             self.taken = ref.sparse.pattern.positions.to(values.device)
         else:
             self.taken = (self.state.frozen | ~self.state.pruned).flatten().nonzero().flatten()
+            values = ref.storage.to_dense(values).flatten() if ref.storage else values
             trainable, values = trainable[self.taken], values[self.taken]
         self._trainable, self._magnitudes = trainable, values[trainable].abs()
         self.active = len(self._magnitudes)
@@ -45,6 +46,12 @@ class Occupancy:
             )
         kept = highest(self._magnitudes, torch.tensor(self.active - count))
         return self.taken[(~self._trainable).masked_scatter_(self._trainable, kept)]
+
+    def stored_among(self, positions: Tensor) -> Tensor:
+        """For a sparse or packed weight: those of `positions` that make its pattern, sorted."""
+        if self.ref.has_fixed_masks:
+            positions = positions[~self.state.frozen.flatten()[positions]]
+        return positions.sort().values
 
     def mask_change(self, positions: Tensor) -> MaskChange:
         """For a dense weight: prune all but `positions`, which include the frozen elements."""

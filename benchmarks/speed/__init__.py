@@ -1,1 +1,1 @@
-"""The sparse layers against dense layers and stock sparse operations."""
+"""Pruned, packed models and the sparse layers, against the fastest dense code in torch."""

@@ -1,109 +1,91 @@
-"""Runs every speed and memory benchmark of the sparse layers, and writes docs/benchmarks.md."""
+"""Measures the tables of docs/benchmarks.md. With no arguments, it prints the first."""
 
-import importlib
-import importlib.util
+import argparse
+import json
 import warnings
-from statistics import geometric_mean
+from dataclasses import asdict
+from pathlib import Path
 
 import torch
 
-from benchmarks.speed import embedding, footprint, linear, page
+from benchmarks.speed import linear, models, page, sparse_layers
+from benchmarks.speed.comparing import Settings
 from benchmarks.timing import THREADS
 
-MAIN_TARGETS = {0.2: 2.4, 0.1: 4.2, 0.05: 7.5, 0.01: 22}
+TABLES = {
+    "models": [
+        *(models.convolutions, models.other_convolutions, models.resnet18_training),
+        *(models.resnet18, models.resnet50, models.distilbert, models.encoder, models.lstm),
+        *(models.linear, models.one_token, models.any_density, models.first_calls),
+    ],
+    "peers": [linear.peers],
+    "shapes": [linear.other_shapes, linear.skewed_patterns],
+    "others": [
+        *(sparse_layers.sparse_embedding, sparse_layers.memory),
+        *(sparse_layers.first_linear_call, sparse_layers.frozen_weights),
+    ],
+}
+GROUPS = {group.__name__: group for groups in TABLES.values() for group in groups}
+DOWNLOADING = {"resnet50", "distilbert", "frozen_weights"}
+RESULTS = Path("outputs/speed.json")
 
 
-def linear_rows(peers, others, skewed, filled):
-    rows = []
-    for density, target in MAIN_TARGETS.items():
-        cells = [c for c in peers if c.shape in linear.MAIN_SHAPES and c.density == density]
-        mean = geometric_mean(cell.speed_up() for cell in cells)
-        case = f"Against dense at {density:.0%} density, mean of the first two shapes"
-        rows.append((case, f"{mean:.1f}x", f"at least {target}x"))
-    leads = [cell.lead for cell in peers]
-    skewed = [cell for cell in skewed if cell.density > 0.04]
-    return [
-        *rows,
-        (
-            "Against the better peer, mean of all cells",
-            f"{geometric_mean(leads):.2f}x",
-            "at least 2x",
-        ),
-        ("Against the better peer, worst cell", f"{min(leads):.2f}x", "above 1x"),
-        ("Other large shapes at 5%, worst", _worst(others), "at least 5.5x"),
-        ("Skewed patterns at 5%, worst", _worst(skewed), "at least 5x"),
-        ("Densities from 40% to 100%, worst", _worst(filled), "at least 0.8x"),
-    ]
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--only",
+        nargs="*",
+        choices=["all", *GROUPS],
+        metavar="ROWS",
+        help=", ".join(GROUPS) + " or all",
+    )
+    add("--device", default="cpu", help="for the first table; the others are for the CPU")
+    add("--no-downloads", action="store_true", help="skip the rows that need pretrained weights")
+    add("--no-compile", action="store_true", help="skip torch.compile, which needs a C++ compiler")
+    add("--write", action="store_true", help=f"rewrite the page from all that {RESULTS} holds")
+    return parser.parse_args()
 
 
-def embedding_rows():
-    speed_up, size = embedding.measure()
-    rows = f"{embedding.ROWS} rows of {embedding.SHAPE}"
-    case = f"SparseEmbedding, {rows}, {embedding.LIVE} live in each"
-    return [
-        (
-            f"{case}: AdamW step at batch {embedding.BATCH}, against `(embed * mask)[ids]`",
-            f"{speed_up:.0f}x",
-            "at least 400x",
-        ),
-        ("Its values, gradient, pattern and optimizer state", f"{size / 1e6:.2f} MB", "under 1 MB"),
-    ]
-
-
-def footprint_rows():
-    peak, tenths = footprint.memory(1_000_000, steps=1000)
-    tenfold_peak, _ = footprint.memory(10_000_000, steps=3)
-    tenfold_time = footprint.time_ratio(footprint.SIZE, 1_000_000)
-    cold, cached = footprint.first_call()
-    case = f"{footprint.SIZE:,} x {footprint.SIZE:,}, a million connections"
-    return [
-        (
-            f"{case}: peak memory to build it and train 1,000 steps at batch {footprint.BATCH}",
-            f"{peak:.0f} MB",
-            "at most 300 MB",
-        ),
-        (
-            "Its memory in the first, fifth and last hundred steps",
-            f"{tenths[0]:.0f}, {tenths[4]:.0f} and {tenths[-1]:.0f} MB",
-            "flat",
-        ),
-        (
-            "Ten times its connections: time and peak memory",
-            f"{tenfold_time:.1f}x and {tenfold_peak / peak:.1f}x",
-            "at most 12x",
-        ),
-        ("First forward and backward pass, compiling", f"{cold:.1f} s", "under 10 s"),
-        ("The same from the cache", f"{cached:.2f} s", "under 1 s"),
-    ]
-
-
-def packing_rows():
-    name = "benchmarks.packing"
-    return importlib.import_module(name).rows() if importlib.util.find_spec(name) else []
-
-
-def _worst(cells):
-    return f"{min(cell.speed_up() for cell in cells):.2f}x"
+def chosen_groups(arguments):
+    names = (
+        [group.__name__ for group in TABLES["models"]] if arguments.only is None else arguments.only
+    )
+    names = list(GROUPS) if "all" in names else names
+    if arguments.device != "cpu":
+        names = [n for n in names if GROUPS[n] in TABLES["models"] and n != "first_calls"]
+    return [name for name in names if not (arguments.no_downloads and name in DOWNLOADING)]
 
 
 def main():
+    arguments = parse_arguments()
     warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
     torch.set_num_threads(THREADS)
-    torch.manual_seed(0)
-    tables = []
-    for part in (
-        linear.against_peers,
-        linear.other_shapes,
-        linear.skewed_patterns,
-        linear.high_densities,
-    ):
-        print(f"Measuring {part.__name__}", flush=True)
-        tables.append(part())
-    summary = linear_rows(*tables)
-    for part in (embedding_rows, footprint_rows, packing_rows):
-        print(f"Measuring {part.__name__}", flush=True)
-        summary += part()
-    print(page.write(summary, *tables))
+    settings = Settings(arguments.device, not arguments.no_compile)
+    stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    results, measured = stored.setdefault(arguments.device, {}), {}
+    RESULTS.parent.mkdir(exist_ok=True)
+    for name in chosen_groups(arguments):
+        print(f"Measuring {name}", flush=True)
+        torch.manual_seed(0)
+        results[name] = measured[name] = json.loads(
+            json.dumps(list(GROUPS[name](settings)), default=asdict)
+        )
+        RESULTS.write_text(json.dumps(stored))
+    for title, rows in _by_table(measured).items():
+        if rows:
+            print(f"\n{page.table(title, rows)}")
+    if arguments.write:
+        if missing := GROUPS.keys() - stored.get("cpu", {}).keys():
+            raise SystemExit(f"The page also needs: --only {' '.join(sorted(missing))}")
+        page.write(_by_table(stored["cpu"]))
+
+
+def _by_table(results):
+    return {
+        title: [row for group in groups for row in results.get(group.__name__, ())]
+        for title, groups in TABLES.items()
+    }
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
-"""Four ways to run one layer forward and backward, each checked before it is timed.
+"""Five ways to run one layer forward and backward, each checked before it is timed.
 
 The peers have int32 indices, a cached transposed pattern and hand-written gradients. Like the
 others, they take and return tensors in `nn.Linear`'s layout, so their transposes are timed.
 """
 
 from functools import partial
-from statistics import geometric_mean
 
 import torch
 from torch.nn import functional
 
 import maskgrad as mg
+from benchmarks.speed.baselines import with_onednn
 from benchmarks.timing import median_seconds
 
 PEERS = ("torch CSR", "embedding_bag")
@@ -76,6 +76,8 @@ def time_contenders(mask, batch, *, with_peers=False, seconds=0.5):
         "dense": partial(step, dense, dense.weight, dense.bias),
         "SparseLinear": partial(step, layer, layer.values, layer.bias),
     }
+    if other := with_onednn(dense):
+        steps["oneDNN"] = partial(step, other, other.weight, other.bias)
     if with_peers:
         structure = Structure(mask)
         shared = structure, Structure(mask.t()), structure.columns.argsort(stable=True).int()
@@ -86,15 +88,7 @@ def time_contenders(mask, batch, *, with_peers=False, seconds=0.5):
 
             steps[name] = partial(step, peer, layer.values, layer.bias)
     _check(steps, mask, x.detach().double(), dense, grad.double())
-    # A contender finds the caches as its predecessor left them. The timer runs an order both ways,
-    # so in these two everyone follows everyone, itself included, equally often.
-    names = list(steps)
-    orders = [(0, 1, 3, 2), (1, 2, 0, 3)] if with_peers else [(0, 1)]
-    runs = [
-        median_seconds({names[i]: steps[names[i]] for i in order}, seconds=seconds, warm_up=0)
-        for order in orders
-    ]
-    return {name: geometric_mean(run[name] for run in runs) for name in names}
+    return median_seconds(steps, seconds=seconds, min_rounds=3, warm_up=0)
 
 
 @torch.no_grad()
@@ -104,7 +98,7 @@ def _check(steps, mask, x, dense, grad):
     for name, step in steps.items():
         with torch.enable_grad():
             y, grad_x, grad_weight, grad_bias = step()
-        actual = y, grad_x, grad_weight[mask] if name == "dense" else grad_weight, grad_bias
+        actual = y, grad_x, grad_weight[mask] if grad_weight.ndim == 2 else grad_weight, grad_bias
         for got, want in zip(actual, expected, strict=True):
             if got.shape != want.shape or not (got - want).abs().max() <= 1e-4 * want.abs().max():
                 raise AssertionError(f"{name} differs from dense float64")

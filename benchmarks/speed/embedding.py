@@ -34,7 +34,7 @@ def measure():
 
 
 def _bytes(table, optimizer):
-    index = compress(table.pattern.positions, *table.pattern.shape, table.values.device)
+    index = compress(table.pattern.data, *table.pattern.shape, table.values.device)
     tensors = [table.values, table.values.grad, *optimizer.state[table.values].values()]
-    tensors += [table.pattern.positions, index.starts, index.entry_columns]
+    tensors += [table.pattern.data, *filter(torch.is_tensor, vars(index).values())]
     return sum(tensor.nbytes for tensor in tensors)

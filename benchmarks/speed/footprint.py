@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 import maskgrad as mg
+from benchmarks.speed.comparing import drawn_masks
 from benchmarks.timing import THREADS, median_seconds
 
 SIZE, BATCH = 100_000, 32
@@ -47,10 +48,10 @@ def memory(connections, steps):
     return _in_new_process("_memory", connections, steps)
 
 
-def first_call():
-    """Seconds for the first forward and backward pass, with an empty cache and a filled one."""
+def first_call(model):
+    """Seconds for the first call of "linear" or "resnet50", with an empty and a filled cache."""
     with tempfile.TemporaryDirectory() as cache:
-        return [_in_new_process("_first_call", NUMBA_CACHE_DIR=cache) for _ in range(2)]
+        return [_in_new_process(f"_first_{model}", NUMBA_CACHE_DIR=cache) for _ in range(2)]
 
 
 def _memory(connections, steps):
@@ -66,7 +67,18 @@ def _memory(connections, steps):
     return _megabytes("VmHWM") - baseline, tenths
 
 
-def _first_call():
+@torch.no_grad()
+def _first_resnet50():
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).eval()
+    mg.pack(mg.prune(model, keep=drawn_masks(0.1)(model)))
+    start = time.perf_counter()
+    model(torch.randn(1, 3, 224, 224))
+    return time.perf_counter() - start
+
+
+def _first_linear():
     layer = mg.SparseLinear(768, 3072, torch.rand(3072, 768) < 0.05)
     x = torch.randn(512, 768, requires_grad=True)
     start = time.perf_counter()

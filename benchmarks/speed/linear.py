@@ -1,12 +1,13 @@
 """SparseLinear's speed over shapes, densities and patterns."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 import maskgrad as mg
-from benchmarks.speed.contenders import PEERS, time_contenders
+from benchmarks.speed.contenders import time_contenders
 
 GENE_SETS = Path(__file__).parents[3] / "shared/data/ReactomePathways.gmt.gz"
 
@@ -20,19 +21,12 @@ class Shape(NamedTuple):
         return f"{self.inputs}→{self.outputs}, batch {self.batch}"
 
 
-class Cell(NamedTuple):
-    shape: Shape
+@dataclass
+class Cell:
+    layer: str
     density: float
     seconds: dict
     pattern: str = "uniform"
-
-    def speed_up(self, name="SparseLinear"):
-        return self.seconds["dense"] / self.seconds[name]
-
-    @property
-    def lead(self):
-        """Over the better peer."""
-        return min(self.seconds[name] for name in PEERS) / self.seconds["SparseLinear"]
 
 
 MAIN_SHAPES = (Shape(768, 3072, 512), Shape(4096, 4096, 128))
@@ -45,30 +39,27 @@ OTHER_SHAPES = (
     Shape(1531, 2777, 333),
 )
 MAIN_DENSITIES = (0.2, 0.1, 0.05, 0.01)
-HIGH_DENSITIES = (0.4, 0.6, 0.8, 0.95, 1.0)
+HIGH_DENSITIES = (1.0, 0.7, 0.4)
 
 
 def measure(shape, density, **options):
     mask = torch.rand(shape.outputs, shape.inputs) < density
-    return Cell(shape, density, time_contenders(mask, shape.batch, **options))
+    return Cell(str(shape), density, time_contenders(mask, shape.batch, **options))
 
 
-def against_peers():
-    cases = [(shape, density) for shape in MAIN_SHAPES for density in MAIN_DENSITIES]
-    cases += [(shape, density) for shape in SMALL_SHAPES for density in (0.1, 0.01)]
-    return [measure(*case, with_peers=True) for case in cases]
+def peers(settings):
+    for shape in MAIN_SHAPES:
+        yield from (measure(shape, density) for density in HIGH_DENSITIES)
+        yield from (measure(shape, density, with_peers=True) for density in MAIN_DENSITIES)
+    for shape in SMALL_SHAPES:
+        yield from (measure(shape, density, with_peers=True) for density in (0.1, 0.01))
 
 
-def other_shapes():
+def other_shapes(settings):
     return [measure(shape, 0.05) for shape in OTHER_SHAPES]
 
 
-def high_densities():
-    shapes = (*MAIN_SHAPES, Shape(768, 3072, 8), Shape(768, 3072, 1))
-    return [measure(shape, density) for shape in shapes for density in HIGH_DENSITIES]
-
-
-def skewed_patterns():
+def skewed_patterns(settings):
     cases = []
     for shape in MAIN_SHAPES:
         # Sorted, so that equal numbers of rows would give one thread most of the work.
@@ -81,7 +72,7 @@ def skewed_patterns():
         cases.append(("Reactome", real, 128))
     return [
         Cell(
-            Shape(*mask.t().shape, batch),
+            str(Shape(*mask.t().shape, batch)),
             mask.count_nonzero().item() / mask.numel(),
             time_contenders(mask, batch),
             name,

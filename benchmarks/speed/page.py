@@ -1,124 +1,98 @@
-"""Writes the manual's page of benchmarks and its plot."""
+"""Formats the tables, and puts them and the plot into the manual's page."""
 
-import itertools
+import re
 from pathlib import Path
 
-import numba
-import torch
-from matplotlib.figure import Figure
-
 from benchmarks.speed.contenders import PEERS
-from benchmarks.speed.linear import MAIN_SHAPES
-from benchmarks.timing import THREADS
-from maskgrad.kernels.cpu.host import host
 
 DOCS = Path(__file__).parents[2] / "docs"
 CONTENDERS = ("SparseLinear", *PEERS)
-
-PAGE = """\
-# Benchmarks
-
-`python -m benchmarks.speed` measures everything here and rewrites this page, in about five minutes.
-It ran on {threads} threads ({processor}, {bits}-bit vectors), with torch {torch} and
-Numba {numba}.
-
-Speeds are ratios of interleaved medians in float32, and means are geometric. A SparseLinear figure
-covers the output and the gradients of input, weight and bias, each checked against dense float64
-first. On a shared machine, ratios often vary by a third between runs. The dense layer reached
-{dense_rate:.0f} GFLOP/s at best; where it does better, expect smaller speed-ups
-([why](kernels.md#dense-fall-back)).
-
-## Summary
-
-{summary}
-
-Memory is counted above that of an interpreter with the kernels loaded.
-
-## SparseLinear against its peers
-
-![Speed-up over a dense layer against density](benchmarks.png)
-
-Times faster than `nn.Linear`. Each peer is a custom autograd Function with a cached transposed
-pattern and `sampled_addmm` for the weight gradient; its time includes the transposes from and to
-`nn.Linear`'s layout.
-
-{peers}
-
-## Other shapes and skewed patterns
-
-{others}
-
-The power law gives unit `k` a degree in proportion to `k ** -0.8`. The [Reactome](https://reactome.org)
-pattern (CC0) links genes to pathways, and is included where its file is present; "degrees" fills
-it up to 5% with the same imbalance.
-
-## High densities
-
-Times faster than `nn.Linear`.
-
-{filled}
-"""
+HEADERS = {
+    "models": ("Case", "Dense, ms", "Over the fastest", "Over plain", "Over compiled", "Target"),
+    "peers": ("Layer", "Density", "Dense, ms", *CONTENDERS, "SparseLinear over plain"),
+    "shapes": ("Layer", "Pattern", "Density", "Over the fastest", "Over plain"),
+    "others": ("Case", "Measured", "Target"),
+}
 
 
-def write(summary, peers, others, skewed, filled):
-    """Write the page and the plot, and return the page's text."""
-    rates = (6 * torch.Size(c.shape).numel() / c.seconds["dense"] for c in peers + others + filled)
-    text = PAGE.format(
-        threads=THREADS,
-        processor=_escape(torch.cpu.get_capabilities().get("cpu_name", "unknown processor")),
-        bits=32 * host().lanes,
-        torch=torch.__version__,
-        numba=numba.__version__,
-        dense_rate=max(rates) / 1e9,
-        summary=_table(("Case", "Measured", "Target"), summary),
-        peers=_table(("Layer", "Density", "Dense, ms", *CONTENDERS), map(_peer_row, peers)),
-        others=_table(
-            ("Layer", "Pattern", "Density", "Times faster than `nn.Linear`"),
-            [
-                (c.shape, c.pattern, f"{c.density:.1%}", f"{c.speed_up():.1f}")
-                for c in others + skewed
-            ],
-        ),
-        filled=_density_table(filled),
-    )
-    (DOCS / "benchmarks.md").write_text(text, encoding="utf-8")
-    _plot(peers, filled).savefig(DOCS / "benchmarks.png", dpi=110)
-    return text
-
-
-def _peer_row(cell):
-    speed_ups = (f"{cell.speed_up(name):.1f}" for name in CONTENDERS)
-    return cell.shape, f"{cell.density:.0%}", f"{cell.seconds['dense'] * 1e3:.1f}", *speed_ups
-
-
-def _density_table(cells):
-    densities = sorted({cell.density for cell in cells})
-    rows = [
-        (shape, *(f"{cell.speed_up():.2f}" for cell in group))
-        for shape, group in itertools.groupby(cells, lambda cell: cell.shape)
-    ]
-    return _table(("Layer", *(f"{density:.0%}" for density in densities)), rows)
-
-
-def _table(header, rows):
-    lines = (header, ["---"] * len(header), *rows)
+def table(title, rows):
+    """One of the tables, in Markdown."""
+    cells = {"models": _model_row, "peers": _peer_row, "shapes": _shape_row}.get(title, tuple)
+    lines = (HEADERS[title], ["---"] * len(HEADERS[title]), *map(cells, rows))
     return "\n".join(f"| {' | '.join(map(_escape, line))} |" for line in lines)
 
 
+def write(tables):
+    """Replace each table, which follows a comment with its title, and the plot."""
+    path = DOCS / "benchmarks.md"
+    text = path.read_text(encoding="utf-8")
+    for title, rows in tables.items():
+        before, after = re.split(rf"<!-- {title} -->\n\n(?:\|.*\n)*", text)
+        text = f"{before}<!-- {title} -->\n\n{table(title, rows)}\n{after}"
+    path.write_text(text, encoding="utf-8")
+    _plot(tables["peers"]).savefig(DOCS / "benchmarks.png", dpi=110)
+
+
+def _model_row(row):
+    case, found, target = row
+    if isinstance(found, str):
+        return case, "", found, "", "", target
+    ratios = (_ratio(found[key]) for key in ("fastest", "plain", "compiled"))
+    missed = ", missed" if round(found["fastest"], 2) < target else ""
+    return case, _number(found["dense_ms"]), *ratios, f"{target}{missed}"
+
+
+def _peer_row(cell):
+    speed_ups = [_ratio(_speed_up(cell, name)) for name in CONTENDERS]
+    dense = _number(1000 * _fastest_dense(cell))
+    return cell["layer"], f"{cell['density']:.0%}", dense, *speed_ups, _over_plain(cell)
+
+
+def _shape_row(cell):
+    speed_ups = _ratio(_speed_up(cell, "SparseLinear")), _over_plain(cell)
+    return cell["layer"], cell["pattern"], f"{cell['density']:.1%}", *speed_ups
+
+
+def _fastest_dense(cell):
+    return min(time for name, time in cell["seconds"].items() if name in ("dense", "oneDNN"))
+
+
+def _speed_up(cell, name):
+    return _fastest_dense(cell) / cell["seconds"][name] if name in cell["seconds"] else None
+
+
+def _over_plain(cell):
+    return _ratio(cell["seconds"]["dense"] / cell["seconds"]["SparseLinear"])
+
+
+def _ratio(value):
+    return "" if value is None else f"{value:.{2 if value < 10 else 0}f}"
+
+
+def _number(value):
+    return f"{value:.{2 if value < 1 else 1 if value < 100 else 0}f}"
+
+
 def _escape(text):
-    return " ".join(str(text).split()).replace("|", "\\|").replace("<", "&lt;")
+    text = re.sub(r"(?<=\d)x\b|(?<=\d)x(?=\d)", "\N{MULTIPLICATION SIGN}", str(text))
+    return " ".join(text.split()).replace("|", "\\|").replace("<", "&lt;")
 
 
-def _plot(peers, filled):
+def _plot(cells):
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(9, 3.6), layout="constrained")
-    panels = figure.subplots(1, len(MAIN_SHAPES), sharey=True)
-    for axes, shape in zip(panels, MAIN_SHAPES, strict=True):
-        cells = sorted((c for c in peers + filled if c.shape == shape), key=lambda c: c.density)
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, layer in zip(panels, dict.fromkeys(cell["layer"] for cell in cells), strict=False):
         for name, marker in zip(CONTENDERS, "os^", strict=True):
-            points = [(100 * c.density, c.speed_up(name)) for c in cells if name in c.seconds]
+            points = [
+                (100 * cell["density"], _speed_up(cell, name))
+                for cell in cells
+                if cell["layer"] == layer and name in cell["seconds"]
+            ]
             axes.loglog(*zip(*points, strict=True), marker=marker, label=name)
-        axes.axhline(1, color="gray", linestyle="--", label="nn.Linear")
-        axes.set(title=str(shape), xlabel="Density, %")
+        axes.axhline(1, color="gray", linestyle="--", label="the fastest dense")
+        axes.set(title=layer, xlabel="Density, %")
         for set_ticks, ticks in (
             (axes.set_xticks, (1, 2, 5, 10, 20, 50, 100)),
             (axes.set_yticks, (0.5, 1, 2, 5, 10, 20, 50)),

@@ -40,6 +40,7 @@ from maskgrad._torch.compiler import (
     with_side_effects,
     without_compilation,
 )
+from maskgrad._torch.guards import make_guard
 from maskgrad._torch.layers import (
     convolve_with,
     has_stock_convolution,
@@ -131,6 +132,7 @@ __all__ = [
     "lightning_averages",
     "load_hooks",
     "make_compiled_code_notice_hooks",
+    "make_guard",
     "may_skip_dispatcher",
     "never_compiled",
     "next_node_number",

@@ -48,10 +48,7 @@ def define_operator(
         save(ctx, inputs, output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function = type(f"Sparse{name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-    # `Function.apply` only adds the handling of `torch.func`, whose tensors do not come this way.
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply = eager_function(f"Sparse{name.title().replace('_', '')}", forward, backward)
     tensors = sum("Tensor" in argument for argument in schema.split("->")[0].split(","))
 
     def call(*inputs: Any) -> Output:
@@ -60,6 +57,16 @@ def define_operator(
         return apply(*inputs) if torch.is_grad_enabled() else direct(*inputs)
 
     return call
+
+
+def eager_function(
+    name: str, forward: Callable[..., Output], backward: Callable[..., tuple[Tensor | None, ...]]
+) -> Callable[..., Output]:
+    """The `apply` of an `autograd.Function`, for ordinary tensors only."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function = type(name, (torch.autograd.Function,), methods)
+    # `Function.apply` only adds the handling of `torch.func`, which takes microseconds.
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def define_alias(compute: Callable[..., object]) -> None:

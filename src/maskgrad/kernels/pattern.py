@@ -8,6 +8,7 @@ from torch import Tensor
 from maskgrad._torch import is_transforming
 from maskgrad.kernels import bits, copies
 from maskgrad.kernels.forms import check_data, check_positions, check_shape, encode, storage_dtype
+from maskgrad.kernels.repeats import CheckedOperands
 
 # A smaller bitmap is unpacked in less time than it takes to load a kernel for it.
 _ELEMENTS_WORTH_KERNELS = 1 << 16
@@ -31,6 +32,9 @@ class Pattern:
     >>> pattern.data
     tensor([2, 5], dtype=torch.uint8)
     """
+
+    last_call: CheckedOperands | None = None
+    """Lets `linear` skip its checks for more operands of one kind."""
 
     def __init__(self, positions: Tensor, shape: Sequence[int], name: str = "positions") -> None:
         self.rows, self.columns = (int(size) for size in shape)
@@ -62,7 +66,7 @@ class Pattern:
         if data is self.data:
             return self
         moved = Pattern.__new__(Pattern)
-        vars(moved).update(vars(self), data=data)
+        vars(moved).update(vars(self), data=data, last_call=None)
         return moved
 
     @property

@@ -9,12 +9,17 @@ from torch import Tensor
 from maskgrad._torch import is_needed, is_transforming
 from maskgrad.errors import MaskError
 from maskgrad.kernels import compute
-from maskgrad.kernels.interfaces import Gradients
-from maskgrad.kernels.operators import Context, define_operator
+from maskgrad.kernels.interfaces import Gradients, run_backward, run_forward
+from maskgrad.kernels.operators import Context, define_operator, eager_function
 from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.precision import is_autocast, working_dtype
+from maskgrad.kernels.repeats import CheckedOperands, remember
 
 _WORK_WORTH_SKIPPING = 1 << 22
+
+
+class _RepeatContext(Context):
+    last: CheckedOperands
 
 
 def linear(
@@ -37,6 +42,14 @@ def linear(
     >>> linear(torch.tensor([1.0, 10.0, 100.0]), torch.tensor([2.0, 3.0, 4.0]), pattern)
     tensor([ 20., 403.])
     """
+    is_eager = transpose and not (torch.compiler.is_compiling() or is_transforming())
+    if is_eager and (last := pattern.last_call) and last.fits(pattern.data, x, values, bias):
+        batch = x if x.dim() == 2 else as_matrix(x)
+        if torch.is_grad_enabled():
+            y = _repeat_linear(batch, values, bias, pattern.data, last)
+        else:
+            y = run_forward(last.matrix, batch, values, bias)
+        return y if batch is x else y.view(*x.shape[:-1], pattern.rows)
     outputs, inputs = pattern.shape if transpose else pattern.shape[::-1]
     batch, dtype = _as_batch("input", x, inputs), x.dtype
     if is_autocast(x):
@@ -47,6 +60,8 @@ def linear(
         y = _multiply_by_indexing(batch, values, bias, pattern, transpose)
     elif transpose:
         y = _linear(batch, values, bias, pattern.data, outputs, inputs)
+        if is_eager and type(y) is Tensor and 0 < y.shape[0] * len(pattern) <= _WORK_WORTH_SKIPPING:
+            pattern.last_call = remember(pattern.data, outputs, inputs, x, values, bias)
     else:
         y = linear_gradients(batch, None, values, pattern.data, inputs, outputs, pattern.entries)[0]
         y = y if bias is None else y + bias
@@ -142,6 +157,34 @@ def _differentiate_linear(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ..
     return grad_x, grad_values, grad_bias, None, None, None
 
 
+def _repeat_forward(
+    ctx: _RepeatContext,
+    x: Tensor,
+    values: Tensor,
+    bias: Tensor | None,
+    data: Tensor,
+    last: CheckedOperands,
+) -> Tensor:
+    ctx.last = last
+    factors = x if values.requires_grad else None, values if x.requires_grad else None
+    ctx.save_for_backward(*factors, data)
+    return run_forward(last.matrix, x, values, bias)
+
+
+def _repeat_backward(ctx: _RepeatContext, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x, values, data), last = ctx.saved_tensors, ctx.last
+    matrix = last.matrix
+    if torch.is_grad_enabled() or not (last.gradient and last.gradient.fits(data, grad, x, values)):
+        sizes = matrix.rows, matrix.columns, matrix.entries
+        grad_x, grad_values = _pull_back(grad, x, values, data, sizes)
+        if x is not None or values is not None:
+            last.gradient = remember(data, matrix.rows, matrix.columns, grad, x, values)
+    else:
+        grad_x, grad_values = run_backward(matrix, grad, x, values)
+    grad_bias = grad.sum(0, dtype=working_dtype(grad.dtype)) if ctx.needs_input_grad[2] else None
+    return grad_x, grad_values, grad_bias, None, None
+
+
 def _pull_back(
     grad: Tensor, x: Tensor | None, values: Tensor | None, data: Tensor, sizes: tuple[int, ...]
 ) -> Gradients:
@@ -199,6 +242,7 @@ def _differentiate_gradients(
 _linear = define_operator(
     compute.linear, fake=_fake_linear, save=_save_linear, backward=_differentiate_linear
 )
+_repeat_linear = eager_function("SparseLinear", _repeat_forward, _repeat_backward)
 linear_gradients = define_operator(
     compute.linear_gradients,
     fake=_fake_gradients,

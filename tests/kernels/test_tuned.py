@@ -51,6 +51,11 @@ def matrix_of(pattern):
     return compress(pattern.positions, *pattern.shape, torch.device("cpu"))
 
 
+def forget_choices():
+    rules.choose_split.cache_clear()
+    rules.choose_blocking.cache_clear()
+
+
 @contextlib.contextmanager
 def small_machine(threads):
     """Small caches and free threads make small problems take the paths of large ones."""
@@ -68,7 +73,9 @@ def small_machine(threads):
         patch.setattr(rules, "_MIN_SEGMENT", 2)
         patch.setattr(rules, "_NEAR_CACHE_BYTES", 2 << 10)
         torch.set_num_threads(threads)
+        forget_choices()
         yield
+    forget_choices()
     assert all(memory[:256].isnan().all() and memory[-256:].isnan().all() for memory in scratch)
 
 
@@ -235,15 +242,52 @@ def test_an_install_that_cannot_be_written_to_caches_elsewhere_or_not_at_all(tmp
     assert [cache_hits(folder) for folder in ("blocked", "user", "user")] == [["0"], ["0"], ["1"]]
 
 
-@pytest.mark.skipif(host().lanes < 16, reason="the other tests run on these registers")
+def test_the_widest_registers_on_any_processor(monkeypatch):
+    """LLVM splits the vectors that the processor cannot hold."""
+    monkeypatch.setattr(tuned, "host", lambda: HOSTS[0])
+    for formats in ("", "x grad"):
+        case = convolution_oracle.make_case((3, 21, 18, 18), 19, (3, 3), formats=formats)
+        convolution_oracle.check(case)
+
+
 @pytest.mark.parametrize(
-    ("name", "features", "lanes"), [("haswell", "+avx,+avx2,+fma", "8"), ("generic", "", "4")]
+    ("name", "features", "lanes"), [("haswell", "+avx,+avx2,+fma", 8), ("generic", "", 4)]
 )
 def test_narrower_registers(name, features, lanes):
+    if host().lanes <= lanes:
+        pytest.skip("the other tests run on these registers")
     code = """
 from maskgrad.kernels.cpu.host import host
+from tests.kernels import convolution_oracle
 check(make_problem(300, 203, 125, 0.1))
 check(make_problem(300, 203, 1, 0.7))
+convolution_oracle.check(convolution_oracle.make_case((2, 9, 10, 10), 7, (3, 3), padding=1))
 print(host().lanes)
 """
-    assert run_python(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features) == [lanes]
+    assert run_python(code, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features) == [str(lanes)]
+
+
+COMPILE_TWICE = """
+import io, sys
+from maskgrad.kernels.cpu.walk import PRODUCT, walk_kernel
+sys.stderr = terminal = io.StringIO()
+terminal.isatty = lambda: {is_terminal}
+walk_kernel(1, 4, PRODUCT, 16, False), walk_kernel(1, 4, PRODUCT, 32, False)
+print(terminal.getvalue().count("maskgrad: compiling"))
+"""
+
+
+def test_a_terminal_is_told_once_and_only_of_a_real_compilation(tmp_path):
+    def notices(is_terminal, folder):
+        code = COMPILE_TWICE.format(is_terminal=is_terminal)
+        return run_python(code, NUMBA_CACHE_DIR=str(tmp_path / folder))
+
+    assert [notices(True, "a"), notices(True, "a"), notices(False, "b")] == [["1"], ["0"], ["0"]]
+
+
+def test_batches_of_any_size_share_their_tables():
+    problem = make_problem(64, 64, 200, 0.1)
+    for samples in range(100, 200):
+        linear(problem.x[:samples], problem.values, problem.pattern)
+    jobs = matrix_of(problem.pattern).memo["jobs"].values()
+    assert len({id(job.fields.gathered.sites) for job in jobs}) < 10 < len(jobs) < 100

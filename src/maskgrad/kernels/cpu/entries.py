@@ -94,6 +94,7 @@ def cut_segments(entries: Entries, blocking: Blocking) -> Segments:
     block_segments = visit[order].searchsorted(np.arange((len(chunk_rows) - 1) * blocks + 1))
     return Segments(
         ranges=blocking.ranges,
+        range_entries=int(np.diff(starts[cuts * blocking.channel_rows]).max()),
         range_chunks=as_indices(np.cumsum([0, *map(len, chunks)])),
         chunk_channels=as_indices(chunk_channels),
         blocks=blocks,

@@ -29,21 +29,27 @@ class Patches(NamedTuple):
     width: int
 
 
+class Sites(NamedTuple):
+    """Where the pixels around a patch lie in a panel. Nothing here depends on the images' size."""
+
+    step_y: int  # Pixels from one point of the grid to the next.
+    step_x: int
+    length: int
+    y: Indices  # Relative to the patch's corner, and in the order of the tensor's memory.
+    x: Indices
+    places: Indices  # In a channel of the panel.
+    pitch: int  # Floats from one channel of the panel to the next.
+    channel_places: Indices  # The first multiples of the pitch.
+
+
 class Side(NamedTuple):
-    """Where a contiguous or channels-last tensor's pixels lie in a panel."""
+    """A contiguous or channels-last tensor, and its sites."""
 
     channels: int
     height: int
     width: int
     is_planar: int  # Whether neighbours in memory are pixels, rather than channels.
-    step_y: int  # Pixels from one point of the grid to the next.
-    step_x: int
-    sites: int
-    site_y: Indices  # Relative to the patch's corner, and in the order of the tensor's memory.
-    site_x: Indices
-    site_places: Indices  # In a channel of the panel.
-    pitch: int  # Floats from one channel of the panel to the next.
-    channel_places: Indices  # The first multiples of the pitch.
+    sites: Sites
 
 
 def count_located(sites: int, lanes: int) -> int:
@@ -58,7 +64,8 @@ def locate(patches: Patches, side: Side, panel: int, pixels: Pointer[int], lanes
     After those comes, for each site, how many sites from it on can move together: they are
     neighbours in memory in every lane. The number is negative for sites without any pixel.
     """
-    runs = advance(pixels, side.sites * lanes)
+    sites = side.sites
+    runs = advance(pixels, sites.length * lanes)
     pixel_step = 1 if side.is_planar else side.channels
     for lane in range(lanes):
         patch = panel * lanes + lane
@@ -66,19 +73,19 @@ def locate(patches: Patches, side: Side, panel: int, pixels: Pointer[int], lanes
             sample, place = patch // patches.each, patch % patches.each
         else:
             place, sample = patch // patches.samples, patch % patches.samples
-        top = place // patches.across * patches.height * side.step_y
-        left = place % patches.across * patches.width * side.step_x
+        top = place // patches.across * patches.height * sites.step_y
+        left = place % patches.across * patches.width * sites.step_x
         start = sample * side.channels * side.height * side.width
         height = side.height if patch < patches.samples * patches.each else 0
-        for site in range(side.sites):
-            y, x = top + side.site_y[site], left + side.site_x[site]
+        for site in range(sites.length):
+            y, x = top + sites.y[site], left + sites.x[site]
             exists = (y >= 0) & (y < height) & (x >= 0) & (x < side.width)
             pixels[site * lanes + lane] = (
                 start + (y * side.width + x) * pixel_step if exists else -1
             )
     run = 0
-    for site in range(side.sites - 1, -1, -1):
-        following = min(site + 1, side.sites - 1)
+    for site in range(sites.length - 1, -1, -1):
+        following = min(site + 1, sites.length - 1)
         is_empty, continues = True, side.is_planar != 0
         for lane in range(lanes):
             pixel = pixels[site * lanes + lane]
@@ -103,7 +110,8 @@ def move(
 
     Sites without a pixel are filled from a vector of zeros in `spare`, and emptied into the next.
     """
-    (first, channels), runs = span, advance(pixels, side.sites * lanes)
+    (first, channels), sites = span, side.sites
+    runs = advance(pixels, sites.length * lanes)
     spare = advance(spare, 0 if is_packing else lanes)
     channel_step = side.height * side.width if side.is_planar else 1
     # A later channel or the next pixel, to which the processor cannot foresee the jump.
@@ -111,14 +119,14 @@ def move(
     for channel in range(0, channels, 1 if side.is_planar else CHANNEL_RUN):
         source = advance(tensor, (first + channel) * channel_step)
         site = 0
-        while site < side.sites:
+        while site < sites.length:
             run = runs[site]
-            target = advance(panel, channel * side.pitch)
+            target = advance(panel, channel * sites.pitch)
             if side.is_planar:
-                count, places = abs(run), advance(side.site_places, site)
+                count, places = abs(run), advance(sites.places, site)
             else:
-                count, places = min(channels - channel, CHANNEL_RUN), side.channel_places
-                target = advance(target, side.site_places[site])
+                count, places = min(channels - channel, CHANNEL_RUN), sites.channel_places
+                target = advance(target, sites.places[site])
             if run > 0:
                 lines = advance(pixels, site * lanes)
                 _move_run(source, lines, ahead, spare, target, places, count, lanes, is_packing)

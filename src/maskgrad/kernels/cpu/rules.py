@@ -27,7 +27,7 @@ from maskgrad.kernels.window import Pair
 
 # Vectors in a tile. Few, since each costs a compilation; 7 divides the sizes that 224 leads to.
 _TILES = (1, 2, 4, 7, 8)
-_MAX_PANEL_BYTES = 4 << 20
+_MAX_PANEL_BYTES = 6 << 20
 _NEAR_CACHE_BYTES = 30 << 10  # Of the level 1 cache, which has at least 32 KiB.
 _CACHE_SHARE = 0.5  # Of the level 2 cache, for a block of columns or a chunk of rows.
 _MIN_SEGMENT = 48  # Vector loads for a row in a block, which must repay reloading the row's sums.
@@ -51,9 +51,9 @@ class Split(NamedTuple):
     lanes: int
     vectors: int  # In a tile.
     patch: Pair
+    tiles: int  # In a patch.
     groups: int
     ranges: int
-    cost: float
 
 
 def should_scatter(pixels: int, host: Host) -> bool:
@@ -61,7 +61,7 @@ def should_scatter(pixels: int, host: Host) -> bool:
     return pixels <= _TILES[-1] * host.lanes
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=4096)
 def choose_split(stencil: Stencil, entries: int, mode: int, threads: int, host: Host) -> Split:
     """The split that would keep the busiest thread busy for least long."""
     inputs, outputs, (grid_height, grid_width) = stencil.gathered, stencil.paired, stencil.grid
@@ -109,7 +109,7 @@ def choose_split(stencil: Stencil, entries: int, mode: int, threads: int, host: 
         return int(np.broadcast_to(choice, cost.shape)[best])
 
     patch = pick(height), pick(width)
-    return Split(lanes, pick(vectors), patch, pick(groups), pick(ranges), float(cost[best]))
+    return Split(lanes, pick(vectors), patch, pick(tiles), pick(groups), pick(ranges))
 
 
 def _cost_moving(
@@ -136,12 +136,11 @@ def _list_lengths(size: int) -> list[int]:
     return sorted(length for length in shares | filling if length <= size)
 
 
-def choose_blocking(
-    stencil: Stencil, entries: int, mode: int, split: Split, tiles: int, host: Host
-) -> Blocking:
+@functools.lru_cache(maxsize=4096)
+def choose_blocking(stencil: Stencil, entries: int, mode: int, split: Split, host: Host) -> Blocking:
     """Chunks of rows and blocks of columns that stay in cache."""
     tile_bytes, cache = 4 * split.lanes * split.vectors, int(host.cache_bytes * _CACHE_SHARE)
-    channel_bytes = tile_bytes * tiles * stencil.channel_rows * count_row_tiles(mode)
+    channel_bytes = tile_bytes * split.tiles * stencil.channel_rows * count_row_tiles(mode)
     chunk = _round_down(max(cache // 2 // channel_bytes, LINE_FLOATS))
 
     # What one tile reads of one channel.
@@ -162,6 +161,12 @@ def choose_blocking(
         chunk_channels=min(chunk, stencil.paired.channels),
         block_columns=divide_up(channels, blocks) * stencil.taps,
     )
+
+
+def round_entries(entries: int) -> int:
+    """To three binary digits, so that a model's layers of one shape share their choices."""
+    dropped = max(entries.bit_length() - 3, 0)
+    return entries >> dropped << dropped
 
 
 def count_row_tiles(mode: int) -> int:

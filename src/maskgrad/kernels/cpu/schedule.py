@@ -2,24 +2,22 @@
 
 import itertools
 
-import numpy as np
-
 from maskgrad.kernels.compressed import CompressedRows
 from maskgrad.kernels.cpu import rules
-from maskgrad.kernels.cpu.entries import cut_segments, list_entries, transpose_entries
+from maskgrad.kernels.cpu.entries import Blocking, cut_segments, list_entries, transpose_entries
 from maskgrad.kernels.cpu.host import Host
 from maskgrad.kernels.cpu.launcher import Job
 from maskgrad.kernels.cpu.panels import count_located
 from maskgrad.kernels.cpu.stencil import (
     LINE_FLOATS,
     Images,
-    count_tiles,
+    PanelLayout,
     divide_up,
     find_tap_planes,
     lay_out_panel,
     make_stencil,
 )
-from maskgrad.kernels.cpu.tasks import Scratch, Tiling, task_kernel
+from maskgrad.kernels.cpu.tasks import Scratch, Segments, Tiling, task_kernel
 from maskgrad.kernels.cpu.walk import DOT_BATCH, PRODUCT, SAMPLED, SCATTERED, walk_kernel
 from maskgrad.kernels.window import Window
 
@@ -44,43 +42,26 @@ def make_job(
     else:
         entries = transpose_entries(matrix, window.groups, tap_planes)
 
-    split = rules.choose_split(stencil, matrix.entries, mode, threads, host)
-    height, width, vectors = map(np.array, (*split.patch, split.vectors))
-    tiles = int(count_tiles(height, width, stencil.gathered_axes[1].measure(width)[1], vectors))
-    blocking = rules.choose_blocking(stencil, matrix.entries, mode, split, tiles, host)
-    panel = lay_out_panel(stencil, split.patch, split.vectors, split.lanes, blocking.chunk_channels)
+    count = rules.round_entries(matrix.entries)
+    split = rules.choose_split(stencil, count, mode, threads, host)
+    blocking = rules.choose_blocking(stencil, count, mode, split, host)
+    axes, channels = (stencil.gathered_axes, stencil.paired_axes), stencil.gathered.channels
+    panel = lay_out_panel(*axes, channels, blocking.chunk_channels, split.patch, split.vectors, split.lanes)
     if (key := ("segments", window.groups, tap_planes, blocking)) not in matrix.memo:
         matrix.memo[key] = cut_segments(entries, blocking)
     visits = matrix.memo[key]
 
-    range_starts = visits.block_entries.numpy()[visits.range_chunks.numpy() * visits.blocks]
-    range_entries = int(np.diff(range_starts).max())
-    panel_floats, row_floats = stencil.gathered.channels * panel.gathered.pitch, panel.tile_pitch
-    sizes = [
-        2 * split.lanes,
-        panel_floats * (mode != SCATTERED),
-        panel_floats * bool(mode & SCATTERED),
-        row_floats * tiles * (mode != PRODUCT),
-        row_floats * tiles * bool(mode & PRODUCT),
-        (DOT_BATCH + min(blocking.block_columns, range_entries))
-        * split.lanes
-        * bool(mode & SAMPLED),
-        range_entries * is_transposed,
-        range_entries * bool(mode & SAMPLED and not visits.is_in_order),
-        2 * count_located(panel.gathered.sites, split.lanes),
-        2 * count_located(panel.paired.sites, split.lanes),
-    ]
-    lines = (divide_up(size, LINE_FLOATS) * LINE_FLOATS for size in sizes)
+    patches = stencil.cut(*split.patch)
     column_bits = 8 * entries.columns.element_size()
     tiling = Tiling(
         mode=mode,
         walk=walk_kernel(split.vectors, split.lanes, mode, column_bits, stencil.taps > 1).address,
         groups=split.groups,
-        panels=divide_up(panel.patches.samples * panel.patches.each, split.lanes),
-        patches=panel.patches,
-        gathered=panel.gathered,
-        paired=panel.paired,
-        tiles=tiles,
+        panels=divide_up(patches.samples * patches.each, split.lanes),
+        patches=patches,
+        gathered=stencil.gathered.with_sites(panel.gathered),
+        paired=stencil.paired.with_sites(panel.paired),
+        tiles=split.tiles,
         tile_starts=panel.tile_starts,
         tile_pitch=panel.tile_pitch,
         entries=matrix.entries,
@@ -88,6 +69,33 @@ def make_job(
         offsets=panel.offsets,
         order=entries.order,
         visits=visits,
-        scratch=Scratch(*itertools.accumulate(lines)),
+        scratch=_divide_scratch(panel, channels, split, blocking, visits, mode, is_transposed),
     )
     return Job(task_kernel(split.lanes), tiling, split.groups * split.ranges)
+
+
+def _divide_scratch(
+    panel: PanelLayout,
+    channels: int,
+    split: rules.Split,
+    blocking: Blocking,
+    visits: Segments,
+    mode: int,
+    is_transposed: bool,
+) -> Scratch:
+    """Each buffer begins at a cache line, and takes no room unless the mode uses it."""
+    columns, rows = channels * panel.gathered.pitch, split.tiles * panel.tile_pitch
+    entries, is_sampled = visits.range_entries, bool(mode & SAMPLED)
+    sizes = [
+        2 * split.lanes,
+        columns * (mode != SCATTERED),
+        columns * bool(mode & SCATTERED),
+        rows * (mode != PRODUCT),
+        rows * bool(mode & PRODUCT),
+        (DOT_BATCH + min(blocking.block_columns, entries)) * split.lanes * is_sampled,
+        entries * is_transposed,
+        entries * (is_sampled and not visits.is_in_order),
+        2 * count_located(panel.gathered.length, split.lanes),
+        2 * count_located(panel.paired.length, split.lanes),
+    ]
+    return Scratch(*itertools.accumulate(divide_up(size, LINE_FLOATS) * LINE_FLOATS for size in sizes))

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from maskgrad.kernels.cpu.panels import CHANNEL_RUN, Patches, Side
+from maskgrad.kernels.cpu.panels import CHANNEL_RUN, Patches, Side, Sites
 from maskgrad.kernels.window import Pair, Window
 
 Integers = NDArray[np.int64]
@@ -29,6 +29,11 @@ class Images(NamedTuple):
     height: int
     width: int
     is_channels_last: bool
+
+    def with_sites(self, sites: Sites) -> Side:
+        """The batch as a kernel sees it."""
+        is_planar = not self.is_channels_last or self.channels == 1
+        return Side(self.channels, self.height, self.width, is_planar, sites)
 
 
 class Taps(NamedTuple):
@@ -77,6 +82,14 @@ class Stencil(NamedTuple):
         return len(self.paired_axes[0].offsets) * len(self.paired_axes[1].offsets)
 
 
+    def cut(self, height: int, width: int) -> Patches:
+        """The grid in patches of this size."""
+        across = divide_up(self.grid[1], width)
+        each = divide_up(self.grid[0], height) * across
+        # Patches at one place in their samples meet the padding together, which keeps runs long.
+        return Patches(self.paired.samples, each, self.taps == 1, across, height, width)
+
+
 def make_stencil(window: Window, inputs: Images, outputs: Images, is_transposed: bool) -> Stencil:
     """The geometry of a convolution, or of the product with its transposed pattern."""
     if window.is_pointwise:
@@ -119,11 +132,10 @@ def count_tiles(height: Integers, width: Integers, pitch: Integers, vectors: Int
 
 
 class PanelLayout(NamedTuple):
-    """The tables that depend on the shapes alone, and so are shared between layers."""
+    """The tables that layers and batches of any size can share."""
 
-    patches: Patches
-    gathered: Side
-    paired: Side
+    gathered: Sites
+    paired: Sites
     tile_starts: Tensor
     tile_pitch: int
     offsets: Tensor | None
@@ -131,12 +143,18 @@ class PanelLayout(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def lay_out_panel(
-    stencil: Stencil, patch: Pair, vectors: int, lanes: int, held_channels: int
+    gathered_axes: tuple[Taps, Taps],
+    paired_axes: tuple[Taps, Taps],
+    channels: int,
+    held_channels: int,
+    patch: Pair,
+    vectors: int,
+    lanes: int,
 ) -> PanelLayout:
-    """Place a patch in a panel, and the tiles of `held_channels` paired channels in a buffer."""
+    """Place a patch of `channels` in a panel, and the tiles of `held_channels` in a buffer."""
     height, width = patch
-    ys, planes_y, shifts_y = stencil.gathered_axes[0].lay_out(height)
-    xs, planes_x, shifts_x = stencil.gathered_axes[1].lay_out(width)
+    ys, planes_y, shifts_y = gathered_axes[0].lay_out(height)
+    xs, planes_x, shifts_x = gathered_axes[1].lay_out(width)
     line, plane = xs.shape[1], ys.shape[1] * xs.shape[1]
     points = np.arange(height)[:, None] * line + np.arange(width)
     starts = np.arange(0, points.max() + 1, vectors)
@@ -150,53 +168,38 @@ def lay_out_panel(
     pitch = length * lanes if length == vectors else _spread(length * lanes)
     sites = (ys[:, None, :, None], xs[:, None, :], places * lanes)
     gaps = np.arange(places.size, length) * lanes
-    gathered = _make_side(stencil.gathered, stencil.gathered_axes, sites, gaps, pitch)
+    gathered = _list_sites(gathered_axes, sites, gaps, pitch)
     offsets = None
-    if stencil.taps > 1:
-        channels = np.arange(stencil.gathered.channels)[:, None]
-        offsets = as_indices(channels * pitch + taps.ravel() * lanes)
+    if taps.size > 1:
+        offsets = as_indices(np.arange(channels)[:, None] * pitch + taps.ravel() * lanes)
 
     # The other side is kept tile by tile, so that a walk finds its rows next to each other.
-    tile, row_pitch = vectors * lanes, stencil.channel_rows * vectors * lanes
+    ys, xs = paired_axes[0].lay_out(height)[0], paired_axes[1].lay_out(width)[0]
+    tile, row_pitch = vectors * lanes, len(ys) * len(xs) * vectors * lanes
     tile_pitch = _spread(held_channels * row_pitch)
     slots = np.arange(len(starts))[:, None] * tile_pitch + np.arange(vectors) * lanes
     is_used = np.isin(starts[:, None] + np.arange(vectors), points)
-    down, across = stencil.paired_axes
-    ys, xs = down.lay_out(height)[0], across.lay_out(width)[0]
-    rows = np.arange(stencil.channel_rows).reshape(len(ys), len(xs), 1, 1) * tile
+    rows = np.arange(len(ys) * len(xs)).reshape(len(ys), len(xs), 1, 1) * tile
     sites = (ys[:, None, :, None], xs[:, None, :], rows + slots[is_used].reshape(patch))
-    paired = _make_side(stencil.paired, (down, across), sites, rows + slots[~is_used], row_pitch)
+    paired = _list_sites(paired_axes, sites, rows + slots[~is_used], row_pitch)
 
-    count_across = divide_up(stencil.grid[1], width)
-    each = divide_up(stencil.grid[0], height) * count_across
-    # Patches at one place in their samples meet the padding together, which keeps runs long.
-    patches = Patches(stencil.paired.samples, each, stencil.taps == 1, count_across, height, width)
-    return PanelLayout(patches, gathered, paired, as_indices(starts * lanes), tile_pitch, offsets)
+    return PanelLayout(gathered, paired, as_indices(starts * lanes), tile_pitch, offsets)
 
 
-def _make_side(
-    images: Images,
-    axes: tuple[Taps, Taps],
-    sites: tuple[Integers, Integers, Integers],
-    gaps: Integers,
-    pitch: int,
-) -> Side:
+def _list_sites(
+    axes: tuple[Taps, Taps], sites: tuple[Integers, Integers, Integers], gaps: Integers, pitch: int
+) -> Sites:
     ys, xs, places = (array.ravel() for array in np.broadcast_arrays(*sites))
     order, nowhere = np.lexsort((xs, ys)), np.full(gaps.size, _NOWHERE)
-    is_planar = not images.is_channels_last and images.height * images.width > 1
-    return Side(
-        channels=images.channels,
-        height=images.height,
-        width=images.width,
-        is_planar=is_planar or images.channels == 1,
+    return Sites(
         step_y=axes[0].step,
         step_x=axes[1].step,
-        sites=len(order) + gaps.size,
-        site_y=as_indices(np.append(ys[order], nowhere)),
-        site_x=as_indices(np.append(xs[order], nowhere)),
-        site_places=as_indices(np.append(places[order], gaps)),
+        length=len(order) + gaps.size,
+        y=as_indices(np.append(ys[order], nowhere)),
+        x=as_indices(np.append(xs[order], nowhere)),
+        places=as_indices(np.append(places[order], gaps)),
         pitch=pitch,
-        channel_places=as_indices(np.arange(min(CHANNEL_RUN, images.channels)) * pitch),
+        channel_places=as_indices(np.arange(CHANNEL_RUN) * pitch),
     )
 
 

@@ -30,6 +30,7 @@ class Segments(NamedTuple):
     """
 
     ranges: int
+    range_entries: int  # The most that one has.
     range_chunks: Indices  # Each of these tables ends with one more item, its end.
     chunk_channels: Indices
     blocks: int
@@ -135,7 +136,7 @@ def _run_task(plan: Tiling, data: Operands, task: int, lanes: int) -> None:
         if mode != SCATTERED:
             move(inputs, data.gathered, all_inputs, input_pixels, gathered, spare, lanes, 1)
         if mode & SCATTERED:
-            for index in range(inputs.channels * inputs.pitch):
+            for index in range(inputs.channels * inputs.sites.pitch):
                 scattered[index] = 0.0
         for chunk in range(first_chunk, end_chunk):
             channel = visits.chunk_channels[chunk] + 0
@@ -150,7 +151,7 @@ def _run_task(plan: Tiling, data: Operands, task: int, lanes: int) -> None:
                         length=visits.block_segments[block + 1] - segment,
                         columns=plan.columns,
                         offsets=plan.offsets,
-                        pitch=inputs.pitch,
+                        pitch=inputs.sites.pitch,
                         values=values,
                         bias=advance(data.bias, channel if is_given(data.bias) else 0),
                         gathered=advance(gathered, plan.tile_starts[tile]),

@@ -21,7 +21,8 @@ from maskgrad.kernels.interfaces import Gradients
 from maskgrad.kernels.window import Window
 
 _KEPT_SCRATCH_FLOATS = 8 << 20
-_KEPT_JOBS = 16  # For each pattern. They keep their tables, which must stay small beside it.
+_THREAD_SCRATCH_FLOATS = 1 << 20  # With many threads, this much for each is kept instead.
+_KEPT_JOBS = 64  # For each pattern, beside which they must stay small.
 _POINTWISE = Window()
 _per_thread = threading.local()
 
@@ -156,7 +157,7 @@ def _scratch(floats: int) -> Tensor:
     scratch = getattr(_per_thread, "scratch", None)
     if scratch is None or scratch.shape[0] < floats:
         scratch = _empty(floats)
-        if floats <= _KEPT_SCRATCH_FLOATS:
+        if floats <= max(_KEPT_SCRATCH_FLOATS, torch.get_num_threads() * _THREAD_SCRATCH_FLOATS):
             _per_thread.scratch = scratch
     return scratch
 

@@ -36,10 +36,10 @@ def small_case(**options):
 def patched_for(case):
     """A partly frozen convolution whose trainable entries are the case's, and its dense twin."""
     base = torch.randn(case.mask.shape, dtype=case.x.dtype, generator=torch.manual_seed(0))
-    weight, places = base.clone(), case.pattern.positions
+    weight = base.clone()
 
     def patched(x, values, bias):
-        return patched_convolution(x, values, bias, weight, places, case.pattern, **case.options)
+        return patched_convolution(x, values, bias, weight, case.pattern, **case.options)
 
     def twin(x, values, bias):
         full = base.to(x.dtype).masked_scatter(case.mask, values)
@@ -246,7 +246,7 @@ def test_the_operators_agree_with_their_fakes(channels_last):
     case = small_case()
     layer = (case.pattern.data, *case.pattern.shape, (3, 2, 2, 1, 1, 1, 1, 1, 2), channels_last)
     sizes = (len(case.pattern), 6, 5)
-    frozen = (torch.ones(case.mask.shape), case.pattern.positions, *layer, *sizes)
+    frozen = (torch.ones(case.mask.shape), *layer, *sizes)
     for operator, arguments in [
         (torch.ops.maskgrad.convolution, (*case[3:6], *layer)),
         (torch.ops.maskgrad.convolution_backward, (case.grad, *case[3:5], *layer, *sizes)),
@@ -291,3 +291,13 @@ def test_bad_arguments_are_named(change, message):
     arguments = {"x": case.x, "values": case.values, "kernel_size": (3, 2), "groups": 2}
     with pytest.raises(MaskError, match=message):
         convolution(pattern=case.pattern, **arguments | change)
+
+
+def test_a_frozen_weight_or_a_gradient_that_does_not_fit_is_named():
+    case = small_case()
+    weight = torch.zeros(case.mask.shape)
+    for wrong in (weight[:3], weight.contiguous(memory_format=torch.channels_last)):
+        with pytest.raises(MaskError, match="weight has shape"):
+            patched_convolution(*case[3:6], wrong, case.pattern, **case.options)
+    with pytest.raises(MaskError, match=r"the output has \(2, 6, 3, 6\)"):
+        sampled_convolution(case.x, case.x, case.pattern, kernel_size=(3, 2), **case.options)

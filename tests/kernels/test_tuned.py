@@ -48,7 +48,7 @@ def same_bits(first, second):
 
 
 def matrix_of(pattern):
-    return compress(pattern.positions, *pattern.shape, torch.device("cpu"))
+    return compress(pattern.data, *pattern.shape, torch.device("cpu"))
 
 
 def forget_choices():

@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from maskgrad._torch import is_needed
+from maskgrad.errors import MaskError
+from maskgrad.kernels.compressed import compress
 from maskgrad.kernels.convolution_arguments import Sizes, read_call
 from maskgrad.kernels.convolutions import LayerContext, convolution_backward
 from maskgrad.kernels.dense_convolution import convolve_dense, pull_back_dense
 from maskgrad.kernels.operators import define_operator
-from maskgrad.kernels.patched import patch_
+from maskgrad.kernels.patched import write_entries
 from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.precision import as_dtype, is_autocast, working_dtype
 from maskgrad.kernels.window import Window, allocate_images
@@ -27,7 +29,6 @@ def patched_convolution(
     values: Tensor,
     bias: Tensor | None,
     weight: Tensor,
-    places: Tensor,
     pattern: Pattern,
     *,
     stride: Sizes = 1,
@@ -38,15 +39,19 @@ def patched_convolution(
 ) -> Tensor:
     """`conv1d` or `conv2d` with `weight` and the values in it; only those get a gradient.
 
-    `weight` is contiguous, the pattern is over `weight.flatten(1)`, and `places` are its positions
-    on the weight's device.
+    `weight` is contiguous, and the pattern is that of `weight.flatten(1)`.
     """
+    if not weight.is_contiguous() or (len(weight), weight.shape[1:].numel()) != pattern.shape:
+        raise MaskError(
+            f"weight has shape {tuple(weight.shape)} and strides {weight.stride()}, but the pattern "
+            f"needs a contiguous one that flattens to {pattern.shape}. Pass such a weight."
+        )
     if is_autocast(x):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     size = tuple(weight.shape[2:])
     call = read_call(x, pattern, size, stride, padding, dilation, groups, memory_format)
     layer = (*pattern.shape, call.window, call.channels_last, len(pattern), *call.images.shape[2:])
-    return call.restore(_convolve(call.images, values, bias, weight, places, pattern.data, *layer))
+    return call.restore(_convolve(call.images, values, bias, weight, pattern.data, *layer))
 
 
 def patched_conv(
@@ -54,7 +59,6 @@ def patched_conv(
     values: Tensor,
     bias: Tensor | None,
     weight: Tensor,
-    places: Tensor,
     data: Tensor,
     rows: int,
     columns: int,
@@ -66,7 +70,7 @@ def patched_conv(
 ) -> Tensor:
     """The convolution of `x`."""
     layer = (rows, columns, window, channels_last, entries, height, width)
-    return _patch_in_place(False, x, values, bias, weight.clone(), places, data, *layer)
+    return _patch_in_place(False, x, values, bias, weight.clone(), data, *layer)
 
 
 def patched_conv_transpose(
@@ -74,7 +78,6 @@ def patched_conv_transpose(
     values: Tensor,
     bias: Tensor | None,
     weight: Tensor,
-    places: Tensor,
     data: Tensor,
     rows: int,
     columns: int,
@@ -86,7 +89,7 @@ def patched_conv_transpose(
 ) -> Tensor:
     """The gradient of `patched_conv`'s input, where `x` is that of its output. It has no bias."""
     layer = (rows, columns, window, channels_last, entries, height, width)
-    return _patch_in_place(True, x, values, bias, weight.clone(), places, data, *layer)
+    return _patch_in_place(True, x, values, bias, weight.clone(), data, *layer)
 
 
 def _patch_in_place(
@@ -95,13 +98,13 @@ def _patch_in_place(
     values: Tensor,
     bias: Tensor | None,
     weight: Tensor,
-    places: Tensor,
     data: Tensor,
     *layer: Any,
 ) -> Tensor:
     rows, columns, sizes, channels_last, _, *extent = layer
     window = Window.unflatten(sizes)
-    weight = patch_(weight, places, values).view(rows, -1, *window.kernel_size).to(x.dtype)
+    write_entries(weight, compress(data, rows, columns, weight.device).places(), values)
+    weight = weight.view(rows, -1, *window.kernel_size).to(x.dtype)
     if not is_transposed:
         return convolve_dense(x, weight, as_dtype(bias, x.dtype), window, channels_last)
     shape = (len(x), window.count_inputs(columns), *extent)
@@ -121,25 +124,25 @@ def _fake(is_transposed: bool, x: Tensor, *others: Any) -> Tensor:
 
 
 def _save(ctx: LayerContext, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, values, _, weight, places, data, *layer = inputs
+    x, values, _, weight, data, *layer = inputs
     ctx.layer = tuple(layer)
-    ctx.save_for_backward(x if values.requires_grad else None, values, weight, places, data)
+    ctx.save_for_backward(x if values.requires_grad else None, values, weight, data)
 
 
 def _differentiate(
     is_transposed: bool, ctx: LayerContext, grad: Tensor
 ) -> tuple[Tensor | None, ...]:
-    x, values, weight, places, data = ctx.saved_tensors
+    x, values, weight, data = ctx.saved_tensors
     grad_x = grad_values = grad_bias = None
     if is_needed(ctx, 0):
         adjoint = _convolve if is_transposed else _convolve_transposed
-        grad_x = adjoint(grad, values, None, weight, places, data, *ctx.layer)
+        grad_x = adjoint(grad, values, None, weight, data, *ctx.layer)
     if is_needed(ctx, 1):
         outputs, inputs = (x, grad) if is_transposed else (grad, x)
         grad_values = convolution_backward(outputs, inputs, None, data, *ctx.layer)[1]
     if is_needed(ctx, 2):
         grad_bias = grad.sum((0, 2, 3), dtype=working_dtype(grad.dtype))
-    return grad_x, grad_values, grad_bias, *[None] * 10
+    return grad_x, grad_values, grad_bias, *[None] * 9
 
 
 _convolve, _convolve_transposed = (

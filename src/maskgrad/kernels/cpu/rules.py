@@ -66,7 +66,7 @@ def choose_split(stencil: Stencil, entries: int, mode: int, threads: int, host: 
     """The split that would keep the busiest thread busy for least long."""
     inputs, outputs, (grid_height, grid_width) = stencil.gathered, stencil.paired, stencil.grid
     points = outputs.samples * grid_height * grid_width
-    lanes = 1 if points == 1 else 4 if points <= 4 else host.lanes
+    lanes = 4 if points <= 4 else host.lanes
     rows = outputs.channels * stencil.channel_rows
     # More ranges than this would mostly repeat the packing, each in scratch of its own.
     most_ranges = min(max(entries // inputs.channels, 2), outputs.channels)
@@ -137,7 +137,9 @@ def _list_lengths(size: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_blocking(stencil: Stencil, entries: int, mode: int, split: Split, host: Host) -> Blocking:
+def choose_blocking(
+    stencil: Stencil, entries: int, mode: int, split: Split, host: Host
+) -> Blocking:
     """Chunks of rows and blocks of columns that stay in cache."""
     tile_bytes, cache = 4 * split.lanes * split.vectors, int(host.cache_bytes * _CACHE_SHARE)
     channel_bytes = tile_bytes * split.tiles * stencil.channel_rows * count_row_tiles(mode)

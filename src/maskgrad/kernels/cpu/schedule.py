@@ -46,7 +46,9 @@ def make_job(
     split = rules.choose_split(stencil, count, mode, threads, host)
     blocking = rules.choose_blocking(stencil, count, mode, split, host)
     axes, channels = (stencil.gathered_axes, stencil.paired_axes), stencil.gathered.channels
-    panel = lay_out_panel(*axes, channels, blocking.chunk_channels, split.patch, split.vectors, split.lanes)
+    panel = lay_out_panel(
+        *axes, channels, blocking.chunk_channels, split.patch, split.vectors, split.lanes
+    )
     if (key := ("segments", window.groups, tap_planes, blocking)) not in matrix.memo:
         matrix.memo[key] = cut_segments(entries, blocking)
     visits = matrix.memo[key]
@@ -98,4 +100,6 @@ def _divide_scratch(
         2 * count_located(panel.gathered.length, split.lanes),
         2 * count_located(panel.paired.length, split.lanes),
     ]
-    return Scratch(*itertools.accumulate(divide_up(size, LINE_FLOATS) * LINE_FLOATS for size in sizes))
+    return Scratch(
+        *itertools.accumulate(divide_up(size, LINE_FLOATS) * LINE_FLOATS for size in sizes)
+    )

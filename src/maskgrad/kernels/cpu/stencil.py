@@ -81,7 +81,6 @@ class Stencil(NamedTuple):
         """Rows for each paired channel."""
         return len(self.paired_axes[0].offsets) * len(self.paired_axes[1].offsets)
 
-
     def cut(self, height: int, width: int) -> Patches:
         """The grid in patches of this size."""
         across = divide_up(self.grid[1], width)

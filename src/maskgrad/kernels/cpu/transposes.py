@@ -51,8 +51,6 @@ def _emit_join(builder: Builder, parts: list[ir.Value]) -> ir.Value:
 
 def _emit_totals(builder: Builder, rows: list[ir.Value]) -> ir.Value:
     """As `_emit_transpose` and adding up its rows, but each stage halves their number."""
-    if len(rows) == 1:
-        return rows[0]
     if len(rows) == 4:
         even, odd = (builder.fadd(*_emit_zip(builder, rows[at], rows[at + 2])) for at in (0, 1))
         return builder.fadd(*_emit_zip(builder, even, odd))
@@ -92,8 +90,7 @@ def transpose_run(
     negative reads or writes `spare` instead, which needs neither branches nor masked moves. What
     lies `ahead` of each lane's line is fetched early.
     """
-    size = lanes.literal_value
-    run = min(width.literal_value, size)
+    run, size = width.literal_value, lanes.literal_value
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
         tensor, pixels, ahead, spare, panel, places = arguments[:6]

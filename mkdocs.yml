@@ -60,3 +60,4 @@ nav:
   - Contributing:
       - architecture.md
       - kernels.md
+      - Convolutions and tiles: tile-kernels.md

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -83,6 +84,11 @@ def test_named_padding_and_unbatched_or_empty_input(backend, shape, size, paddin
     check(make_case(shape, 6, size, padding=padding))
 
 
+def test_sizes_may_be_lists_or_numpy_integers():
+    one, two = np.int64(1), np.int64(2)
+    check(make_case((2, 4, 6, 5), 6, (3, 2), stride=[2, 1], padding=(one, two), groups=two))
+
+
 def test_a_pattern_without_entries_gives_the_bias():
     check(make_case((2, 3, 5, 5), 4, (3, 3), 0.0))
 
@@ -127,8 +133,9 @@ def test_the_dense_product_leaves_out_dead_channels(formats, monkeypatch):
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("density", [0.05, 0.9])
-def test_nan_and_inf_reach_connected_units_only(backend, density, poison):
-    case = make_case((3, 8, 9, 9), 16, (3, 3), density, padding=1)
+@pytest.mark.parametrize("inputs", [8, 24])
+def test_nan_and_inf_reach_connected_units_only(backend, inputs, density, poison):
+    case = make_case((3, inputs, 9, 9), 16, (3, 3), density, padding=1)
     case.x[1, 2, 4, 4] = case.grad[2, 5, 4, 4] = poison
     y, grad_x, grad_values, _ = sparse_results(case)
     marks = case._replace(
@@ -139,8 +146,8 @@ def test_nan_and_inf_reach_connected_units_only(backend, density, poison):
     )
     reached_y, reached_x, *_ = dense_results(marks)
     assert y.isfinite().equal(reached_y == 0) and grad_x.isfinite().equal(reached_x == 0)
-    outputs, inputs, *_ = case.mask.nonzero(as_tuple=True)
-    assert grad_values.isfinite().equal((outputs != 5) & (inputs != 2))
+    rows, channels, *_ = case.mask.nonzero(as_tuple=True)
+    assert grad_values.isfinite().equal((rows != 5) & (channels != 2))
 
 
 @given(
@@ -148,11 +155,11 @@ def test_nan_and_inf_reach_connected_units_only(backend, density, poison):
 )
 def test_the_dense_product_notices_nan_at_every_pixel(size, stride, padding, dilation, extra):
     length = max(dilation * (size - 1) + 1 - 2 * padding, 1) + extra
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 6}
-    case = make_case((1, 6, length, 2 * size), 6, (size, size), 0.3, formats="x", **options)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": 18}
+    case = make_case((1, 18, length, 2 * size), 18, (size, size), 0.3, formats="x", **options)
     for row in range(length):
         x = case.x.clone()
-        x[0, row % 6, row, row % (2 * size)] = torch.nan
+        x[0, row % 18, row, row % (2 * size)] = torch.nan
         reached = case.dense(x.isnan().float(), torch.ones_like(case.values)) > 0
         with use_backend("torch"):
             assert case.sparse(x, case.values).isnan().equal(reached)
@@ -226,6 +233,11 @@ def test_complex_numbers_and_function_transforms():
         return torch.conv2d(x, weight, **case.options)
 
     assert_close([per_sample(case.sparse)], [per_sample(dense)])
+
+    def pulled_back(function):
+        return torch.func.vjp(function, *case[3:6])[1](case.grad)
+
+    assert_close(*map(pulled_back, patched_for(case)))
 
 
 @pytest.mark.parametrize("is_patched", [False, True])

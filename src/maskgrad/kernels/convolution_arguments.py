@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.window import Pair, Window
 
 Sizes = int | Sequence[int]
+_INTEGERS = (int, np.integer)
 
 
 class ConvolutionCall(NamedTuple):
@@ -86,7 +88,7 @@ def _read_sizes(
     size = _as_pair("kernel_size", kernel_size, rank, 1)
     steps, gaps = _as_pair("stride", stride, rank, 1), _as_pair("dilation", dilation, rank, 1)
     (rows, columns), taps = pattern_shape, size[0] * size[1]
-    if not isinstance(groups, int) or groups < 1 or rows % groups or columns % taps:
+    if not isinstance(groups, _INTEGERS) or groups < 1 or rows % groups or columns % taps:
         raise MaskError(
             f"The pattern has shape {pattern_shape}, which does not fit groups={groups!r} and "
             f"kernel_size={tuple(kernel_size)}. It must be (out_channels, in_channels / groups * "
@@ -113,7 +115,7 @@ def _read_sizes(
             f"{tuple(kernel_size)} with dilation={dilation} and padding={padding!r}. Pass a larger "
             "input, or pad it more."
         )
-    return (*size, *steps, *margins, *gaps, groups), rank, extra
+    return (*size, *steps, *margins, *gaps, int(groups)), rank, extra
 
 
 _read_known_sizes: Callable[..., tuple[tuple[int, ...], int, Pair]]
@@ -126,12 +128,12 @@ def _as_images(tensor: Tensor, rank: int, is_batched: bool) -> Tensor:
 
 
 def _as_pair(name: str, value: Sizes, rank: int, least: int) -> Pair:
-    sizes = (value,) if isinstance(value, int) else value
+    sizes = (value,) if isinstance(value, _INTEGERS) else value
     if isinstance(sizes, (tuple, list)) and len(sizes) in (1, rank):
         # The least value is also the one that leaves a 1-D convolution's height alone.
         height, width = sizes[0] if rank == 2 else least, sizes[-1]
-        if isinstance(height, int) and isinstance(width, int) and min(height, width) >= least:
-            return height, width
+        if all(isinstance(size, _INTEGERS) and size >= least for size in (height, width)):
+            return int(height), int(width)
     raise MaskError(
         f"{name} is {value!r}, but a {rank}-D convolution needs an integer of at least {least} for "
         "each spatial axis. Pass one, or a tuple of them."

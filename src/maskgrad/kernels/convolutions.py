@@ -13,7 +13,7 @@ from maskgrad._torch import is_needed, is_transforming
 from maskgrad.errors import MaskError
 from maskgrad.kernels import convolve
 from maskgrad.kernels.compute import check_device
-from maskgrad.kernels.convolution_arguments import Sizes, read_call
+from maskgrad.kernels.convolution_arguments import ConvolutionCall, Sizes, read_call
 from maskgrad.kernels.interfaces import Gradients
 from maskgrad.kernels.operators import Context, define_operator
 from maskgrad.kernels.pattern import Pattern
@@ -59,8 +59,7 @@ def convolution(
         # The CPU computes in float32 anyway, so its input is not rounded first.
         images = images if x.is_cpu else images.to(dtype)
     if x.is_complex() or values.is_complex() or is_transforming():
-        y = _convolve_densely(images, values, bias, pattern, Window.unflatten(call.window))
-        return call.restore(y if y.is_complex() else y.to(dtype))
+        return call.restore(convolve_plainly(call, pattern.to_dense(values), bias, dtype))
     layer = (pattern.data, pattern.rows, pattern.columns, call.window, call.channels_last)
     y = _convolution(images, values, bias, *layer)
     return call.restore(y if y.dtype == dtype else y.to(dtype))
@@ -102,13 +101,18 @@ def sampled_convolution(
     return convolution_backward(grad, images, None, *layer, len(pattern), *images.shape[2:])[1]
 
 
-def _convolve_densely(
-    x: Tensor, values: Tensor, bias: Tensor | None, pattern: Pattern, window: Window
+def convolve_plainly(
+    call: ConvolutionCall, matrix: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    dtype = torch.promote_types(x.dtype, values.dtype)
-    weight = pattern.to_dense(values.to(dtype)).view(pattern.rows, -1, *window.kernel_size)
-    y = torch.nn.functional.conv2d(x.to(dtype), weight, None, *window[1:])
-    return y if bias is None else y + bias[:, None, None]
+    """With a dense `matrix` and torch's own derivatives. A real result gets `dtype`."""
+    window, common = (
+        Window.unflatten(call.window),
+        torch.promote_types(call.images.dtype, matrix.dtype),
+    )
+    weight = matrix.to(common).unflatten(1, (-1, *window.kernel_size))
+    y = torch.nn.functional.conv2d(call.images.to(common), weight, None, *window[1:])
+    y = y if bias is None else y + bias[:, None, None]
+    return y if y.is_complex() else y.to(dtype)
 
 
 def _sample_densely(x: Tensor, grad: Tensor, pattern: Pattern, window: Window) -> Tensor:

@@ -12,6 +12,8 @@ from maskgrad.kernels.interfaces import Gradients
 from maskgrad.kernels.precision import is_autocast
 from maskgrad.kernels.window import Window, allocate_images, choose_format
 
+_FEW_CHANNELS = 16  # So many fill a cache line, and are as quick to read as one.
+
 
 def convolve_dense(
     x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, channels_last: bool
@@ -74,7 +76,9 @@ def _forward(
 ) -> Tensor:
     weight = to_dense(matrix, values).view(matrix.rows, -1, *window.kernel_size)
     y = convolve_dense(x, weight, bias, window, channels_last)
-    if may_multiply_zeros(matrix, y[_find_witnesses(window, x.shape, matrix.rows, channels_last)]):
+    is_narrow = x.shape[1] <= _FEW_CHANNELS
+    witnesses = x if is_narrow else y[_find_witnesses(window, x.shape, matrix.rows, channels_last)]
+    if may_multiply_zeros(matrix, witnesses):
         return y
     backend = CONVOLUTION.choose(matrix, x, window, x.shape, False, False)
     return backend.forward(matrix, x, values, bias, window, channels_last)

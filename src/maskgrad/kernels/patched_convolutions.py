@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskgrad._torch import is_needed
+from maskgrad._torch import is_needed, is_transforming
 from maskgrad.errors import MaskError
 from maskgrad.kernels.compressed import compress
 from maskgrad.kernels.convolution_arguments import Sizes, read_call
-from maskgrad.kernels.convolutions import LayerContext, convolution_backward
+from maskgrad.kernels.convolutions import LayerContext, convolution_backward, convolve_plainly
 from maskgrad.kernels.dense_convolution import convolve_dense, pull_back_dense
 from maskgrad.kernels.operators import define_operator
 from maskgrad.kernels.patched import write_entries
@@ -43,13 +43,20 @@ def patched_convolution(
     """
     if not weight.is_contiguous() or (len(weight), weight.shape[1:].numel()) != pattern.shape:
         raise MaskError(
-            f"weight has shape {tuple(weight.shape)} and strides {weight.stride()}, but the pattern "
-            f"needs a contiguous one that flattens to {pattern.shape}. Pass such a weight."
+            f"weight has shape {tuple(weight.shape)} and strides {weight.stride()}, but the "
+            f"pattern needs a contiguous one that flattens to {pattern.shape}. Pass one."
         )
     if is_autocast(x):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    size = tuple(weight.shape[2:])
+    size = tuple(int(taps) for taps in weight.shape[2:])
     call = read_call(x, pattern, size, stride, padding, dilation, groups, memory_format)
+    if x.is_complex() or weight.is_complex() or is_transforming():
+        flat = (
+            weight.detach()
+            .flatten()
+            .index_put((pattern.positions.to(x.device),), values.to(weight.dtype))
+        )
+        return call.restore(convolve_plainly(call, flat.view(pattern.shape), bias, x.dtype))
     layer = (*pattern.shape, call.window, call.channels_last, len(pattern), *call.images.shape[2:])
     return call.restore(_convolve(call.images, values, bias, weight, pattern.data, *layer))
 

@@ -9,7 +9,7 @@ from maskgrad.kernels.cpu import tuned
 from maskgrad.kernels.window import Window
 
 # The densities up to which the tile kernels beat torch's convolution.
-_FORWARD_DENSITY, _BACKWARD_DENSITY = 0.45, 0.55
+_FORWARD_DENSITY, _BACKWARD_DENSITY = 0.5, 0.6
 # Torch is slow with few channels in a group, and rearranges its weight for each call, which tells
 # with few pixels. Indices for more than this would make the layer larger than the dense one.
 _FAVOURED_DENSITY, _FEW_CHANNELS, _FEW_PIXELS = 0.65, 4, 64

@@ -46,8 +46,7 @@ def _convolution(
         x, padding = nn.functional.pad(x, _torch.padding_margins(module), module.padding_mode), (0,)
     convolve: Callable[..., Tensor]
     if packed.has_frozen:
-        places = packed.pattern.positions.to(x.device)
-        operands = (x, weight.values, module.bias, weight.base, places, packed.pattern)
+        operands = (x, weight.values, module.bias, weight.base, packed.pattern)
         convolve = partial(kernels.patched_convolution, *operands)
     else:
         convolve = partial(

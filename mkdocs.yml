@@ -44,6 +44,7 @@ nav:
       - connections.md
       - edge-files.md
       - pruning.md
+      - units.md
       - losses.md
       - audit.md
       - inspecting.md

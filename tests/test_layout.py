@@ -23,7 +23,8 @@ ROWS = [
     "core.computed",
     "connections",
     "layers gating losses",
-    "pruning diagnostics storage",
+    "pruning",
+    "diagnostics storage",
     "integrations typing",
     "__init__",
 ]

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -51,8 +52,23 @@ def framework_names():
     }
 
 
+def units_names():
+    import transformers
+
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[64], depths=[1])
+    model = transformers.ResNetForImageClassification(config)
+    return {
+        "AutoModelForImageClassification": SimpleNamespace(from_pretrained=lambda name: model),
+        "loader": [(torch.randn(2, 3, 16, 16), torch.tensor([0, 1]))],
+    }
+
+
 # What these pages take the reader to have.
-READERS_NAMES = {"distributed.md": distributed_names, "frameworks.md": framework_names}
+READERS_NAMES = {
+    "distributed.md": distributed_names,
+    "frameworks.md": framework_names,
+    "units.md": units_names,
+}
 
 
 @pytest.mark.filterwarnings(
@@ -60,6 +76,7 @@ READERS_NAMES = {"distributed.md": distributed_names, "frameworks.md": framework
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
     "ignore:`isinstance.treespec, LeafSpec.` is deprecated",
     "ignore:torch.distributed is (disabled|unavailable)",
+    "ignore:.*its config cannot express",
     "ignore:TypedStorage is deprecated",
 )
 @pytest.mark.parametrize("page", PAGES)
@@ -68,4 +85,5 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     names = {"torch": torch, "mg": mg, "folder": "saved", **READERS_NAMES.get(page, dict)()}
     for block in PAGES[page]:
         exec(compile(block, page, "exec"), names)
-    assert mg.masks(names["model"])
+    # A model that has been shrunk has no masks left.
+    assert Path("small.onnx").exists() if page == "units.md" else mg.masks(names["model"])

@@ -24,7 +24,7 @@ from maskgrad.gating import add_gates, fixed_draw, gates, mask_grad, masked, pen
 from maskgrad.layer_types import register_layer
 from maskgrad.layers import SparseEmbedding, SparseLinear, pack, unpack
 from maskgrad.losses import group_loss, masked_loss, stop_grad
-from maskgrad.pruning import schedules, scores, select
+from maskgrad.pruning import Units, schedules, scores, select, shrink
 from maskgrad.storage import load, save
 
 _compat.install()
@@ -40,6 +40,7 @@ __all__ = [
     "Masks",
     "SparseEmbedding",
     "SparseLinear",
+    "Units",
     "add_gates",
     "at",
     "audit",
@@ -66,6 +67,7 @@ __all__ = [
     "scores",
     "select",
     "set_masks",
+    "shrink",
     "stop_grad",
     "summary",
     "train_only",

@@ -8,9 +8,11 @@ True
 from maskgrad.core.selection import Index, Params, Selection, Selections
 from maskgrad.diagnostics import Finding, Report, Summary, SummaryRow
 from maskgrad.gating import Gates
+from maskgrad.pruning import ExampleInputs, UnitGroup
 from maskgrad.storage import Loaded
 
 __all__ = [
+    "ExampleInputs",
     "Finding",
     "Gates",
     "Index",
@@ -21,4 +23,5 @@ __all__ = [
     "Selections",
     "Summary",
     "SummaryRow",
+    "UnitGroup",
 ]

@@ -24,6 +24,9 @@ class SummaryRow:
         kind: Those of "sparse", "packed", "gated" and "tied" that apply, or "gate".
         pruned: Includes the connections that a sparse layer lacks.
         closed: How many of the other elements a gate sets to zero in `eval()`.
+        macs: The multiply-adds of the dense weight on the example inputs; None without those.
+        live_macs: The same for its elements that are neither pruned nor closed.
+        dead_units: How many of the units that it makes `mg.shrink` would remove.
     """
 
     name: str
@@ -34,6 +37,9 @@ class SummaryRow:
     frozen: int
     pruned: int
     closed: int
+    macs: int | None = None
+    live_macs: int | None = None
+    dead_units: int | None = None
 
     @property
     def density(self) -> float:

@@ -3,7 +3,7 @@
 import html
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -16,21 +16,32 @@ from maskgrad.diagnostics.census import (
     percent,
     printable,
 )
+from maskgrad.pruning import ExampleInputs, usage_of
 
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions, JustifyMethod
     from rich.table import Table
 
 _TEXT_COLUMNS = ("parameter", "shape", "kind")
+_TRACED_COLUMNS = {"MACs": "macs", "live MACs": "live_macs", "dead units": "dead_units"}
 # In characters: the width to which a name may fold, and the gap between columns.
 _FOLDED, _PADDING = 20, 3
 
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """A row for each parameter, tied ones once, and their sums. Prints as a table."""
+    """A row for each parameter, tied ones once, and their sums. Prints as a table.
+
+    Attributes:
+        macs: The multiply-adds on the example inputs, with those of attention, which no row has.
+        live_macs: The same without pruned and closed elements, and without dead heads.
+        dead_units: How many units `mg.shrink` would remove. One may be in several rows.
+    """
 
     rows: tuple[SummaryRow, ...]
+    macs: int | None = None
+    live_macs: int | None = None
+    dead_units: int | None = None
 
     @property
     def total(self) -> int:
@@ -117,11 +128,16 @@ class Summary:
             **{title: [f"{getattr(line, title):,}" for line in lines] for title in counts},
             "density": [percent(line.density) for line in lines],
         }
+        for title, name in _TRACED_COLUMNS.items() if self.macs is not None else ():
+            columns[title] = [f"{getattr(line, name):,}" if line.macs else "" for line in lines]
         return {title: cells for title, cells in columns.items() if any(cells)}
 
 
-def summary(model: nn.Module) -> Summary:
+def summary(model: nn.Module, example_inputs: ExampleInputs | None = None) -> Summary:
     """Count the trainable, frozen and pruned elements of `model`. It needs no other rank.
+
+    With `example_inputs` (a tensor, a tuple of arguments or a dict of keyword arguments) it runs
+    the model in `eval()`, and adds multiply-adds and dead units.
 
     >>> import torch, maskgrad as mg
     >>> layer = mg.prune(torch.nn.Linear(4, 2), where=mg.at[0])
@@ -135,4 +151,18 @@ def summary(model: nn.Module) -> Summary:
     """
     check_module(model)
     helpers = helper_modules(model)
-    return Summary(tuple(count_elements(ref, helpers) for ref in param_refs(model)))
+    rows = [count_elements(ref, helpers) for ref in param_refs(model)]
+    if example_inputs is None:
+        return Summary(tuple(rows))
+    usage = usage_of(model, example_inputs)
+    dense, live = usage.other_macs
+    for place, row in enumerate(rows):
+        uses = usage.uses.get(row.name, 0)
+        macs, live_macs = (
+            round(uses * row.total),
+            round(uses * (row.total - row.pruned - row.closed)),
+        )
+        dead = usage.dead_units.get(row.name, 0)
+        rows[place] = replace(row, macs=macs, live_macs=live_macs, dead_units=dead)
+        dense, live = dense + macs, live + live_macs
+    return Summary(tuple(rows), dense, live, usage.all_dead_units)

@@ -2,5 +2,33 @@
 
 from maskgrad.pruning import schedules, scores
 from maskgrad.pruning.selecting import select
+from maskgrad.pruning.units import (
+    ExampleInputs,
+    Resize,
+    UnitGroup,
+    Units,
+    Usage,
+    is_size_name,
+    matching_configs,
+    resize,
+    shrink,
+    shrunk_sizes,
+    usage_of,
+)
 
-__all__ = ["schedules", "scores", "select"]
+__all__ = [
+    "ExampleInputs",
+    "Resize",
+    "UnitGroup",
+    "Units",
+    "Usage",
+    "is_size_name",
+    "matching_configs",
+    "resize",
+    "schedules",
+    "scores",
+    "select",
+    "shrink",
+    "shrunk_sizes",
+    "usage_of",
+]

@@ -68,7 +68,7 @@ def select(
     given = {"scores": scores} if isinstance(scores, Tensor) else scores
     if not isinstance(given, Mapping):
         raise MaskError(f"scores: got {reprlib.repr(scores)}, expected a dict of tensors, or one.")
-    tensors = {name: _checked_scores(name, tensor) for name, tensor in given.items()}
+    tensors = {name: checked_scores(name, tensor) for name, tensor in given.items()}
     eligible = _eligible(tensors, among, is_bare=isinstance(scores, Tensor))
     layers = [
         Pools(name, tensor, eligible.get(name), block, per) for name, tensor in tensors.items()
@@ -78,7 +78,7 @@ def select(
         for tensor in given.values()
     ]
     if pattern is not None:
-        count, size = map(int, pattern)
+        count, size = checked_pattern(pattern)
         fraction = count / size
         _checked_floor(min_density, fraction)
         kept = [
@@ -129,14 +129,16 @@ def _check_options(
         )
     if output_axis not in (None, 0, 1):
         raise MaskError(f"output_axis: got {output_axis!r}, expected 0 or 1.")
-    if pattern is not None:
-        if scope != "global":
-            raise MaskError(f"scope: got {scope!r} with pattern=, which has its own. Leave it out.")
-        if not (isinstance(pattern, tuple | list) and len(pattern) == 2):
-            raise MaskError(f"pattern: got {pattern!r}, expected (n, m), such as (2, 4).")
-        checked_int(
-            pattern[1], "m of pattern=(n, m)", max(checked_int(pattern[0], "pattern", 0), 1)
-        )
+    if pattern is not None and scope != "global":
+        raise MaskError(f"scope: got {scope!r} with pattern=, which has its own. Leave it out.")
+
+
+def checked_pattern(pattern: object) -> tuple[int, int]:
+    """`pattern` as whole numbers `(n, m)`."""
+    if not (isinstance(pattern, tuple | list) and len(pattern) == 2):
+        raise MaskError(f"pattern: got {pattern!r}, expected (n, m), such as (2, 4).")
+    count = checked_int(pattern[0], "pattern", 0)
+    return count, checked_int(pattern[1], "m of pattern=(n, m)", max(count, 1))
 
 
 def _checked_floor(min_density: object, density: float) -> float:
@@ -163,7 +165,8 @@ def _warn_of_emptied(layers: list[Pools], kept: list[Tensor]) -> None:
         )
 
 
-def _checked_scores(name: str, given: Tensor) -> Tensor:
+def checked_scores(name: str, given: Tensor) -> Tensor:
+    """`given` as a whole, plain tensor of floats without NaN."""
     is_dense = isinstance(given, Tensor) and given.layout == torch.strided and not given.is_meta
     if not is_dense or given.is_complex():
         raise MaskError(

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from maskgrad.core.distributed import bytes_of
 from maskgrad.errors import MaskError
-from maskgrad.storage.manifest import Manifest
+from maskgrad.storage.manifest import FORMATS, Manifest
 
-FORMAT = 1
 _FORMAT, _MANIFEST, _CHECKSUM = "maskgrad.format", "maskgrad.manifest", "maskgrad.crc32"
 
 
@@ -39,7 +38,8 @@ def seal(contents: Contents) -> tuple[dict[str, str], dict[str, Tensor]]:
         tensors[key] = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     pairs = [key for key, tensor in contents.tensors.items() if tensor.is_complex()]
     text = replace(contents.manifest, complex=pairs).to_json()
-    return {_FORMAT: str(FORMAT), _MANIFEST: text, _CHECKSUM: checksum(text, tensors)}, tensors
+    number = str(contents.manifest.format)
+    return {_FORMAT: number, _MANIFEST: text, _CHECKSUM: checksum(text, tensors)}, tensors
 
 
 def unseal(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Contents:
@@ -119,7 +119,7 @@ def write_file(contents: Contents, path: Path) -> None:
             draft.replace(target)
     except (SafetensorError, OSError) as error:
         raise MaskError(
-            f"{path}: could not be written ({getattr(error, 'strerror', None) or error}). object "
+            f"{path}: could not be written ({getattr(error, 'strerror', None) or error}). Any "
             "earlier file is unchanged. Save into a folder that exists and has room."
         ) from error
     except KeyError as error:
@@ -134,7 +134,8 @@ def _check_format(metadata: Mapping[str, str]) -> None:
             "has no masks, since mg.save did not write it. Load plain weights with "
             "model.load_state_dict(safetensors.torch.load_file(path))."
         )
-    if metadata[_FORMAT] != str(FORMAT):
+    if metadata[_FORMAT] not in map(str, FORMATS):
         raise MaskError(
-            f"has format {reprlib.repr(metadata[_FORMAT])}, expected {FORMAT}. Upgrade maskgrad."
+            f"has format {reprlib.repr(metadata[_FORMAT])}, expected at most {FORMATS[-1]}. "
+            "Upgrade maskgrad."
         )

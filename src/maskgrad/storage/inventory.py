@@ -21,6 +21,7 @@ class Inventory:
     Names are those of the model unwrapped and unpacked, so that one file serves all its forms.
 
     Attributes:
+        plain: From a name in the model to that in a file.
         names: Those of each parameter; a tied one has several.
         keys: For each name in a file, the key in `state`.
         others: The part of `keys` that is buffers and extra state.
@@ -37,9 +38,9 @@ class Inventory:
         paths = {ref: _paths(ref) for ref in refs}
         counts = Counter(unwrapped(path) for listed in paths.values() for path in listed)
         # A model's own child may be called `module`, and only then can two names become one.
-        self._plain = str if max(counts.values(), default=1) > 1 else unwrapped
-        self.names = {ref: list(map(self._plain, listed)) for ref, listed in paths.items()}
-        self.keys = {self._plain(key): key for key in self.state}
+        self.plain = str if max(counts.values(), default=1) > 1 else unwrapped
+        self.names = {ref: list(map(self.plain, listed)) for ref, listed in paths.items()}
+        self.keys = {self.plain(key): key for key in self.state}
         covered = {key for ref in refs for key in self._keys_covered_by(ref)}
         parameters = {id(ref.parameter) for ref in refs}
         self.others = {

@@ -8,11 +8,16 @@ from torch import nn
 
 from maskgrad.core import state
 from maskgrad.core.distributed import failing_together
+from maskgrad.core.masks import uninterrupted
 from maskgrad.errors import MaskError
+from maskgrad.pruning import Resize, resize
 from maskgrad.storage.container import Contents, checked_path, read_file
 from maskgrad.storage.inventory import Inventory
 from maskgrad.storage.planning import Planner
+from maskgrad.storage.shrunk import plan_resize
 from maskgrad.storage.writes import LoadPlan, carry_out
+
+_STALE = "by mg.load, which changed its size, after this optimizer was made. Make a new optimizer."
 
 
 class Loaded:
@@ -21,12 +26,18 @@ class Loaded:
     As a context manager, it undoes the load at the end of the block.
     """
 
-    def __init__(self, model: nn.Module, source: str, inverse: LoadPlan) -> None:
+    _regrow: Resize | None = None
+
+    def __init__(
+        self, model: nn.Module, source: str, inverse: LoadPlan, regrow: Resize | None = None
+    ) -> None:
+        self._regrow = regrow
         self._model = model
         self._source = source
         self._inverse: LoadPlan | None = inverse
         state.loads.setdefault(model, weakref.WeakKeyDictionary())[self] = source
 
+    @uninterrupted()
     def undo(self) -> None:
         """Give back the earlier masks, and the earlier bits of all that the load wrote.
 
@@ -41,7 +52,9 @@ class Loaded:
                 "Undo that load first."
             )
         carry_out(self._inverse, Inventory(self._model))
-        self._inverse = None
+        if self._regrow:
+            resize(self._model, self._regrow.like(self._model), _STALE)
+        self._inverse = self._regrow = None
         del state.loads[self._model][self]
 
     def __enter__(self) -> "Loaded":
@@ -58,6 +71,7 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> Loaded:
     """Give `model` the weights and masks in a file of `mg.save`. Returns a handle with `undo()`.
 
     The file's masks replace the model's. A file that is damaged or does not fit changes nothing.
+    The file of a shrunk model cuts a full-size one to match, so make the optimizer afterwards.
     For a sharded model or a DDP wrapper, every rank calls this.
 
     >>> import tempfile, torch, maskgrad as mg
@@ -81,9 +95,24 @@ def load_contents(model: nn.Module, read: Callable[[], Contents], source: str) -
     try:
         with failing_together(inventory.groups(replicas=True)):
             contents = read()
+            smaller = plan_resize(inventory, contents.manifest)
+        if smaller:
+            return _load_smaller(model, contents, smaller, source)
         # Apart, since planning may gather shards and must not start on some ranks only.
         with failing_together(inventory.groups(replicas=True)):
             plan = Planner(inventory, contents).plan()
         return Loaded(model, source, carry_out(plan, inventory))
     except MaskError as error:
         raise MaskError(f"{source}: {error}") from error.__cause__
+
+
+@uninterrupted()
+def _load_smaller(model: nn.Module, contents: Contents, smaller: Resize, source: str) -> Loaded:
+    regrow = resize(model, smaller, _STALE)
+    try:
+        inventory = Inventory(model)
+        inverse = carry_out(Planner(inventory, contents).plan(), inventory)
+    except BaseException:
+        resize(model, regrow, _STALE)
+        raise
+    return Loaded(model, source, inverse, regrow)

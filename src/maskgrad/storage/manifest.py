@@ -1,4 +1,8 @@
-"""What a file says it holds, and the JSON that says it."""
+"""What a file says it holds, and the JSON that says it.
+
+To extend it, add a field with `metadata=_FORMAT_2` and a line in `_IS_VALID`. Such a field is left
+out while it is empty, so that a file which does not use it stays readable by older releases.
+"""
 
 import json
 import reprlib
@@ -9,6 +13,8 @@ from maskgrad.errors import MaskError
 from maskgrad.storage.coding import CODINGS
 
 SCOPES = ("all", "trainable", "masks")
+FORMATS = (1, 2)
+_FORMAT_2 = {"format": 2}
 
 
 @dataclass
@@ -42,10 +48,19 @@ class Manifest:
     extra_state: dict[str, object] = field(default_factory=dict)
     complex: list[str] = field(default_factory=list)
     """Tensors whose last axis holds the real and the imaginary part."""
+    shrunk: dict[str, int | list[int]] = field(default_factory=dict, metadata=_FORMAT_2)
+    """What `shrink` has changed: sizes such as `out_channels`, and the shapes of tensors."""
+
+    @property
+    def format(self) -> int:
+        """The oldest that has all the fields in use."""
+        records: list[Manifest | Entry] = [self, *self.parameters]
+        used = (part for record in records for part in fields(record) if getattr(record, part.name))
+        return max(part.metadata.get("format", 1) for part in used)
 
     def to_json(self) -> str:
         """Without the fields that have their default."""
-        table = asdict(self)
+        table = {key: value for key, value in asdict(self).items() if value or key in _ALWAYS}
         table["parameters"] = [
             {key: value for key, value in entry.items() if value or key in _REQUIRED}
             for entry in table["parameters"]
@@ -59,7 +74,7 @@ class Manifest:
             table = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise MaskError(f"its manifest is not JSON ({error}). Use an undamaged file.") from None
-        _check(table, cls, required=tuple(part.name for part in fields(cls)))
+        _check(table, cls, required=_ALWAYS)
         for entry in table["parameters"]:
             _check(entry, Entry, required=_REQUIRED)
         return cls(**{**table, "parameters": [Entry(**entry) for entry in table["parameters"]]})
@@ -69,6 +84,7 @@ def _list_of(kind: type) -> Callable[[object], bool]:
     return lambda value: type(value) is list and all(type(item) is kind for item in value)
 
 
+_ALWAYS = ("scope", "parameters", "buffers", "extra_state", "complex")
 _REQUIRED = ("names", "shape", "requires_grad")
 _IS_VALID: dict[str, Callable[[object], bool]] = {
     "scope": lambda value: value in SCOPES,
@@ -76,6 +92,9 @@ _IS_VALID: dict[str, Callable[[object], bool]] = {
     "buffers": _list_of(str),
     "extra_state": lambda value: type(value) is dict,
     "complex": _list_of(str),
+    "shrunk": lambda value: (
+        type(value) is dict and all(type(v) is int or _list_of(int)(v) for v in value.values())
+    ),
     "names": lambda value: bool(value) and _list_of(str)(value),
     "shape": _list_of(int),
     "requires_grad": lambda value: type(value) is bool,

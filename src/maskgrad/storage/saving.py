@@ -24,6 +24,7 @@ from maskgrad.storage.inventory import (
     sibling,
 )
 from maskgrad.storage.manifest import Entry, Manifest
+from maskgrad.storage.shrunk import sizes_to_save
 
 Named = Iterator[tuple[str, Tensor]]
 
@@ -65,7 +66,7 @@ def save(
 
 def capture(inventory: Inventory, scope: str, *, keep_tensors: bool = True) -> Contents:
     """The tensors may share memory with the model. Gathering shards takes all ranks."""
-    manifest = Manifest(scope)
+    manifest = Manifest(scope, shrunk=sizes_to_save(inventory))
     tensors = {key: tensor.cpu() for key, tensor in _describe(inventory, manifest) if keep_tensors}
     return Contents(manifest, tensors)
 

@@ -17,6 +17,7 @@ from maskgrad.core.masks import (
     is_empty,
     mask_state,
     masks_of,
+    uninterrupted,
 )
 from maskgrad.core.selection import AxisNames, ParamRef
 from maskgrad.errors import MaskError
@@ -62,6 +63,7 @@ def form_of(ref: ParamRef) -> tuple[object, ...]:
     return ref.storage and ref.storage.kind, ref.shape, local(ref.parameter).shape
 
 
+@uninterrupted()
 def carry_out(plan: LoadPlan, inventory: Inventory) -> LoadPlan:
     """Make all of the writes or none. Returns the plan that takes them back."""
     writes = _by_ref(plan, inventory)

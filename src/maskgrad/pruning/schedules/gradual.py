@@ -1,17 +1,23 @@
 """Magnitude pruning that proceeds during training."""
 
+import math
+import reprlib
 from collections.abc import Sequence
+from typing import cast
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from maskgrad.core.masks import prune
-from maskgrad.core.selection import ParamRef, Params
+from maskgrad.core.masks import mask_state, prune
+from maskgrad.core.selection import ParamRef, Params, choose_params
 from maskgrad.errors import MaskError
 from maskgrad.pruning.arguments import checked_fraction, checked_int, density_of
 from maskgrad.pruning.ranks import Group
 from maskgrad.pruning.schedules.base import Schedule, budget, keep_best, not_frozen
 from maskgrad.pruning.scores import magnitude
+from maskgrad.pruning.selecting import checked_pattern, select
+from maskgrad.pruning.units import Units
 
 
 class Gradual(Schedule):
@@ -21,12 +27,16 @@ class Gradual(Schedule):
         model: The module to prune.
         optimizer: Taken so that all schedules are made alike; nothing is released, so it may be
             None.
-        sparsity: The fraction removed at step `end`.
+        sparsity: The fraction removed at step `end`. With `pattern` it may be left out.
         end: The step of the last pruning.
         every: The steps between two prunings.
         start: The step of the first pruning.
         initial_sparsity: The fraction removed at step `start`.
         scope: As in `mg.select`; so are `block` and `per`.
+        pattern: `(n, m)` ends with `n` of each `m` consecutive inputs, and on the way prunes only
+            weights that the pattern would.
+        units: An `mg.Units` of the model, to prune whole units. `sparsity` is then a fraction of
+            those, `params` says which weights rate them, and `scope="layer"` is the safer choice.
         params: Names or patterns; by default, the weights of linear, convolution, recurrent and
             attention layers.
         exclude: Names or patterns to leave out of those.
@@ -40,12 +50,16 @@ class Gradual(Schedule):
     0.2125
     """
 
+    # For the schedules in older pickles.
+    _pattern: tuple[int, int] | None = None
+    _units: Units | None = None
+
     def __init__(
         self,
         model: nn.Module,
         optimizer: Optimizer | None,
-        sparsity: float,
-        end: int,
+        sparsity: float | None = None,
+        end: int | None = None,
         every: int = 100,
         *,
         start: int = 0,
@@ -53,10 +67,18 @@ class Gradual(Schedule):
         scope: str = "global",
         block: Sequence[int] | None = None,
         per: int | None = None,
+        pattern: tuple[int, int] | None = None,
+        units: Units | None = None,
         params: Params = None,
         exclude: Params = None,
         process_group: Group = None,
     ) -> None:
+        structures = {"block=": block, "per=": per, "pattern=": pattern, "units=": units}
+        named = [name for name, given in structures.items() if given is not None]
+        if len(named) > 1 and named != ["block=", "pattern="]:
+            raise MaskError(f"Gradual: got {' and '.join(named)}, expected at most one of them.")
+        if pattern is not None:
+            sparsity = _sparsity_of(pattern, sparsity)
         self.sparsity = checked_fraction(sparsity, "sparsity")
         self.initial_sparsity = checked_fraction(initial_sparsity, "initial_sparsity")
         if self.initial_sparsity > self.sparsity:
@@ -68,6 +90,15 @@ class Gradual(Schedule):
         self.end = checked_int(end, "end", self.start + 1)
         self.every = checked_int(every, "every", 1)
         self._options = {"scope": scope, "block": block, "per": per}
+        self._pattern, self._units = pattern, units
+        if units is not None:
+            if not (isinstance(units, Units) and units.params):
+                raise MaskError(
+                    f"units: got {reprlib.repr(units)}, expected an mg.Units with a group to prune."
+                )
+            self._rated = [ref.name for ref in choose_params(model, params, exclude)]
+            self._excluded = [ref.name for ref in choose_params(model, exclude or [])]
+            params, exclude = units.params, None
         super().__init__(model, optimizer, params, process_group, exclude)
         # Selecting now also refuses options that do not fit, before any training.
         masks = self._masks_at(0)
@@ -96,8 +127,12 @@ class Gradual(Schedule):
 
     def _masks_at(self, step: int) -> dict[str, Tensor]:
         refs = self._refs()
-        scores = magnitude(self.model, self._names, process_group=self._group)
         sparsity, scope = self.sparsity_at(step), self._options["scope"]
+        if self._units is not None:
+            return self._units.select(self._unit_scores(refs), sparsity, str(scope))
+        scores = magnitude(self.model, self._names, process_group=self._group)
+        if self._pattern is not None:
+            return self._towards_pattern(refs, scores, sparsity)
         if not any(ref.sparse for ref in refs):
             return keep_best(refs, scores, density_of(sparsity), **self._options)
         masks: dict[str, Tensor] = {}
@@ -105,3 +140,39 @@ class Gradual(Schedule):
             of_stored = min(budget(group, sparsity) / max(not_frozen(group), 1), 1)
             masks |= keep_best(group, scores, of_stored, **self._options)
         return masks
+
+    def _unit_scores(self, refs: list[ParamRef]) -> dict[str, Tensor]:
+        """Infinite at frozen and excluded elements, which keeps their units."""
+        scores = magnitude(self.model, self._rated, process_group=self._group)
+        for ref in refs:
+            state = mask_state(ref)
+            held = (state.effectively_frozen | (ref.name in self._excluded)) & ~state.pruned
+            if held.any():
+                scores[ref.name] = torch.where(held, math.inf, scores.get(ref.name, 0.0))
+        return scores
+
+    def _towards_pattern(
+        self, refs: list[ParamRef], scores: dict[str, Tensor], sparsity: float
+    ) -> dict[str, Tensor]:
+        states = {ref.name: mask_state(ref) for ref in refs}
+        frozen = {name: s.effectively_frozen & ~s.pruned for name, s in states.items()}
+        # Frozen elements stay in any case, so they take the pattern's places first.
+        scores = {name: scores[name].masked_fill(frozen[name], math.inf) for name in frozen}
+        block = cast(Sequence[int] | None, self._options["block"])
+        final = select(scores, pattern=self._pattern, block=block)
+        if sparsity < self.sparsity:
+            scores = {name: scores[name].masked_fill(final[name], math.inf) for name in final}
+            others = keep_best(refs, scores, density_of(sparsity), **self._options)
+        else:
+            others = frozen
+        return {name: final[name] | others[name] for name in final}
+
+
+def _sparsity_of(pattern: tuple[int, int], sparsity: float | None) -> float:
+    count, size = checked_pattern(pattern)
+    removed = 1 - count / size
+    if sparsity is not None and not math.isclose(checked_fraction(sparsity, "sparsity"), removed):
+        raise MaskError(
+            f"sparsity: got {sparsity}, but pattern={pattern} removes {removed:g}. Leave it out."
+        )
+    return removed

@@ -25,7 +25,7 @@ ROWS = [
     "layers gating losses",
     "pruning",
     "diagnostics storage",
-    "integrations typing",
+    "integrations ops typing",
     "__init__",
 ]
 LEVELS = {part: level for level, row in enumerate(ROWS) for part in row.split()}

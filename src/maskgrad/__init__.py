@@ -2,7 +2,7 @@
 
 import torch
 
-from maskgrad import _compat
+from maskgrad import _compat, ops
 from maskgrad import typing as typing
 from maskgrad.connections import Connections
 from maskgrad.core.computed import bake
@@ -54,6 +54,7 @@ __all__ = [
     "masked",
     "masked_loss",
     "masks",
+    "ops",
     "pack",
     "penalty",
     "plot",

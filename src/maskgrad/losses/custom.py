@@ -84,7 +84,8 @@ def _evaluate(request: LossCall, arguments: Sequence[object], rank: int) -> Tens
     returned = "one number" if isinstance(result, Tensor) else f"a {type(result).__name__}"
     raise MaskError(
         f"{request.name} cannot be masked: it returned {returned}, not a tensor with one loss per "
-        'element or per sample. Make it return that, often with reduction="none".'
+        'element or per sample. Make it return that, often with reduction="none". A score of the '
+        "whole batch needs masked operations: mg.ops.dice for a Dice loss, or mg.ops.sum."
     )
 
 

@@ -192,7 +192,7 @@ def test_rules_follow_the_registers_and_the_batch(machine):
         split = split_for(machine, mode, 8, 4096)
         assert (split.vectors, split.lanes) == (8, machine.lanes)
         assert split.groups * split.ranges == 8
-    for samples in range(1, 2 * machine.lanes + 1):
+    for samples in range(2, 2 * machine.lanes + 1):  # One sample has kernels of its own.
         split = split_for(machine, SCATTERED, 8, samples)
         assert min(samples, machine.lanes) <= split.vectors * split.lanes < 4 * samples
 

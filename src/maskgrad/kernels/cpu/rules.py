@@ -27,7 +27,8 @@ from maskgrad.kernels.window import Pair
 
 # Vectors in a tile. Few, since each costs a compilation; 7 divides the sizes that 224 leads to.
 _TILES = (1, 2, 4, 7, 8)
-_MAX_PANEL_BYTES = 6 << 20
+_MAX_SCRATCH_BYTES = 6 << 20  # For one task's panel and rows.
+_SHARED_CACHE_BYTES = 6 << 20  # A tensor up to this size is taken to be in the level 3 cache.
 _NEAR_CACHE_BYTES = 30 << 10  # Of the level 1 cache, which has at least 32 KiB.
 _CACHE_SHARE = 0.5  # Of the level 2 cache, for a block of columns or a chunk of rows.
 _MIN_SEGMENT = 48  # Vector loads for a row in a block, which must repay reloading the row's sums.
@@ -38,6 +39,7 @@ _RUN_COST, _CACHED_RUN_COST = 250, 40  # Of the jump from one run of pixels to t
 _SPILL_COST = 3.0  # Of a vector's way to and from the cache that the cores share.
 _SITE_COST = 40  # Of locating a site.
 _ENTRY_COST = 1.0  # Of reading an entry's index and value, once for each tile.
+_LATENCY = 3.0  # The least that an entry's multiply-adds cost, since they wait for those before.
 _SUM_COST = 2.0  # Of summing an entry's dot product across lanes, once for each tile.
 _ORDER_COST = 8.0  # Of fetching an entry's value in transposed order, and returning its gradient.
 _ROW_COST = 20  # Of the mispredicted branches at the end of a row.
@@ -92,7 +94,7 @@ def choose_split(stencil: Stencil, entries: int, mode: int, threads: int, host: 
     unpack = _cost_moving(stencil, outputs, stencil.paired_axes[1], height, width, lanes)
     # Each range of rows packs all the columns for itself.
     per_panel = sites * (inputs.channels * pack + _SITE_COST)
-    per_entry = np.maximum(vectors * (2 if mode & SAMPLED and mode != SAMPLED else 1), 3.0)
+    per_entry = np.maximum(vectors * (2 if mode & SAMPLED and mode != SAMPLED else 1), _LATENCY)
     per_entry += _ENTRY_COST + (_SUM_COST if mode & SAMPLED else 0)
     per_row = vectors * unpack * row_tiles + _ROW_COST
     per_panel = per_panel + tiles * (entries * per_entry + rows * per_row) / ranges
@@ -100,8 +102,10 @@ def choose_split(stencil: Stencil, entries: int, mode: int, threads: int, host: 
     if mode & SAMPLED:
         cost += entries * _ORDER_COST / ranges + (groups - 1) * (_CALL_COST + entries)
     if mode & SCATTERED:
-        cost += (ranges - 1) * _CALL_COST
-    cost = np.where(panel_bytes > max(_MAX_PANEL_BYTES, panel_bytes.min()), np.inf, cost)
+        cost += (ranges - 1) * (_CALL_COST + points * inputs.channels)
+    least_chunk = min(outputs.channels, LINE_FLOATS) * stencil.channel_rows * row_tiles
+    scratch = panel_bytes + 4 * lanes * tiles * vectors * least_chunk
+    cost = np.where(scratch > max(_MAX_SCRATCH_BYTES, scratch.min()), np.inf, cost)
 
     best = np.unravel_index(cost.argmin(), cost.shape)
 
@@ -120,7 +124,7 @@ def _cost_moving(
         return np.array(_PACK_COST)
     run = width * across.step * np.where(width >= stencil.grid[1], height, 1)
     run = run * (lanes if stencil.taps == 1 else 1)
-    is_cached = 4 * math.prod(images[:4]) <= _MAX_PANEL_BYTES
+    is_cached = 4 * math.prod(images[:4]) <= _SHARED_CACHE_BYTES
     return _PACK_COST + (_CACHED_RUN_COST if is_cached else _RUN_COST) / run
 
 

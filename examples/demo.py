@@ -1,4 +1,4 @@
-"""Train on real digits, prune 90%, switch to sparse layers, and adapt a few chosen weights."""
+"""On real digits: prune 90%, adapt a few chosen weights, and train a sparse CNN against time."""
 
 import copy
 import statistics
@@ -6,6 +6,7 @@ import sys
 import time
 
 import digits
+import rigl_cnn
 import torch
 from rich import print
 from rich.table import Table
@@ -102,6 +103,9 @@ def main():
     print(table)
     tuned = "maskgrad.kernels.cpu.tuned" in sys.modules
     print(f"The sparse layers ran on {'the tuned kernels' if tuned else 'stock torch'}.")
+
+    print("\nA whole model: one epoch dense, and one with 10% of its convolutions' weights.")
+    rigl_cnn.race(train, held_out, epochs=1)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def write(tables):
     path = DOCS / "benchmarks.md"
     text = path.read_text(encoding="utf-8")
     for title, rows in tables.items():
-        before, after = re.split(rf"<!-- {title} -->\n\n(?:\|.*\n)*", text)
+        before, after = re.split(rf"<!-- {title} -->\n(?:\n(?:\|.*\n)+)?", text)
         text = f"{before}<!-- {title} -->\n\n{table(title, rows)}\n{after}"
     path.write_text(text, encoding="utf-8")
     _plot(tables["peers"]).savefig(DOCS / "benchmarks.png", dpi=110)

@@ -10,9 +10,9 @@ from tests.tables import Wrapped
 
 
 class Attending(nn.Module):
-    def __init__(self):
+    def __init__(self, width=8):
         super().__init__()
-        self.inner = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.inner = nn.MultiheadAttention(width, 2, batch_first=True)
 
     def forward(self, x):
         x = self.inner(x, x, x, need_weights=False)[0]

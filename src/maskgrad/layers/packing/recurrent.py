@@ -21,9 +21,9 @@ Cell: TypeAlias = Callable[[Tensor, Tensor, State], State]
 """From the products with the input and with the hidden state, and the state, to the next state."""
 
 # Costs in dense multiply-adds: of Python for one step, and of forming one element of a weight.
-_STEP_COST, _REBUILD_COST = 4_000_000, 40
+_STEP_COST, _REBUILD_COST = 6_000_000, 40
 # A smaller batch takes as long as this one, since reading the weight is all its time.
-_LEAST_BATCH = 8
+_LEAST_BATCH = 4
 # The density at which the kernels take as long as a dense product.
 _EVEN_DENSITY = 0.35
 

@@ -28,7 +28,7 @@ plugins:
             extensions: [scripts/fence_examples.py]
             filters:
               - "!^_"
-              - "!^(aligned_to|axis_names|check_saved_names|extra_repr|layout|positions)$"
+              - "!^(aligned_to|check_saved_names|dense_shape|extra_repr|pattern|positions)$"
             heading_level: 3
             merge_init_into_class: true
             show_root_heading: true
@@ -38,6 +38,7 @@ nav:
   - index.md
   - Guides:
       - freezing.md
+      - bounds.md
       - gates.md
       - packing.md
       - sparse-layers.md

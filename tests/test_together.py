@@ -66,10 +66,17 @@ class Reference:
     tensors: dict
     frozen: dict = field(default_factory=dict)
     pruned: dict = field(default_factory=dict)
+    most: dict = field(default_factory=dict)
 
     def add(self, name, tensor):
         self.tensors[name] = tensor.detach().clone().requires_grad_()
+        self.most[name] = torch.full(tensor.shape, torch.inf, dtype=torch.float64)
         self.frozen[name] = self.pruned[name] = torch.zeros_like(tensor, dtype=torch.bool)
+
+    def clamp(self):
+        for name, tensor in self.tensors.items():
+            held, clamped = self.frozen[name] | self.pruned[name], tensor.minimum(self.most[name])
+            tensor.data.copy_(torch.where(held, tensor, clamped))
 
     def gates(self):
         return [name for name in self.tensors if name not in NAMES]
@@ -97,6 +104,7 @@ class Reference:
         optimizer.step()
         for name, tensor in self.tensors.items():
             tensor.data[held[name]] = before[name].data[held[name]]
+        self.clamp()
 
 
 def observe(model):
@@ -161,6 +169,25 @@ class Together(RuleBasedStateMachine):
         table = pruned if "prune" in verb else frozen
         table[name] = table[name] | mask if verb in ("freeze", "prune") else table[name] & ~mask
         self.reference.tensors[name].data[pruned[name]] = 0
+        self.reference.clamp()
+
+    @rule(selection=SELECTIONS, most=st.sampled_from([None, -0.125, 0.25]))
+    def bound(self, selection, most):
+        name, fraction = selection
+        mask = torch.rand(self.reference.most[name].shape) < fraction
+        mg.bound(self.model, {name: mask}, max=most)
+        self.reference.most[name][mask] = torch.inf if most is None else most
+        self.reference.clamp()
+
+    @rule(fraction=st.sampled_from([0.0, 0.5, 1.0]))
+    def freeze_statistics(self, fraction):
+        """Of a norm behind the model, which shares no weight with it."""
+        frozen, norm = torch.rand(5) < fraction, nn.BatchNorm1d(5).to(self.model.dense.bias.dtype)
+        both = copy.deepcopy(nn.Sequential(self.model, nn.Flatten(0, 1), norm))
+        mg.freeze(both, {"2.weight": frozen}, statistics=True)(IDS)
+        outputs = self.reference(IDS).flatten(0, 1).detach()
+        expected = torch.where(frozen, 0, 0.1 * outputs.mean(0))
+        torch.testing.assert_close(both[2].running_mean, expected, rtol=1e-4, atol=1e-4)
 
     @rule(name=st.sampled_from(NAMES))
     def gate(self, name):
@@ -297,6 +324,20 @@ class Together(RuleBasedStateMachine):
                 setattr(module, name, new)
         self.new_optimizers()
 
+    @rule(name=st.sampled_from(["sum", "mean", "var", "amax", "amin", "logsumexp"]))
+    def reduce_kept_outputs(self, name):
+        """With NaN in the dropped outputs, which must reach no gradient."""
+        keep = torch.rand(*IDS.shape, 5) < 0.5
+        keep[0, 0, :2] = True
+        model = copy.deepcopy(self.model)
+        result = getattr(mg.ops, name)(model(IDS) + torch.where(keep, 0, torch.nan), keep=keep)
+        torch.testing.assert_close(
+            result, getattr(torch, name)(self.reference(IDS)[keep], 0), rtol=1e-3, atol=1e-4
+        )
+        if result.requires_grad:
+            result.backward()
+            assert all(p.grad is None or p.grad.isfinite().all() for p in model.parameters())
+
     @invariant()
     def matches_the_reference(self):
         reference = self.reference
@@ -307,6 +348,11 @@ class Together(RuleBasedStateMachine):
             if pruned.any() or reference.frozen[name].any()
         }
         torch.testing.assert_close(mg.masks(self.model), expected)
+        found = {name: most.double() for name, (_, most) in mg.bounds(self.model).items()}
+        bounded = {
+            name: reference.most[name] for name in NAMES if reference.most[name].isfinite().any()
+        }
+        torch.testing.assert_close(found, bounded)
         for name in NAMES:
             module, attribute = name.split(".")
             weight = getattr(getattr(self.model, module), attribute)

@@ -7,6 +7,8 @@ from maskgrad import typing as typing
 from maskgrad.connections import Connections
 from maskgrad.core.computed import bake
 from maskgrad.core.masks import (
+    bound,
+    bounds,
     freeze,
     masks,
     prune,
@@ -45,6 +47,8 @@ __all__ = [
     "at",
     "audit",
     "bake",
+    "bound",
+    "bounds",
     "fixed_draw",
     "freeze",
     "gates",

@@ -107,7 +107,7 @@ def test_a_frozen_normalisation_whose_statistics_move(norm, where):
     model, x = nn.Sequential(nn.Conv1d(2, 4, 3), NORMS[norm]()), torch.randn(6, 2, 7)
     assert audit_on(mg.freeze(model, {"1.bias": where}), x).ok
     mg.freeze(model, {"1.weight": where})
-    assert ".eval()" in only(audit_on(model, x), "running-statistics", "1.weight").fix
+    assert "statistics=True" in only(audit_on(model, x), "running-statistics", "1.weight").fix
     assert not model[1].running_mean.any()
     model[1].eval()
     assert audit_on(model, x).ok

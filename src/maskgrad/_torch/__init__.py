@@ -40,6 +40,7 @@ from maskgrad._torch.compiler import (
     with_side_effects,
     without_compilation,
 )
+from maskgrad._torch.forward_hooks import forward_hook, set_forward_hooks
 from maskgrad._torch.guards import make_guard
 from maskgrad._torch.layers import (
     convolve_with,
@@ -108,6 +109,7 @@ __all__ = [
     "dynamically_quantized_types",
     "exclude_from_ddp",
     "extension_path",
+    "forward_hook",
     "forward_hooks",
     "has_forward",
     "has_onednn_linear",
@@ -160,6 +162,7 @@ __all__ = [
     "running_steps",
     "set_buffer",
     "set_first_step_post_hook",
+    "set_forward_hooks",
     "set_gradient_hooks",
     "set_load_check",
     "set_module_hooks",

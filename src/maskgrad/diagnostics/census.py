@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from maskgrad import _torch
 from maskgrad.core.computed import compute, evaluating
 from maskgrad.core.distributed import is_sharded
-from maskgrad.core.masks import mask_state, masks_of
+from maskgrad.core.masks import bounds_of, mask_state, masks_of
 from maskgrad.core.selection import ParamRef
 from maskgrad.gating import gate_of, keeping_random_state
 
@@ -21,7 +21,7 @@ class SummaryRow:
 
     Attributes:
         shape: For a packed or sparse weight, the dense shape.
-        kind: Those of "sparse", "packed", "gated" and "tied" that apply, or "gate".
+        kind: Those of "sparse", "packed", "gated", "bounded" and "tied" that apply, or "gate".
         pruned: Includes the connections that a sparse layer lacks.
         closed: How many of the other elements a gate sets to zero in `eval()`.
         macs: The multiply-adds of the dense weight on the example inputs; None without those.
@@ -61,6 +61,7 @@ def count_elements(ref: ParamRef, helpers: set[nn.Module]) -> SummaryRow:
     kinds = {
         **{storage.kind: True for storage in (ref.sparse, ref.storage) if storage},
         "gated": gate,
+        "bounded": bounds_of(ref),
         "tied": len(ref.owners) > 1,
         "gate": ref.owners[0][0] in helpers,
     }

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad.core.distributed import whole
-from maskgrad.core.masks import MaskChange, MaskState, apply_changes, mask_state
+from maskgrad.core.masks import (
+    MaskChange,
+    MaskState,
+    apply_changes,
+    bounds_of,
+    mask_state,
+    set_bounds,
+)
 from maskgrad.core.selection import ParamRef, gather, param_refs, storages_of
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
@@ -48,3 +55,15 @@ def write_weight(
         ref = next(ref for ref in param_refs(module) if ref.parameter is parameter)
         masks = MaskState(arrange(state.frozen), arrange(state.pruned), state.requires_grad)
         apply_changes(module, [MaskChange(ref, masks)])
+
+
+def copy_bounds(source: nn.Module | Tensor, module: nn.Module) -> None:
+    """Give a new module the bounds of the weight and the bias that it was made from."""
+
+    def role(ref: ParamRef) -> str:
+        return "bias" if "bias" in ref.aliases else "weight"
+
+    own = {role(ref): ref for ref in param_refs(module)}
+    for ref in param_refs(source):
+        if ref.name in ("tensor", "weight", "values", "bias") and (bounds := bounds_of(ref)):
+            set_bounds(own[role(ref)], bounds)

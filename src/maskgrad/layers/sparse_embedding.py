@@ -11,7 +11,7 @@ from maskgrad import kernels
 from maskgrad.core.computed import traced_as_leaf
 from maskgrad.core.selection import gather
 from maskgrad.errors import MaskError
-from maskgrad.layers.conversion import kept_pattern, read_weight, write_weight
+from maskgrad.layers.conversion import copy_bounds, kept_pattern, read_weight, write_weight
 from maskgrad.layers.patterns import checked_shape, make_pattern
 from maskgrad.layers.sparse_layer import SparseLayer
 
@@ -85,6 +85,7 @@ class SparseEmbedding(SparseLayer):
         pattern = kept_pattern(weight, state, keep)
         layer = cls(len(weight), weight.shape[1:], pattern, device="meta", dtype=weight.dtype)
         write_weight(layer, "values", weight, state, partial(gather, positions=pattern.positions))
+        copy_bounds(table, layer)
         return layer.train(getattr(table, "training", True))
 
     def to_dense(self) -> Tensor:

@@ -13,7 +13,7 @@ from maskgrad.core.distributed import local, placed_like
 from maskgrad.core.selection import gather
 from maskgrad.errors import MaskError
 from maskgrad.layer_types import register_layer
-from maskgrad.layers.conversion import kept_pattern, read_weight, write_weight
+from maskgrad.layers.conversion import copy_bounds, kept_pattern, read_weight, write_weight
 from maskgrad.layers.named_edges import NamedEdges
 from maskgrad.layers.patterns import checked_shape, make_pattern
 
@@ -116,6 +116,7 @@ class SparseLinear(NamedEdges):
         write_weight(layer, "values", weight, state, partial(gather, positions=pattern.positions))
         if linear.bias is not None:
             write_weight(layer, "bias", *read_weight(linear, "bias"))
+        copy_bounds(linear, layer)
         return layer.train(linear.training)
 
     def to_dense(self, *, prune: bool = False) -> nn.Linear:
@@ -134,6 +135,7 @@ class SparseLinear(NamedEdges):
         write_weight(linear, "weight", self.pattern.to_dense(values), state)
         if self.bias is not None:
             write_weight(linear, "bias", *read_weight(self, "bias"))
+        copy_bounds(self, linear)
         return linear.train(self.training)
 
     def extra_repr(self) -> str:

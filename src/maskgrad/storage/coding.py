@@ -45,6 +45,11 @@ def encode_positions(positions: Tensor, size: int) -> tuple[str, Tensor]:
     return "bits", torch.from_numpy(np.packbits(flat, bitorder="little"))
 
 
+def encode_gaps(positions: Tensor) -> Tensor:
+    """Sorted flat positions in the coding "gaps"."""
+    return _gaps(positions.numpy())
+
+
 def decode_mask(coding: str, code: Tensor, shape: Shape, name: str) -> Tensor:
     """Undo `encode_mask`. `name` is for errors."""
     size = math.prod(shape)

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from maskgrad import _torch
 from maskgrad.core.distributed import local, replica_groups, shard_groups
-from maskgrad.core.masks import masks_of
+from maskgrad.core.masks import frozen_statistics, has_statistics, masks_of
 from maskgrad.core.selection import ParamRef, check_module, param_refs, unwrapped
 from maskgrad.errors import MaskError
 from maskgrad.gating import gate_of
@@ -74,6 +74,16 @@ def gate_name(ref: ParamRef) -> str | None:
     """The class of a parameter's gate, by which a file can tell that one is missing."""
     transform = gate_of(ref)
     return None if transform is None else type(transform.gate).__name__
+
+
+def norms_of(ref: ParamRef) -> list[nn.Module]:
+    """The layers with running statistics whose scale this is."""
+    return [module for module, name in ref.readers if name == "weight" and has_statistics(module)]
+
+
+def statistics_of(ref: ParamRef) -> Tensor | None:
+    """The channels whose running statistics are frozen along with this scale, if any."""
+    return next(map(frozen_statistics, norms_of(ref)), None)
 
 
 def has_cleared_flag(ref: ParamRef) -> bool:

@@ -31,6 +31,9 @@ class Entry:
     pruned: str | None = None
     pattern: str | None = None
     gate: str | None = None
+    bounded: bool = field(default=False, metadata=_FORMAT_2)
+    statistics: str | None = field(default=None, metadata=_FORMAT_2)
+    """For a normalisation's scale: the coding of the channels whose statistics are frozen."""
 
     def key(self, part: str) -> str:
         """The name of one of this parameter's tensors."""
@@ -102,6 +105,8 @@ _IS_VALID: dict[str, Callable[[object], bool]] = {
     "frozen": lambda value: value in CODINGS,
     "pruned": lambda value: value in CODINGS,
     "pattern": lambda value: value in ("bits", "gaps"),
+    "bounded": lambda value: type(value) is bool,
+    "statistics": lambda value: value in CODINGS,
     "gate": lambda value: type(value) is str,
 }
 

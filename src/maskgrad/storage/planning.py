@@ -14,7 +14,8 @@ from maskgrad.kernels import Pattern
 from maskgrad.layers import PackedWeight, SparseLinear
 from maskgrad.storage import coding
 from maskgrad.storage.container import Contents
-from maskgrad.storage.inventory import Inventory, check_has_values, gate_name
+from maskgrad.storage.inventory import Inventory, check_has_values, gate_name, norms_of
+from maskgrad.storage.limits import decode_bounds
 from maskgrad.storage.manifest import Entry
 from maskgrad.storage.writes import LoadPlan, Patch, SparsePart, Write, form_of
 
@@ -109,7 +110,14 @@ class Planner:
             patches = [_local_part(patch, parameter) for patch in patches]
         device = ref.mask_device
         state = MaskState(frozen.to(device), pruned.to(device), entry.requires_grad)
-        return Write(form_of(ref), state, entry.cleared_flag, patches, sparse)
+        bounds = decode_bounds(ref, entry, self._take, self.tensors) if entry.bounded else None
+        statistics = self._mask(entry, "statistics", shape) if entry.statistics else None
+        if entry.statistics and not norms_of(ref):
+            raise MaskError(
+                f"{ref.name}: has frozen statistics in the file, but its layer keeps none. Build "
+                "it as it was saved."
+            )
+        return Write(form_of(ref), state, entry.cleared_flag, patches, sparse, bounds, statistics)
 
     def _mask(self, entry: Entry, kind: str, shape: tuple[int, ...]) -> Tensor:
         if (used := getattr(entry, kind)) is None:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from maskgrad.core.distributed import failing_together, whole
-from maskgrad.core.masks import is_empty, mask_state
+from maskgrad.core.masks import bounds_of, is_empty, mask_state
 from maskgrad.core.selection import ParamRef
 from maskgrad.errors import MaskError
 from maskgrad.storage import coding
@@ -22,7 +22,9 @@ from maskgrad.storage.inventory import (
     gate_name,
     has_cleared_flag,
     sibling,
+    statistics_of,
 )
+from maskgrad.storage.limits import encode_bounds
 from maskgrad.storage.manifest import Entry, Manifest
 from maskgrad.storage.shrunk import sizes_to_save
 
@@ -97,8 +99,12 @@ def _describe(inventory: Inventory, manifest: Manifest) -> Named:
 
 def _masks_and_values(ref: ParamRef, entry: Entry, scope: str) -> Named:
     state = mask_state(ref)
-    for kind, mask in (("frozen", state.frozen), ("pruned", state.pruned)):
-        if not is_empty(mask):
+    if bounds := bounds_of(ref):
+        entry.bounded = True
+        yield from encode_bounds(bounds, entry)
+    masks = {"frozen": state.frozen, "pruned": state.pruned, "statistics": statistics_of(ref)}
+    for kind, mask in masks.items():
+        if mask is not None and not is_empty(mask):
             chosen, code = coding.encode_mask(mask)
             setattr(entry, kind, chosen)
             yield entry.key(kind), code

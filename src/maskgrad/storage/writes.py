@@ -10,19 +10,24 @@ from torch import Tensor
 
 from maskgrad.core.distributed import local, placed_like
 from maskgrad.core.masks import (
+    Bounds,
     MaskChange,
     MaskState,
     apply_changes,
+    bounds_of,
     detach_masks,
     is_empty,
     mask_state,
     masks_of,
+    set_bounds,
+    set_frozen_statistics,
     uninterrupted,
+    watch_children,
 )
 from maskgrad.core.selection import AxisNames, ParamRef
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
-from maskgrad.storage.inventory import Inventory, has_cleared_flag
+from maskgrad.storage.inventory import Inventory, has_cleared_flag, norms_of, statistics_of
 
 
 class Patch(NamedTuple):
@@ -48,6 +53,8 @@ class Write:
     cleared_flag: bool
     patches: list[Patch]
     sparse: SparsePart | None
+    bounds: Bounds | None = None
+    statistics: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,8 @@ def _write_all(
 ) -> None:
     # A packed weight's masks are its pattern, and its frozen elements are loaded under them.
     for ref, write in writes.items():
+        # Or they would clamp what the masks release, until the values are written.
+        set_bounds(ref, None)
         if write.sparse and ref.storage and not ref.sparse:
             ref.storage.set_pattern(write.sparse.pattern)
     # Of the rest, the steps that can refuse come first.
@@ -92,6 +101,10 @@ def _write_all(
     _set_masks(writes, inventory)
     for ref, write in writes.items():
         _set_values(ref, write)
+        set_bounds(ref, write.bounds)
+        for norm in norms_of(ref):
+            set_frozen_statistics(norm, write.statistics)
+    watch_children(inventory.model)
 
 
 def _by_ref(plan: LoadPlan, inventory: Inventory) -> dict[ParamRef, Write]:
@@ -115,12 +128,20 @@ def _inverse(ref: ParamRef, write: Write) -> Write:
     if not (ref.has_fixed_masks or is_empty(write.state.pruned)):
         places.append(local(placed_like(write.state.pruned, parameter)).cpu())
     storage = (ref.sparse or ref.storage) if write.sparse else None
-    if storage:
-        # It may be rewired before the undo, which moves all its values.
+    if storage or write.bounds:
+        # A rewiring before the undo moves all its values, and a bound may clamp any.
         places.append(None)
     patches = [_current(local(parameter), places)] if places and not parameter.is_meta else []
     sparse = SparsePart(storage.pattern, storage.axis_names) if storage else None
-    return Write(write.form, mask_state(ref), has_cleared_flag(ref), patches, sparse)
+    return Write(
+        write.form,
+        mask_state(ref),
+        has_cleared_flag(ref),
+        patches,
+        sparse,
+        bounds_of(ref),
+        statistics_of(ref),
+    )
 
 
 def _current(tensor: Tensor, places: list[Tensor | None]) -> Patch:
@@ -151,7 +172,7 @@ def _set_masks(writes: dict[ParamRef, Write], inventory: Inventory) -> None:
         elif masks is not None and not write.state.requires_grad:
             # `bake` turns on only the flags that the library turned off.
             masks.turned_off_grad = write.cleared_flag
-            if not (masks.keep_bits or masks.turned_off_grad):
+            if masks.is_idle:
                 detach_masks(parameter, ref.owners)
 
 

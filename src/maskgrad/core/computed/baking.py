@@ -13,6 +13,8 @@ from maskgrad.core.masks import (
     apply_changes,
     forget_departed,
     masks_of,
+    set_bounds,
+    set_frozen_statistics,
     uninterrupted,
     unmasked_state,
 )
@@ -21,7 +23,7 @@ from maskgrad.errors import MaskError
 
 
 def bake(model: Target) -> Target:
-    """Fold gates into the weights, unpack, and drop all masks, in place. Returns `model`.
+    """Fold gates into the weights, unpack, and drop masks and bounds, in place. Returns `model`.
 
     Gates give their `eval()` values. Pruned elements stay zero until they are trained. Parameters
     that `freeze` or `train_only` switched off require grad again; those you switched off do not.
@@ -43,6 +45,7 @@ def _drop_masks(model: Target) -> None:
     replicated = replica_groups(model)
     changes = []
     for ref in param_refs(model):
+        set_bounds(ref, None)
         if masks := masks_of(ref):
             switch_on = masks.turned_off_grad and id(ref.parameter) not in replicated
             flag = ref.parameter.requires_grad or switch_on
@@ -50,6 +53,8 @@ def _drop_masks(model: Target) -> None:
     apply_changes(model, changes)
     if isinstance(model, nn.Module):
         forget_departed(model)
+        for module in model.modules():
+            set_frozen_statistics(module, None)
 
 
 @torch.inference_mode(False)

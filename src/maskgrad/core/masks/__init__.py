@@ -7,8 +7,10 @@ A verb (`verbs`) describes each parameter's new masks, and `changes` checks and 
 
 from maskgrad.core.masks.averages import follow_masks
 from maskgrad.core.masks.bits import is_empty, zero_dropped_
+from maskgrad.core.masks.bounding import bound, bounds, bounds_of, check_bounds, set_bounds
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
 from maskgrad.core.masks.interrupts import uninterrupted
+from maskgrad.core.masks.limits import Bounds, Limit
 from maskgrad.core.masks.module_masks import (
     before_forward,
     detach_masks,
@@ -21,12 +23,15 @@ from maskgrad.core.masks.module_masks import (
 from maskgrad.core.masks.optimizer_state import check_optimizer, move_elements, parameters_of
 from maskgrad.core.masks.param_masks import warn_of_discarded
 from maskgrad.core.masks.rewiring import adopt_pattern, checked_sources, rewire
+from maskgrad.core.masks.statistics import frozen_statistics, has_statistics, set_frozen_statistics
 from maskgrad.core.masks.stepping import retire
 from maskgrad.core.masks.tensor_hooks import masks_on
 from maskgrad.core.masks.transfer import Model, masks, rewind, set_masks, trainable, unmasked_state
 from maskgrad.core.masks.verbs import Target, freeze, prune, train_only, unfreeze, unprune
 
 __all__ = [
+    "Bounds",
+    "Limit",
     "MaskChange",
     "MaskState",
     "Model",
@@ -34,12 +39,18 @@ __all__ = [
     "adopt_pattern",
     "apply_changes",
     "before_forward",
+    "bound",
+    "bounds",
+    "bounds_of",
+    "check_bounds",
     "check_optimizer",
     "checked_sources",
     "detach_masks",
     "follow_masks",
     "forget_departed",
     "freeze",
+    "frozen_statistics",
+    "has_statistics",
     "install_global_hooks",
     "install_module_hooks",
     "is_empty",
@@ -53,6 +64,8 @@ __all__ = [
     "retire",
     "rewind",
     "rewire",
+    "set_bounds",
+    "set_frozen_statistics",
     "set_masks",
     "train_only",
     "trainable",

@@ -1,6 +1,6 @@
 """Changing masks in two phases: check every parameter, then write, so that a refusal is clean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,13 +19,14 @@ from maskgrad.core.distributed import (
 )
 from maskgrad.core.masks import bits, stepping
 from maskgrad.core.masks.interrupts import uninterrupted
-from maskgrad.core.masks.module_masks import attach_masks, detach_masks, masks_of, watch_children
+from maskgrad.core.masks.module_masks import attach_masks, detach_masks, look_after, masks_of
 from maskgrad.core.masks.optimizer_state import align_weight_copies, check_optimizer, reset_elements
 from maskgrad.core.masks.param_masks import ParamMasks
-from maskgrad.core.masks.replacing import is_quantized
+from maskgrad.core.masks.replacing import check_has_elements
+from maskgrad.core.masks.statistics import frozen_statistics, set_frozen_statistics
 from maskgrad.core.masks.tensor_hooks import masks_on
 from maskgrad.core.selection import ParamRef
-from maskgrad.core.state import reconnect_all, steps
+from maskgrad.core.state import steps
 from maskgrad.errors import MaskError
 
 
@@ -80,10 +81,12 @@ def apply_changes(
     target: Tensor | nn.Module | None,
     changes: Sequence[MaskChange],
     optimizer: Optimizer | None = None,
+    then: Callable[[], None] | None = None,
 ) -> None:
     """Check all changes, then make them. `optimizer` forgets the elements that they release.
 
-    `target` is what the user passed, or None if the caller sees to `watch_children`.
+    `target` is what the user passed, or None if the caller sees to `look_after`. `then` is a
+    further write, which no interruption may part from these.
     """
     check_optimizer(optimizer)
     groups = replica_groups(target)
@@ -94,10 +97,12 @@ def apply_changes(
         for change in changes
         if not change.ref.has_fixed_masks
     ]
-    _write_all(target, checked, optimizer)
+    with uninterrupted():
+        _write_all(target, checked, optimizer)
+        if then:
+            then()
 
 
-@uninterrupted()
 def _write_all(
     target: Tensor | nn.Module | None, checked: list[MaskChange], optimizer: Optimizer | None
 ) -> None:
@@ -111,11 +116,8 @@ def _write_all(
         changed = {change.ref.parameter for change in checked}
         for known in list(steps):
             align_weight_copies(known, among=changed)
-    if isinstance(target, nn.Module):
-        watch_children(target)
-    elif target is not None:
-        # Whichever module has this tensor should know of its new masks.
-        reconnect_all()
+    if target is not None:
+        look_after(target)
     stepping.join_running_steps()
 
 
@@ -151,28 +153,12 @@ def _checked(change: MaskChange, replica_group: ProcessGroup | None) -> MaskChan
             )
         if parameter.is_meta:
             raise MaskError(f"{ref.name}: is on the meta device, so value= would be lost.")
-    if is_quantized(parameter) and not (
-        bits.is_empty(state.pruned)
-        and (bits.is_empty(state.frozen) or bits.is_empty(~state.frozen))
-    ):
-        raise MaskError(
-            f"{ref.name}: is a {type(parameter).__name__}, whose single elements cannot be held. "
-            "Mask the model first, and quantize it afterwards."
-        )
-    if parameter.is_meta and any(
-        getattr(getattr(m, "_hf_hook", None), "offload", False) for m, _ in ref.owners
-    ):
-        raise MaskError(
-            f"{ref.name}: is offloaded by accelerate, so the masks would not reach its values. "
-            "Mask the model before offloading it, or load it without a device_map."
-        )
-    if parameter.is_inference():
-        raise MaskError(
-            f"{ref.name}: was made under torch.inference_mode(), so autograd cannot hook it. "
-            "Create or load the model outside that mode."
-        )
     turns_on = state.requires_grad and not parameter.requires_grad
     wholly_frozen = not bits.is_empty(state.frozen) and bits.is_empty(~state.frozen)
+    is_partial = not (wholly_frozen or bits.is_empty(state.frozen)) or not bits.is_empty(
+        state.pruned
+    )
+    check_has_elements(ref, whole=not is_partial)
     if replica_group and parameter.requires_grad:
         # DDP waits for the gradient of every parameter that required one when it was wrapped.
         return replace(change, state=MaskState(state.effectively_frozen, state.pruned, True))
@@ -196,7 +182,8 @@ def _write(change: MaskChange) -> None:
         _overwrite(parameter, *change.values)
     like = state.pruned if is_sharded(parameter) else parameter.detach()
     kinds = {"frozen": state.frozen, "pruned": state.pruned}
-    masks.shape = tuple(parameter.shape)
+    if masks.shape != parameter.shape:
+        masks.shape, masks.clamp = tuple(parameter.shape), None
     masks.set_keep_bits(
         {kind: bits.keep_bits_without(m, like) for kind, m in kinds.items() if not bits.is_empty(m)}
     )
@@ -212,10 +199,15 @@ def _write(change: MaskChange) -> None:
     if parameter.grad is not None and not state.requires_grad:
         parameter.grad.zero_()
     masks.mask_existing_gradient(parameter)
-    if masks.keep_bits or masks.turned_off_grad:
-        attach_masks(parameter, masks, ref.owners)
-    else:
+    masks.clamp_trainable(parameter)
+    if masks.is_idle:
         detach_masks(parameter, ref.owners)
+    else:
+        attach_masks(parameter, masks, ref.owners)
+    for module, name in ref.owners:
+        # A channel's statistics are released with its scale.
+        if name == "weight" and (channels := frozen_statistics(module)) is not None:
+            set_frozen_statistics(module, channels & state.effectively_frozen.to(channels.device))
 
 
 def _overwrite(parameter: Tensor, mask: Tensor, values: Tensor) -> None:

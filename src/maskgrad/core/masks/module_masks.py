@@ -138,6 +138,7 @@ def attach_masks(parameter: Tensor, masks: ParamMasks, owners: Sequence[Owner]) 
     is_new = masks_on(parameter) is not masks
     if is_new:
         hook_tensor(parameter, masks)
+    masks.leave_device_with(parameter)
     for module, name in owners:
         _remember(module, name, masks)
     if is_new and not owners:
@@ -155,7 +156,7 @@ def detach_masks(parameter: Tensor, owners: Sequence[Owner]) -> None:
     if masks := masks_on(parameter):
         # Emptied, since a module that is tied to this parameter elsewhere still has them.
         masks.set_keep_bits({})
-        masks.turned_off_grad = False
+        masks.turned_off_grad, masks.clamp = False, None
         unhook_tensor(parameter)
     for module, name in owners:
         _forget(module, name)
@@ -176,6 +177,14 @@ def watch_children(root: nn.Module) -> None:
             calls_all = type(module).forward is nn.Sequential.forward
             needed = not calls_all and any(_masks_in_children(module))
             _torch.set_module_hooks(module, before_forward=before_forward if needed else None)
+
+
+def look_after(target: Tensor | nn.Module) -> None:
+    """After a call on `target`: have the modules around the new masks know of them."""
+    if isinstance(target, nn.Module):
+        watch_children(target)
+    else:
+        state.reconnect_all()
 
 
 def before_forward(module: nn.Module, arguments: object) -> None:
@@ -337,11 +346,11 @@ def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter | Non
     new = masks_on(parameter)
     if not (old or new):
         old = inherited(_take_originals(module, name), parameter)
-    if old and (new is None or not new.keep_bits):
+    if old and (new is None or not new.has_elements):
         if not is_quantized(parameter):
             old.check_shape(parameter)
         new = _hand_over(old, parameter)
-    elif old and new and old.keep_bits and not old.equals(new):
+    elif old and new and old.has_elements and not old.equals(new):
         warn(
             f"{old.name}: was replaced by a parameter with other masks, which apply from now on. "
             "To keep the earlier ones, save mg.masks(model) first and pass it to mg.set_masks."

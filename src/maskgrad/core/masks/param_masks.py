@@ -1,5 +1,7 @@
 """The masks of one parameter, and what they do to its gradient and its values."""
 
+import copy
+import weakref
 from typing import TypeAlias
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded, local, placed_like
 from maskgrad.core.masks import bits
+from maskgrad.core.masks.clamping import Clamp
 from maskgrad.core.masks.frozen_values import FrozenValues
 from maskgrad.errors import MaskError, warn
 
@@ -19,14 +22,18 @@ _MOST_FALSE_ALARMS = 3
 
 
 class ParamMasks:
-    """Which elements of a parameter are frozen and pruned. Pickles name this class.
+    """Which elements of a parameter are frozen, pruned and bounded. Pickles name this class.
 
     It does not refer to the parameter, so it makes no reference cycle and outlives a replacement.
-    Its keep bits (see `bits`) are replaced and never edited, so copies can share them.
+    On the CPU its keep bits (see `bits`) are replaced and never edited, so copies can share them.
     """
+
+    clamp: Clamp | None = None
+    """Present if the parameter has bounds."""
 
     # These belong to one tensor in one process, so a copy starts without them.
     _clean_stamp: tuple[int, int] | None = None
+    _device_memory: "weakref.ref[torch.UntypedStorage] | None" = None
     _watcher: object = None
     _false_alarms = 0
     _saved: FrozenValues | None = None
@@ -45,10 +52,30 @@ class ParamMasks:
 
     def __getstate__(self) -> dict[str, object]:
         lasting = {key: value for key, value in vars(self).items() if not key.startswith("_")}
-        return {**lasting, "_shards": {}}
+        own = {kind: keep if keep.is_cpu else keep.clone() for kind, keep in self.keep_bits.items()}
+        return {**lasting, "keep_bits": own, "_shards": {}}
+
+    @property
+    def has_elements(self) -> bool:
+        """Whether it says anything about single elements."""
+        return bool(self.keep_bits or self.clamp)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the parameter would be the same without it."""
+        return not (self.has_elements or self.turned_off_grad)
 
     def set_keep_bits(self, keep_bits: dict[str, Tensor]) -> None:
         """Replace the masks of all kinds."""
+        for kind, new in keep_bits.items():
+            old = self.keep_bits.get(kind)
+            if (
+                old is not None
+                and not old.is_cpu
+                and (old.shape, old.device) == (new.shape, new.device)
+            ):
+                # In the same memory for a captured CUDA graph, but a new object for DDP's check.
+                keep_bits = {**keep_bits, kind: old.copy_(new).detach()}
         self.keep_bits = keep_bits
         self._shards = {}
         self._saved = self._watcher = None
@@ -70,7 +97,7 @@ class ParamMasks:
 
     def check_shape(self, tensor: Tensor) -> None:
         """Raise if the parameter, or its gradient, no longer has the shape of the masks."""
-        if self.keep_bits and tensor.shape != self.shape:
+        if self.has_elements and tensor.shape != self.shape:
             raise MaskError(
                 f"{self.name}: has shape {tuple(tensor.shape)} now, but was masked with shape "
                 f"{self.shape}. Resize before masking, or drop its module's masks with "
@@ -90,6 +117,20 @@ class ParamMasks:
                 keep = keep.to(tensor.device)
             self.keep_bits = {**self.keep_bits, kind: keep}
         return keep
+
+    def leave_device_with(self, parameter: Tensor) -> None:
+        """Go back to the CPU when the parameter's memory is freed: `.cpu()` runs no hook."""
+        values = local(parameter)
+        if not (values.is_cpu or self.sharded) and _torch.has_values(values) and self.has_elements:
+            storage = values.untyped_storage()
+            if self._device_memory is None or self._device_memory() is not storage:
+                leave = weakref.WeakMethod(self._leave_device)
+                self._device_memory = weakref.ref(storage, lambda _: (leave() or list)())
+
+    def _leave_device(self) -> None:
+        with torch.inference_mode(False):
+            self.keep_bits = {kind: keep.cpu() for kind, keep in self.keep_bits.items()}
+        self.clamp = copy.copy(self.clamp)
 
     def masked_gradient(self, gradient: Tensor) -> Tensor:
         """A copy of `gradient` with zeros at the frozen and pruned elements."""
@@ -125,6 +166,17 @@ class ParamMasks:
             bits.zero_dropped_(values.data, self.keep_bits_for("pruned", parameter))
             self._clean_stamp = _torch.write_stamp(values)
 
+    def clamp_trainable(self, parameter: Tensor) -> None:
+        """Bring the trainable elements within their bounds, outside a step."""
+        if self.clamp and parameter.requires_grad and _torch.has_values(values := local(parameter)):
+            clamped = values.clone()
+            self.clamp.apply(parameter, clamped)
+            for kind in self.keep_bits:
+                clamped = torch.where(self.keep_bits_for(kind, parameter) == 0, values, clamped)
+            # Only a real change should fail a pending backward pass.
+            if not (values.is_cpu and torch.equal(values, clamped)):
+                values.copy_(clamped)
+
     def rezero(self, parameter: Tensor, *, thorough: bool, watch: bool = False) -> None:
         """Zero what has been written to pruned elements, and say so.
 
@@ -133,6 +185,7 @@ class ParamMasks:
         """
         self.check_shape(parameter)
         self.recover(parameter)
+        self.leave_device_with(parameter)
         if "pruned" not in self.keep_bits or not _torch.has_values(values := local(parameter)):
             return
         stamp = _torch.write_stamp(values)
@@ -218,6 +271,7 @@ class ParamMasks:
         if not self._steps and parameter.shape == self.shape:
             with torch.inference_mode(False), torch.no_grad():
                 self.zero_pruned(parameter)
+                self.clamp_trainable(parameter)
                 saved, self._saved = self._saved, None
                 if saved:
                     saved.restore_late(parameter, self.name, self._learning_rate)

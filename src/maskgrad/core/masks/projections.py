@@ -9,10 +9,16 @@ from typing import TypeAlias
 
 from torch import Tensor
 
+from maskgrad.core.distributed import local
 from maskgrad.core.masks.param_masks import ParamMasks
 
 Projection: TypeAlias = Callable[[Tensor, ParamMasks], Callable[[], None] | None]
 """Is called before a step, and returns what to run after it, if anything."""
+
+
+def _clamp_bounded(parameter: Tensor, masks: ParamMasks) -> Callable[[], None] | None:
+    clamp = masks.clamp
+    return None if clamp is None else lambda: clamp.apply(parameter, local(parameter).data)
 
 
 def _restore_frozen(parameter: Tensor, masks: ParamMasks) -> Callable[[], None] | None:
@@ -24,5 +30,5 @@ def _zero_pruned(parameter: Tensor, masks: ParamMasks) -> Callable[[], None] | N
     return partial(masks.zero_pruned, parameter) if "pruned" in masks.keep_bits else None
 
 
-PROJECTIONS: list[Projection] = [_restore_frozen, _zero_pruned]
+PROJECTIONS: list[Projection] = [_clamp_bounded, _restore_frozen, _zero_pruned]
 """In the order in which they run after a step, so a later one wins."""

@@ -16,7 +16,7 @@ from maskgrad.errors import MaskError, warn
 
 def can_follow(masks: ParamMasks, parameter: Tensor) -> bool:
     """False for a quantized weight, whose elements have no bits of their own. Says what is lost."""
-    if not (masks.keep_bits and is_quantized(parameter)):
+    if not (masks.has_elements and is_quantized(parameter)):
         return True
     pruned = masks.mask("pruned")
     try:
@@ -33,6 +33,30 @@ def can_follow(masks: ParamMasks, parameter: Tensor) -> bool:
     return False
 
 
+def check_has_elements(ref: ParamRef, *, whole: bool = False) -> None:
+    """Raise unless the parameter's single elements, or with `whole` all at once, can be held."""
+    parameter = ref.parameter
+    hooks = [getattr(module, "_hf_hook", None) for module, _ in ref.owners]
+    if is_quantized(parameter) and not whole:
+        problem = (
+            f"is a {type(parameter).__name__}, whose single elements cannot be held. Mask the "
+            "model first, and quantize it afterwards."
+        )
+    elif parameter.is_meta and any(getattr(hook, "offload", False) for hook in hooks):
+        problem = (
+            "is offloaded by accelerate, so the masks would not reach its values. Mask the model "
+            "before offloading it, or load it without a device_map."
+        )
+    elif parameter.is_inference():
+        problem = (
+            "was made under torch.inference_mode(), so autograd cannot hook it. Create or load the "
+            "model outside that mode."
+        )
+    else:
+        return
+    raise MaskError(f"{ref.name}: {problem}")
+
+
 def is_quantized(parameter: Tensor) -> bool:
     """Whether its memory holds something other than its floating-point elements."""
     is_number = parameter.is_floating_point() or parameter.is_complex()
@@ -41,21 +65,21 @@ def is_quantized(parameter: Tensor) -> bool:
 
 def inherited(originals: Iterable[ParamMasks], parameter: Tensor) -> ParamMasks | None:
     """The masks for a weight that a removed norm has folded from these parameters."""
-    masked = [masks for masks in originals if masks.keep_bits]
-    # A norm scales its direction, so zeros stay where they were.
-    heir = next((masks for masks in masked if masks.shape == parameter.shape), None)
+    masked = [masks for masks in originals if masks.has_elements]
+    # A norm scales its direction, so zeros stay where they were, and bounds do not.
+    heir = next((m for m in masked if m.shape == parameter.shape and not m.clamp), None)
     for masks in masked:
         if masks is not heir:
             warn(
-                f"{masks.name}: was folded into a weight of another shape, which its masks cannot "
-                "follow. Mask that weight again."
+                f"{masks.name}: was folded into a weight of another shape or scale, which its "
+                "masks and bounds cannot follow. Set them again on that weight."
             )
     return heir
 
 
 def check_departed(module: nn.Module, name: str, masks: ParamMasks) -> None:
     """For a parameter that its module no longer has: raise or warn if `name` escapes the masks."""
-    if not masks.keep_bits or not (
+    if not masks.has_elements or not (
         parametrize.is_parametrized(module, name) or getattr(module, name, None) is not None
     ):
         return
@@ -70,8 +94,8 @@ def check_departed(module: nn.Module, name: str, masks: ParamMasks) -> None:
     ):
         warn(
             f"{masks.name}: its masks now hold the original of a parametrization, but the weight "
-            "that is computed from it is not zero where it is pruned, or moves where it is frozen. "
-            "Use an element-wise parametrization that keeps zeros, or mg.masked."
+            "that is computed from it may not be zero where pruned, still where frozen, or within "
+            "its bounds. Use an element-wise parametrization that keeps zeros, or mg.masked."
         )
 
 
@@ -86,6 +110,8 @@ def _held_through(module: nn.Module, name: str, original: Tensor, masks: ParamMa
         chain.train(was_training)
     if weight.shape != original.shape or not _torch.has_values(weight) or is_sharded(weight):
         return True
+    if masks.clamp:
+        return False
     pruned, frozen = (masks.mask(kind) for kind in ("pruned", "frozen"))
     if pruned is not None and weight[pruned.to(weight.device)].any():
         return False
@@ -116,7 +142,7 @@ def on_replacing_child(parent: nn.Module, name: str, new: nn.Module | None) -> N
 
 def _is_partly_held(ref: ParamRef) -> bool:
     masks = masks_on(ref.parameter)
-    return ref.has_fixed_masks or bool(masks and masks.keep_bits)
+    return ref.has_fixed_masks or bool(masks and masks.has_elements)
 
 
 @torch.no_grad()

@@ -26,6 +26,7 @@ def on_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
         for key, storage in storages_of(module).items()
     }
     compared = [masks.keep_bits[kind] for masks in masked for kind in sorted(masks.keep_bits)]
+    compared += [t for masks in masked if masks.clamp for t in masks.clamp.bounds.tensors()]
     compared += [tensor for storage in storages for tensor in storage.fingerprint()]
     if not compared:
         return

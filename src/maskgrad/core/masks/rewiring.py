@@ -30,6 +30,8 @@ def rewire(ref: ParamRef, pattern: Pattern, optimizer: Optimizer | None = None) 
         adopt_pattern(ref, pattern, sources)
         for tensor, in_new_order in moves:
             local(tensor).copy_(local(in_new_order))
+        if masks := masks_of(ref):
+            masks.clamp_trainable(parameter)
         if optimizer is not None:
             move_elements(optimizer, parameter, lambda tensor: moved(tensor, sources))
             reset_elements(optimizer, {parameter: sources < 0})

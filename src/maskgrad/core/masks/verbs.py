@@ -8,13 +8,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
+from maskgrad.core.masks.statistics import has_statistics, set_frozen_statistics
 from maskgrad.core.selection import Selections, param_refs, resolve, resolve_values
-from maskgrad.errors import MaskError
+from maskgrad.errors import MaskError, warn
 
 Target = TypeVar("Target", bound=Tensor | nn.Module)
 
 
-def freeze(target: Target, where: Selections | None = None, *, value: object = None) -> Target:
+def freeze(
+    target: Target,
+    where: Selections | None = None,
+    *,
+    value: object = None,
+    statistics: bool = False,
+) -> Target:
     """ParamMasks the selected elements at their values, under any optimizer. Returns `target`.
 
     Args:
@@ -22,6 +29,8 @@ def freeze(target: Target, where: Selections | None = None, *, value: object = N
         where: The elements to freeze; by default, all.
         value: Written to them first: a number, a tensor shaped like the parameter, what
             `tensor[index] = ...` takes, or a dict of those by name.
+        statistics: Also freeze the running statistics of each normalisation channel in `target`
+            whose scale is frozen, so that it normalises by them in training too.
 
     >>> import torch, maskgrad as mg
     >>> w = mg.freeze(torch.ones(3, requires_grad=True), where=mg.at[1], value=5.0)
@@ -37,7 +46,7 @@ def freeze(target: Target, where: Selections | None = None, *, value: object = N
         state = mask_state(ref)
         written = (mask, values[ref]) if ref in values else None
         changes.append(MaskChange(ref, replace(state, frozen=state.frozen | mask), written))
-    apply_changes(target, changes)
+    _apply(target, changes, None, statistics)
     return target
 
 
@@ -64,13 +73,20 @@ def unfreeze(
     return target
 
 
-def train_only(target: Target, where: Selections, *, optimizer: Optimizer | None = None) -> Target:
+def train_only(
+    target: Target,
+    where: Selections,
+    *,
+    optimizer: Optimizer | None = None,
+    statistics: bool = False,
+) -> Target:
     """Train the selected elements of `target` and no others; pruned ones stay so. Returns it.
 
     Args:
         target: A leaf tensor or a module.
         where: The elements that train.
         optimizer: Forgets its momentum and other state for the released elements.
+        statistics: As in `freeze`.
 
     >>> import torch, maskgrad as mg
     >>> embedding = mg.train_only(torch.nn.Embedding(4, 2), mg.at[-1:])
@@ -87,7 +103,7 @@ def train_only(target: Target, where: Selections, *, optimizer: Optimizer | None
             pruned = mask_state(ref).pruned
             mask = chosen.get(id(ref.parameter), torch.zeros_like(pruned))
             changes.append(MaskChange(ref, MaskState(~mask, pruned, True)))
-    apply_changes(target, changes, optimizer)
+    _apply(target, changes, optimizer, statistics)
     return target
 
 
@@ -136,3 +152,32 @@ def unprune(
         changes.append(MaskChange(ref, replace(state, pruned=state.pruned & ~mask)))
     apply_changes(target, changes, optimizer)
     return target
+
+
+def _apply(
+    target: Target, changes: list[MaskChange], optimizer: Optimizer | None, statistics: bool
+) -> None:
+    """Make the changes; with `statistics`, freeze those of each frozen normalisation channel."""
+    if not statistics:
+        return apply_changes(target, changes, optimizer)
+    if not isinstance(target, nn.Module):
+        raise MaskError("statistics: got True for a tensor, expected a module that has them.")
+    after = {id(change.ref.parameter): change.state for change in changes}
+    channels: dict[nn.Module, Tensor] = {}
+    for ref in param_refs(target):
+        for module, name in ref.readers:
+            if name == "weight" and has_statistics(module):
+                state = after.get(id(ref.parameter)) or mask_state(ref)
+                channels[module] = state.effectively_frozen
+    norms = [(path, module) for path, module in target.named_modules() if has_statistics(module)]
+    if unscaled := [path or type(norm).__name__ for path, norm in norms if norm not in channels]:
+        warn(
+            f"{', '.join(unscaled[:5])}: has running statistics but no scale to say which channels "
+            "are frozen, so they go on moving. Call .eval() on it after each model.train()."
+        )
+
+    def freeze_statistics() -> None:
+        for norm, frozen in channels.items():
+            set_frozen_statistics(norm, frozen)
+
+    apply_changes(target, changes, optimizer, then=freeze_statistics)

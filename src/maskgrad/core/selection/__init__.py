@@ -25,6 +25,7 @@ from maskgrad.core.selection.parameters import (
 from maskgrad.core.selection.pattern_buffer import as_state_entry
 from maskgrad.core.selection.ranking import highest
 from maskgrad.core.selection.resolving import (
+    Selected,
     addresses_stored_values,
     disagreement,
     read_selection,
@@ -50,6 +51,7 @@ __all__ = [
     "ParamRef",
     "Params",
     "PositionSelection",
+    "Selected",
     "Selection",
     "Selections",
     "Shape",

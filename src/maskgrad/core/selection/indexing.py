@@ -58,6 +58,18 @@ class Index:
                 axis += _axes_used(part)
             return covered & torch.isin(positions, _positions(tuple(narrowed), shape))
 
+    def needed_shape(self, shape: Shape) -> Shape:
+        """`shape` with size 1 along each axis that the index takes whole. It must fit `shape`."""
+        sizes: list[int] = []
+        for part in _spell_out(self._parts(), len(shape)):
+            is_whole = isinstance(part, slice) and part == slice(None)
+            sizes += [1] if is_whole else shape[len(sizes) : len(sizes) + _axes_used(part)]
+        return tuple(sizes)
+
+    def count(self, shape: Shape) -> int:
+        """The size of `tensor[key]`. It must fit `shape`."""
+        return torch.zeros((), dtype=torch.bool, device="cpu").expand(shape)[self._parts()].numel()
+
     def _parts(self) -> tuple[_Part, ...]:
         key = self.key
         # Torch reads a short list of sequences as one sequence per axis.

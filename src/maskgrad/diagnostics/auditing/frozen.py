@@ -40,8 +40,8 @@ def check_statistics(model: nn.Module, calls: LayerCalls) -> Iterator[Finding]:
             scale.name,
             "It has frozen channels whose running statistics still move in training mode, so "
             "their outputs in eval() change.",
-            "Call .eval() on its module after each model.train(); all its channels then use the "
-            "stored statistics. Or keep a copy of its buffers for each task.",
+            "Pass statistics=True to mg.freeze or mg.train_only, which holds them for the frozen "
+            "channels.",
         )
 
 

@@ -13,13 +13,15 @@ from maskgrad.core.masks import (
     MaskState,
     adopt_pattern,
     apply_changes,
+    bounds_of,
     checked_sources,
     detach_masks,
     mask_state,
     retire,
+    set_bounds,
     warn_of_discarded,
 )
-from maskgrad.core.selection import Owner, ParamRef, as_state_entry
+from maskgrad.core.selection import Owner, ParamRef, as_state_entry, storages_of
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
 from maskgrad.layer_types import WeightType
@@ -152,11 +154,14 @@ class PackTransform(WeightTransform):
             frozen | packed.to_dense(extra.frozen),
             pruned | packed.to_dense(extra.pruned),
         )
+        bounds = bounds_of(ParamRef(packed.name, values, owners=stored))
         swap_parameter(values, parameter, stored, owners, f"{packed.name}: was unpacked")
         for owner in stored:
             packed.detach(*owner)
         ref = ParamRef(packed.name, parameter, owners=list(owners))
         apply_changes(None, [MaskChange(ref, MaskState(frozen, pruned, values.requires_grad))])
+        ref.storage = storages_of(owners[0][0]).get(owners[0][1])
+        set_bounds(ref, bounds)
 
     def _stored(self, owner: Owner) -> Owner:
         return owner[0], self.stored_name(owner[1])

@@ -15,7 +15,15 @@ from maskgrad.core.computed import (
     transforms_of,
 )
 from maskgrad.core.distributed import is_sharded, replica_groups
-from maskgrad.core.masks import Model, mask_state, masks_of, uninterrupted, watch_children
+from maskgrad.core.masks import (
+    Model,
+    bounds_of,
+    mask_state,
+    masks_of,
+    set_bounds,
+    uninterrupted,
+    watch_children,
+)
 from maskgrad.core.selection import ParamRef, check_module, param_refs, storages_of
 from maskgrad.errors import MaskError
 from maskgrad.layer_types import weight_type
@@ -53,8 +61,12 @@ def pack(model: Model, dtype: torch.dtype | None = None) -> Model:
         with uninterrupted():
             for ref, values, transform in plans:
                 stored = [(module, transform.stored_name(name)) for module, name in ref.owners]
+                bounds = bounds_of(ref)
                 swap_parameter(ref.parameter, values, ref.owners, stored, f"{ref.name}: was packed")
                 add_transform(ref.owners, transform, first=True)
+                set_bounds(
+                    ParamRef(ref.name, values, owners=stored, storage=transform.weight), bounds
+                )
             if plans:
                 check_loads_early(model)
                 _unfuse_encoder_layers(model)

@@ -3,14 +3,16 @@
 import math
 import weakref
 from abc import abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from maskgrad.core.distributed import is_sharded
+from maskgrad.core.distributed import check_same_on_all_ranks, is_sharded
 from maskgrad.core.masks import MaskChange, apply_changes, mask_state, parameters_of, rewire
-from maskgrad.core.selection import ParamRef, Params
+from maskgrad.core.selection import ParamRef, Params, Selections
 from maskgrad.errors import MaskError, warn
 from maskgrad.gating import gate_of
 from maskgrad.kernels import Pattern
@@ -18,9 +20,11 @@ from maskgrad.layer_types import connects_units
 from maskgrad.pruning import ranks, scores
 from maskgrad.pruning.arguments import checked_fraction, checked_int, checked_scale, density_of
 from maskgrad.pruning.ranks import Group
-from maskgrad.pruning.schedules.base import Schedule, budget, keep_best, not_frozen
+from maskgrad.pruning.schedules.allowed import allowed_places, check_within, free_count, within
+from maskgrad.pruning.schedules.base import Schedule, budget, not_frozen
 from maskgrad.pruning.schedules.dense_gradient import Collector, collector_for
 from maskgrad.pruning.schedules.growth import Occupancy, largest_free, random_free
+from maskgrad.pruning.selecting import select
 
 # How far `sparsity=` may be from that of sparse layers, whose patterns are often drawn at random.
 _SPARSITY_TOLERANCE = 0.01
@@ -32,6 +36,7 @@ class _Dynamic(Schedule):
     _SAVED: tuple[str, ...] = ("steps", "seed")
     optimizer: Optimizer
     end: int | None
+    _allowed: Mapping[str, Tensor] = MappingProxyType({})
 
     def __init__(
         self,
@@ -45,6 +50,7 @@ class _Dynamic(Schedule):
         params: Params,
         process_group: Group,
         exclude: Params,
+        among: Selections | None,
     ) -> None:
         self.every = checked_int(every, "every", 1)
         self.fraction = checked_fraction(fraction, "fraction")
@@ -54,6 +60,16 @@ class _Dynamic(Schedule):
         seed = int(torch.randint(2**31, ())) if seed is None else checked_int(seed, "seed", 0)
         drawn = torch.tensor(seed % 2**63, device=self._device)
         self.seed = int(ranks.from_first_rank(drawn, self._group))
+        if among is not None:
+            self._allowed = allowed_places(model, among, self._refs())
+        for ref in self._refs() if self._allowed else ():
+            allowed = self._allowed.get(ref.name)
+            if self._group is not None:
+                check_same_on_all_ranks(
+                    [allowed], self._group, self._device, f"among= of {ref.name}"
+                )
+            if allowed is not None and (ref.storage or sparsity is None):
+                check_within(ref, allowed)
         masks = self._first_masks(sparsity, scope)
         if self.end is not None and self.every >= self.end:
             raise MaskError(
@@ -63,10 +79,23 @@ class _Dynamic(Schedule):
         self._begin(masks)
 
     @abstractmethod
-    def _grow(
-        self, before: Occupancy, taken: Tensor, count: int, generator: torch.Generator
+    def _pick(
+        self,
+        ref: ParamRef,
+        allowed: Tensor | None,
+        taken: Tensor,
+        count: int,
+        generator: torch.Generator,
     ) -> Tensor:
-        """`count` positions that are not `taken`."""
+        """`count` indices into the `allowed` places, or into all, that are not `taken`."""
+
+    def _grow(self, ref: ParamRef, taken: Tensor, count: int, generator: torch.Generator) -> Tensor:
+        """`count` allowed positions that are not `taken`."""
+        if ref.name not in self._allowed:
+            return self._pick(ref, None, taken, count, generator)
+        allowed = self._allowed[ref.name].to(taken.device)
+        taken = torch.isin(allowed, taken).nonzero().flatten()
+        return allowed[self._pick(ref, allowed, taken, count, generator)]
 
     def _check(self, ref: ParamRef) -> None:
         if ref.sparse and ref.has_fixed_masks:
@@ -106,8 +135,9 @@ class _Dynamic(Schedule):
         packed = [ref for ref in refs if ref.has_fixed_masks]
         stored = not_frozen([ref for ref in refs if ref.sparse])
         stored += sum(ref.parameter.numel() for ref in packed if ref.parameter.requires_grad)
-        left, room = budget(refs, sparsity) - stored, not_frozen(dense)
-        size = sum(torch.Size(ref.shape).numel() for ref in refs)
+        sizes = {ref: self._candidates(ref) for ref in refs}
+        size, room = sum(sizes.values()), sum(sizes[ref] for ref in dense)
+        left = round(density_of(sparsity) * size) - stored
         slack = 0 if room else _SPARSITY_TOLERANCE * size
         if not -slack <= left <= room + slack:
             if packed:
@@ -121,12 +151,25 @@ class _Dynamic(Schedule):
                 f"layers keep their {stored} and the dense ones have room for {room}. Leave "
                 "sparsity out, or choose one that fits."
             )
-        if not room:
+        if not (room or (self._allowed and dense)):
             return {}
         names, generator = [ref.name for ref in dense], self._generator(0)
         drawn = scores.random(self.model, names, generator=generator, process_group=self._group)
-        density = left / room if len(dense) < len(refs) else density_of(sparsity)
-        return keep_best(dense, drawn, density, scope=scope)
+        density = left / max(room, 1) if len(dense) < len(refs) else density_of(sparsity)
+        frozen = {ref.name: mask_state(ref).effectively_frozen for ref in dense}
+        among = {name: ~mask.contiguous() for name, mask in frozen.items()}
+        for name in among.keys() & self._allowed.keys():
+            allowed = torch.zeros_like(among[name])
+            allowed.view(-1)[self._allowed[name]] = True
+            among[name] &= allowed
+        kept = select(drawn, density=density, among=among, scope=scope)
+        return {name: kept[name] | frozen[name] for name in kept}
+
+    def _candidates(self, ref: ParamRef) -> int:
+        """The number of places that `sparsity` is a fraction of."""
+        if ref.name in self._allowed:
+            return free_count(ref, self._allowed[ref.name])
+        return budget([ref], 0.0)
 
     def _rewire(
         self, step: int, fraction: float, refs: list[ParamRef], init_std: float = 0
@@ -140,7 +183,7 @@ class _Dynamic(Schedule):
             if count == 0 or len(before.taken) == before.size:
                 continue
             survivors = before.survivors(count)
-            grown = self._grow(before, survivors, count, generator)
+            grown = self._grow(ref, survivors, count, generator)
             positions = torch.cat([survivors, grown])
             if ref.storage:
                 positions = before.stored_among(positions)
@@ -189,6 +232,8 @@ class SET(_Dynamic):
         params: Names or patterns; by default, the weights of linear, convolution, recurrent and
             attention layers.
         exclude: Names or patterns to leave out of those.
+        among: The only places where connections may start and grow, as a selection over the dense
+            weights. `sparsity` is then a fraction of these. A weight that it does not name is free.
         process_group: The ranks that train together; by default, those of DDP or FSDP2.
 
     >>> import torch, maskgrad as mg
@@ -213,22 +258,39 @@ class SET(_Dynamic):
         seed: int | None = None,
         params: Params = None,
         exclude: Params = None,
+        among: Selections | None = None,
         process_group: Group = None,
     ) -> None:
         self.end = None if end is None else checked_int(end, "end", 1)
         self.init_std = checked_scale(init_std, "init_std")
         super().__init__(
-            model, optimizer, sparsity, every, fraction, scope, seed, params, process_group, exclude
+            model,
+            optimizer,
+            sparsity,
+            every,
+            fraction,
+            scope,
+            seed,
+            params,
+            process_group,
+            exclude,
+            among,
         )
 
     def _advance(self, step: int) -> None:
         if step % self.every == 0 and (self.end is None or step < self.end):
             self._rewire(step, self.fraction, self._refs(), self.init_std)
 
-    def _grow(
-        self, before: Occupancy, taken: Tensor, count: int, generator: torch.Generator
+    def _pick(
+        self,
+        ref: ParamRef,
+        allowed: Tensor | None,
+        taken: Tensor,
+        count: int,
+        generator: torch.Generator,
     ) -> Tensor:
-        return random_free(before.size, taken, count, generator)
+        size = math.prod(ref.shape) if allowed is None else len(allowed)
+        return random_free(size, taken, count, generator)
 
 
 class RigL(_Dynamic):
@@ -269,6 +331,7 @@ class RigL(_Dynamic):
         seed: int | None = None,
         params: Params = None,
         exclude: Params = None,
+        among: Selections | None = None,
         process_group: Group = None,
     ) -> None:
         self.end = checked_int(end, "end (the step at which the masks stop moving)", 1)
@@ -276,7 +339,17 @@ class RigL(_Dynamic):
         """For how many steps an update has been waiting for a usable gradient."""
         self._collectors: dict[str, Collector] = {}
         super().__init__(
-            model, optimizer, sparsity, every, fraction, scope, seed, params, process_group, exclude
+            model,
+            optimizer,
+            sparsity,
+            every,
+            fraction,
+            scope,
+            seed,
+            params,
+            process_group,
+            exclude,
+            among,
         )
 
     def fraction_at(self, step: int) -> float:
@@ -328,8 +401,13 @@ class RigL(_Dynamic):
             )
         self.postponed += 1
 
-    def _grow(
-        self, before: Occupancy, taken: Tensor, count: int, generator: torch.Generator
+    def _pick(
+        self,
+        ref: ParamRef,
+        allowed: Tensor | None,
+        taken: Tensor,
+        count: int,
+        generator: torch.Generator,
     ) -> Tensor:
-        tiles = self._collectors[before.ref.name].tiles(before.ref, self._group)
-        return largest_free(tiles, taken, count)
+        tiles = self._collectors[ref.name].tiles(ref, self._group)
+        return largest_free(tiles if allowed is None else within(tiles, allowed), taken, count)

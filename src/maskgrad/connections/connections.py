@@ -11,6 +11,7 @@ from torch import Tensor
 
 from maskgrad.connections.alignment import Alignment, on_layer
 from maskgrad.connections.edges import (
+    DUPLICATES,
     Column,
     ColumnChoice,
     EdgeList,
@@ -18,10 +19,16 @@ from maskgrad.connections.edges import (
     check_choice,
     key_of,
     names_of,
+    with_reverses,
 )
 from maskgrad.connections.files import ReadOptions, read_edges
 from maskgrad.connections.placement import flat_positions
-from maskgrad.connections.sources import edges_of_dataframe, edges_of_graph, edges_of_sequences
+from maskgrad.connections.sources import (
+    edges_of_dataframe,
+    edges_of_graph,
+    edges_of_matrix,
+    edges_of_sequences,
+)
 from maskgrad.core.selection import AxisNames, PositionSelection, Shape
 from maskgrad.errors import MaskError, warn
 
@@ -30,6 +37,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Duplicates = Literal["error", "sum", "first"]
+Rows = Literal["inputs", "outputs"]
 
 
 class Connections(PositionSelection):
@@ -43,6 +51,7 @@ class Connections(PositionSelection):
         outputs: Where each edge ends.
         values: A number for each edge, or one for all.
         duplicates: For a pair that is listed twice: raise, add its values, or keep the first.
+        undirected: Add the reverse of each edge, so that both axes hold all the nodes.
 
     >>> import maskgrad as mg
     >>> c = mg.Connections(inputs=["TP53", "BAX", "TP53"], outputs=["death", "death", "repair"])
@@ -57,8 +66,10 @@ class Connections(PositionSelection):
         outputs: Iterable[Hashable],
         values: ArrayLike | None = None,
         duplicates: Duplicates = "error",
+        undirected: bool = False,
     ) -> None:
-        self._edges = edges_of_sequences(inputs, outputs, values).without_duplicates(duplicates)
+        edges = edges_of_sequences(inputs, outputs, values).without_duplicates(duplicates)
+        self._edges = _directed(edges, undirected, duplicates)
 
     @classmethod
     def _of(cls, edges: EdgeList) -> "Connections":
@@ -76,6 +87,9 @@ class Connections(PositionSelection):
         header: bool | None = None,
         duplicates: Duplicates = "error",
         *,
+        rows: Rows | None = None,
+        row_names: bool | None = None,
+        undirected: bool = False,
         format: Literal["table", "gmt", "mtx"] | None = None,
         separator: str | None = None,
         decimal: Literal[".", ","] | None = None,
@@ -91,6 +105,7 @@ class Connections(PositionSelection):
 
         What is left at None is worked out from the file. Where that is ambiguous, the error gives
         the line and the argument that settles it. Names are always text, even `7157` and `NA`.
+        A table has one edge a row, unless `rows` says that it is an adjacency matrix.
 
         Args:
             path: The file.
@@ -100,6 +115,9 @@ class Connections(PositionSelection):
             values: The column of values, or False to read none.
             header: Whether the first row names the columns.
             duplicates: For a pair that is listed twice: raise, add its values, or keep the first.
+            rows: Read a matrix, whose rows are the `"inputs"` or the `"outputs"`.
+            row_names: Whether the first column of a matrix labels its rows.
+            undirected: Add the reverse of each edge, so that both axes hold all the nodes.
             format: By default Matrix Market is known by its banner and GMT by its ending.
             separator: One character; a space stands for any run of spaces and tabs.
             decimal: The decimal mark. The other mark may then group thousands.
@@ -114,6 +132,8 @@ class Connections(PositionSelection):
         options = ReadOptions(
             ColumnChoice(inputs, outputs, values),
             header=header,
+            rows=rows,
+            row_names=row_names,
             duplicates=duplicates,
             format=format,
             separator=separator,
@@ -126,7 +146,7 @@ class Connections(PositionSelection):
             max_bytes=max_bytes,
             max_line_length=max_line_length,
         )
-        return cls._of(read_edges(path, options))
+        return cls._of(_directed(read_edges(path, options), undirected, duplicates))
 
     @classmethod
     def from_dataframe(
@@ -136,10 +156,40 @@ class Connections(PositionSelection):
         outputs: Column | None = None,
         values: Column | Literal[False] | None = None,
         duplicates: Duplicates = "error",
+        *,
+        undirected: bool = False,
     ) -> "Connections":
-        """One edge for each row of a pandas DataFrame. Columns are chosen as in `read`."""
+        """One edge for each row of a pandas DataFrame. The arguments are those of `read`."""
         edges = edges_of_dataframe(frame, ColumnChoice(inputs, outputs, values))
-        return cls._of(edges.without_duplicates(duplicates))
+        return cls._of(_directed(edges.without_duplicates(duplicates), undirected, duplicates))
+
+    @classmethod
+    def from_matrix(
+        cls,
+        matrix: "ArrayLike | pd.DataFrame",
+        *,
+        rows: Rows | None = None,
+        values: Literal[False] | None = None,
+        duplicates: Duplicates = "error",
+        undirected: bool = False,
+    ) -> "Connections":
+        """One edge for each element of an adjacency matrix that is not zero.
+
+        Args:
+            matrix: A DataFrame, whose labels become the names in their order. Or an array, a
+                tensor or a nested list, dense or sparse, which gives ids.
+            rows: Whether its rows are the `"inputs"` or the `"outputs"`. It must be given.
+            values: False to leave its numbers out. A matrix of bools has none.
+            duplicates: With `undirected`, for mirrored elements: raise if they differ and neither
+                is zero, add them, or keep the first.
+            undirected: Add the reverse of each edge, so that both axes hold all the nodes.
+
+        >>> import maskgrad as mg
+        >>> mg.Connections.from_matrix([[0, 2, 0], [0, 0, 0]], rows="inputs")
+        Connections(1 edges from 2 inputs to 3 outputs)
+        """
+        check_choice("duplicates", duplicates, DUPLICATES)
+        return cls._of(_directed(edges_of_matrix(matrix, rows, values), undirected, duplicates))
 
     @classmethod
     def from_networkx(
@@ -243,3 +293,8 @@ class Connections(PositionSelection):
         """The same edges over the axes of a layer that has these names."""
         outputs, inputs = (None if names is None else tuple(names) for names in axis_names)
         return self._of(on_layer(self._edges, inputs, outputs, name))
+
+
+def _directed(edges: EdgeList, undirected: bool, duplicates: Duplicates) -> EdgeList:
+    check_choice("undirected", undirected, (True, False))
+    return with_reverses(edges, duplicates) if undirected else edges

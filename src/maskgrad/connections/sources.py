@@ -1,4 +1,4 @@
-"""Edge lists from what is already in memory. Neither pandas nor NetworkX is imported."""
+"""Edge lists from what is already in memory. It imports no pandas, SciPy or NetworkX."""
 
 from typing import TYPE_CHECKING
 
@@ -9,9 +9,13 @@ from maskgrad.connections.edges import (
     Axis,
     ColumnChoice,
     EdgeList,
+    Name,
     as_array,
     axis_of,
+    check_choice,
+    check_rows,
     choose_columns,
+    edges_of_cells,
     names_of,
     show,
 )
@@ -64,8 +68,84 @@ def edges_of_dataframe(frame: "pd.DataFrame", choice: ColumnChoice) -> EdgeList:
             "as Connections(inputs=..., outputs=...)."
         )
     choice.check()
-    columns = choose_columns([str(label) for label in frame.columns], choice)
+    try:
+        columns = choose_columns([str(label) for label in frame.columns], choice)
+    except MaskError as error:
+        raise MaskError(f"{error} For an adjacency matrix, use Connections.from_matrix.") from None
     return edges_of_sequences(*(None if i is None else frame.iloc[:, i] for i in columns))
+
+
+def edges_of_matrix(matrix: object, rows: object, values: object) -> EdgeList:
+    """One edge for each element that is not zero, row by row."""
+    check_rows(rows)
+    check_choice("values", values, (None, False))
+    names: list[tuple[Name, ...] | None] = [None, None]
+    if hasattr(matrix, "iloc") and getattr(matrix, "ndim", 0) == 2:
+        names = [_labels(matrix, "index"), _labels(matrix, "columns")]
+    shape, places, entries = _non_zeros(matrix)
+    row, column = map(Axis, places.astype(np.int64), names, shape)
+    numbers = entries.astype(np.float64)
+    if not (finite := np.isfinite(numbers)).all():
+        edge = int(finite.argmin())
+        raise MaskError(
+            f"matrix holds {numbers[edge]} in row {show(row.label(edge))} and column "
+            f"{show(column.label(edge))}; expected a finite number. Put 0 where there is no edge, "
+            "as frame.fillna(0) does."
+        )
+    has_values = values is None and entries.dtype != bool
+    return edges_of_cells(row, column, numbers if has_values else None, rows)
+
+
+def _labels(frame: object, axis: str) -> tuple[Name, ...] | None:
+    """None for pandas' default labels, which are the positions."""
+    labels = list(getattr(frame, axis))
+    return None if labels == list(range(len(labels))) else names_of(labels, f"matrix.{axis}")
+
+
+def _non_zeros(matrix: object) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
+    """The shape, the rows and columns as one array, and the entries. Sparse stays sparse."""
+    if isinstance(matrix, torch.Tensor) and matrix.layout != torch.strided:
+        stored = matrix.detach().to_sparse_coo().coalesce()
+        shape, places, entries = stored.shape, as_array(stored.indices()), as_array(stored.values())
+    elif hasattr(matrix, "tocoo"):
+        stored = matrix.tocoo(copy=True)
+        stored.sum_duplicates()
+        shape, places, entries = stored.shape, np.array(stored.nonzero()), stored.data
+        entries = entries[entries != 0]
+    else:
+        array = _as_numbers(matrix)
+        shape, places, entries = array.shape, np.argwhere(array).T, array[array != 0]
+    if len(shape) != 2 or entries.ndim != 1 or entries.dtype.kind not in "biuf":
+        raise MaskError(
+            f"matrix has the shape {tuple(shape)} and holds {entries.dtype}; expected rows and "
+            "columns of real numbers."
+        )
+    order = np.lexsort(places[::-1])
+    order = order[entries[order] != 0]
+    return tuple(shape), places[:, order], entries[order]
+
+
+def _as_numbers(matrix: object) -> np.ndarray:
+    try:
+        array = as_array(matrix) if isinstance(matrix, torch.Tensor) else np.asarray(matrix)
+        if np.ma.isMaskedArray(matrix):
+            array = np.where(np.ma.getmaskarray(matrix), np.zeros((), array.dtype), array)
+        if array.dtype.kind != "O":
+            is_numeric = array.dtype.kind in "biufc"
+        else:
+            # A frame with columns of several types. Its text may be labels, even if it is digits.
+            kinds = set(map(type, array.flat))
+            is_numeric = not any(issubclass(kind, (str, bytes)) for kind in kinds)
+            array = array.astype(bool if kinds <= {bool, np.bool_} else np.float64)
+        if is_numeric:
+            return array
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    raise MaskError(
+        f"matrix is {show(matrix)}; expected a DataFrame, an array or a tensor that holds only "
+        "numbers. Move a column of labels into the index with frame.set_index(...), fill missing "
+        "values with frame.fillna(0), and read a file with Connections.read."
+    )
 
 
 def edges_of_graph(graph: "nx.Graph", attribute: str | bool | None) -> EdgeList:

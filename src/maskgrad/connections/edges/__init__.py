@@ -1,5 +1,6 @@
 """Edges as arrays with named axes: what the file readers make and `Connections` holds."""
 
+from maskgrad.connections.edges.adjacency import check_rows, edges_of_cells
 from maskgrad.connections.edges.axis import (
     Axis,
     AxisBuilder,
@@ -20,6 +21,7 @@ from maskgrad.connections.edges.columns import (
     usual_pairs,
 )
 from maskgrad.connections.edges.edge_list import DUPLICATES, EdgeList, check_choice
+from maskgrad.connections.edges.undirected import with_reverses
 
 __all__ = [
     "DUPLICATES",
@@ -33,11 +35,14 @@ __all__ = [
     "as_array",
     "axis_of",
     "check_choice",
+    "check_rows",
     "choose_columns",
+    "edges_of_cells",
     "find_named",
     "key_of",
     "keys_of",
     "names_of",
     "show",
     "usual_pairs",
+    "with_reverses",
 ]

@@ -49,11 +49,11 @@ class EdgeList:
         """Each pair once, where it first appeared. `line_of` finds an edge in its file."""
         check_choice("duplicates", duplicates, DUPLICATES)
         # Sorting the pairs themselves is several times faster than sorting their indices.
-        ordered = self._pair_codes()
+        ordered = self.pair_codes()
         ordered.sort()
         if not (ordered[1:] == ordered[:-1]).any():
             return self
-        _, first, group = np.unique(self._pair_codes(), return_index=True, return_inverse=True)
+        _, first, group = np.unique(self.pair_codes(), return_index=True, return_inverse=True)
         if duplicates == "error":
             repeats = np.flatnonzero(first[group] != np.arange(len(self)))
             again = int(repeats[0])
@@ -67,13 +67,18 @@ class EdgeList:
         edges = self.take(kept)
         if duplicates == "first" or self.values is None:
             return edges
-        sums = np.bincount(group, self.values)[group[kept]]
-        if not np.isfinite(sums).all():
-            overflown = edges.describe(int(np.isinf(sums).argmax()))
-            raise MaskError(f"The values of {overflown} add up to infinity. Scale them down.")
-        return EdgeList(edges.inputs, edges.outputs, sums)
+        return EdgeList(edges.inputs, edges.outputs, self.sums(group)[group[kept]])
 
-    def _pair_codes(self) -> np.ndarray:
+    def sums(self, group: np.ndarray) -> np.ndarray:
+        """The total value of each group, given the group of each edge."""
+        sums = np.bincount(group, self.values)
+        if not np.isfinite(sums).all():
+            overflown = self.describe(int(np.isinf(sums)[group].argmax()))
+            raise MaskError(f"The values of {overflown} add up to infinity. Scale them down.")
+        return sums
+
+    def pair_codes(self) -> np.ndarray:
+        """A number for each edge, which only edges with the same two ends share."""
         rows, columns, width = self.outputs.ids, self.inputs.ids, self.inputs.extent
         if self.outputs.extent * width > np.iinfo(np.int64).max:
             rows, columns = (np.unique(ids, return_inverse=True)[1] for ids in (rows, columns))

@@ -8,6 +8,7 @@ from pathlib import Path
 from maskgrad.connections.edges import EdgeList, show
 from maskgrad.connections.files.gmt import read_gmt
 from maskgrad.connections.files.lookalikes import check_is_data
+from maskgrad.connections.files.matrix import read_matrix
 from maskgrad.connections.files.matrix_market import BANNER, read_matrix_market
 from maskgrad.connections.files.options import ReadOptions
 from maskgrad.connections.files.table import read_table
@@ -32,7 +33,9 @@ def read_edges(path: str | os.PathLike[str], options: ReadOptions) -> EdgeList:
         with closing(TextFile(path, options)) as text:
             head = text.head()
             check_is_data(head)
-            return _READERS[options.format or _format_of(path, head)](text, options)
+            format = options.format or _format_of(path, head)
+            is_matrix = format == "table" and options.rows is not None
+            return (read_matrix if is_matrix else _READERS[format])(text, options)
     except MaskError as error:
         raise MaskError(f"{path}: {error}") from None
 

@@ -30,13 +30,17 @@ def commented_header(
     head: list[Line], body: list[TableRow], dialect: Dialect, options: ReadOptions
 ) -> TableRow | None:
     """A header such as `# source target`, as SNAP and `numpy.savetxt` write it."""
-    if options.header is False:
-        return None
-    for number, line in _comments_above(head, body, dialect)[:1]:
-        for row in _as_rows((number, line.lstrip()[1:]), body, dialect, options):
-            if names_columns(row, options.choice):
-                return row
-    return None
+    rows = nearest_comment(head, body, dialect, options)
+    return next((row for row in rows if names_columns(row, options.choice)), None)
+
+
+def nearest_comment(
+    head: list[Line], body: list[TableRow], dialect: Dialect, options: ReadOptions
+) -> Iterator[TableRow]:
+    """The ways to read the last comment above `body` as a header, with a cell for each column."""
+    if options.header is not False:
+        for number, line in _comments_above(head, body, dialect)[:1]:
+            yield from _as_rows((number, line.lstrip()[1:]), body, dialect, options)
 
 
 class CommentedLabels(NamedTuple):

@@ -20,6 +20,11 @@ _FORMS = {
 }
 _GROUPING = {mark: re.compile(f"[{other}{_SPACES}]") for mark, other in _OTHER_MARK.items()}
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "inf", "-inf", "#n/a", "-")
+TRUTH_VALUES = {"true": 1.0, "false": 0.0}
+_REMEDY = (
+    "Mend the line, choose another column with values=, or pass values=False to read the edges "
+    "alone."
+)
 
 Sighting = tuple[int, str]
 
@@ -51,7 +56,8 @@ class NumberColumn:
     `finish` raises unless the rest of the column bears that out.
     """
 
-    def __init__(self, decimal: str | None, separator: str) -> None:
+    def __init__(self, decimal: str | None, separator: str, remedy: str = _REMEDY) -> None:
+        self._remedy = remedy
         self._decimal = decimal
         self._separator = separator
         self._batches = [np.empty(0)]
@@ -129,7 +135,6 @@ class NumberColumn:
             written = f" written with decimal={self._decimal!r}" if self._decimal else ""
             raise MaskError(
                 f"On line {line}, the value is {show(cell.strip())}; expected a finite number"
-                f"{written}. Mend the line, choose another column with values=, or pass "
-                "values=False to read the edges alone."
+                f"{written}. {self._remedy}"
             )
         return value

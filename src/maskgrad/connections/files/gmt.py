@@ -54,6 +54,11 @@ def read_gmt(text: TextFile, options: ReadOptions) -> EdgeList:
 
 
 def _columns(options: ReadOptions) -> tuple[int, int | None]:
+    if options.rows is not None:
+        raise MaskError(
+            f"GMT cannot be read with rows={options.rows!r}: its sets are always the outputs. "
+            "Leave rows= out, or pass format='table' if the file is a matrix."
+        )
     inputs, outputs, values = options.choice
     from_members = inputs is None or (not isinstance(inputs, str) and inputs >= _FIRST_MEMBER)
     if not from_members or outputs not in (None, 0, 1) or not (values is None or values is False):

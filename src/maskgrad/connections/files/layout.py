@@ -59,7 +59,8 @@ def find_layout(text: TextFile, options: ReadOptions) -> TableLayout:
         if row.filled_width > MOST_COLUMNS:
             raise MaskError(
                 f"The row on line {row.line} has more than {MOST_COLUMNS:,} cells; expected a "
-                "table with one edge a row. Pass format='gmt' if it has one set a row."
+                "table with one edge a row. Pass format='gmt' if it has one set a row, or rows= if "
+                "it is an adjacency matrix."
             )
     commented = commented_header(head, rows, dialect, options) if rows else None
     check_not_matrix(rows, options.choice, has_header=bool(known or commented))

@@ -3,7 +3,12 @@
 import re
 
 from maskgrad.connections.edges import ColumnChoice
-from maskgrad.connections.files.decimals import is_number, is_number_or_missing, readings
+from maskgrad.connections.files.decimals import (
+    TRUTH_VALUES,
+    is_number,
+    is_number_or_missing,
+    readings,
+)
 from maskgrad.connections.files.header import has_row_numbers
 from maskgrad.connections.files.rows import TableRow
 from maskgrad.connections.files.text import Line
@@ -28,7 +33,6 @@ _NOT_THE_DATA = {
         "Load GraphML or GEXF with NetworkX, and use Connections.from_networkx.",
     ),
 }
-_TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 # A list of edges may well have 3 or 4 columns of numbers, and by chance as many rows.
 _WIDE = 5
 # So many rows may be only the top of the matrix.
@@ -62,8 +66,8 @@ def check_not_matrix(rows: list[TableRow], choice: ColumnChoice, *, has_header: 
         return
     raise MaskError(
         f"From line {body[0].line} on, the file looks like an adjacency matrix; expected one edge "
-        "a row. Load it with pandas or NumPy, and pass its non-zero cells to "
-        f"Connections(inputs=..., outputs=..., values=...).{escape}"
+        "a row. To read it as a matrix, pass rows='inputs' if its edges run from row to column, or "
+        f"rows='outputs' if from column to row.{escape}"
     )
 
 
@@ -113,9 +117,9 @@ def _is_matrix(rows: list[TableRow], first_column: int) -> bool:
 
 
 def _is_entry(cell: str) -> bool:
-    return is_number_or_missing(cell) or cell.lower() in _TRUTH_VALUES
+    return is_number_or_missing(cell) or cell.lower() in TRUTH_VALUES
 
 
 def _entry(cell: str) -> float:
     """The number in a cell, where a blank is 0."""
-    return next(iter(readings(cell).values()), _TRUTH_VALUES.get(cell.lower(), 0.0))
+    return next(iter(readings(cell).values()), TRUTH_VALUES.get(cell.lower(), 0.0))

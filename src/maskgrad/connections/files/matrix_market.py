@@ -70,6 +70,8 @@ def read_matrix_market(text: TextFile, options: ReadOptions) -> EdgeList:
 
 
 def _is_transposed(options: ReadOptions) -> bool:
+    if options.rows is not None:
+        return options.rows == "inputs"
     inputs, outputs, values = options.choice
     if values is False or values in (None, 2):
         if inputs in (None, 1) and outputs in (None, 0):
@@ -78,7 +80,7 @@ def _is_transposed(options: ReadOptions) -> bool:
             return True
     raise MaskError(
         f"Matrix Market cannot be read with inputs={show(inputs)}, outputs={show(outputs)} and "
-        f"values={show(values)}. Rows are outputs; pass inputs=0 if they are inputs."
+        f"values={show(values)}. Rows are outputs; pass rows='inputs' if they are inputs."
     )
 
 

@@ -5,7 +5,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Literal
 
-from maskgrad.connections.edges import DUPLICATES, ColumnChoice, check_choice, show
+from maskgrad.connections.edges import DUPLICATES, ColumnChoice, check_choice, check_rows, show
 from maskgrad.errors import MaskError
 
 
@@ -15,6 +15,8 @@ class ReadOptions:
 
     choice: ColumnChoice
     header: bool | None
+    rows: str | None
+    row_names: bool | None
     duplicates: str
     format: str | None
     separator: str | None
@@ -30,6 +32,9 @@ class ReadOptions:
     def __post_init__(self) -> None:
         self.choice.check()
         check_choice("header", self.header, (None, True, False))
+        check_choice("row_names", self.row_names, (None, True, False))
+        if self.rows is not None or self.row_names is not None:
+            self._check_matrix()
         check_choice("duplicates", self.duplicates, DUPLICATES)
         check_choice("format", self.format, (None, "table", "gmt", "mtx"))
         check_choice("decimal", self.decimal, (None, ".", ","))
@@ -57,6 +62,16 @@ class ReadOptions:
             raise MaskError(
                 f"There are more than max_edges={self.max_edges:,} edges, as of line {line}. "
                 "Raise max_edges to read the file."
+            )
+
+    def _check_matrix(self) -> None:
+        check_rows(self.rows)
+        inputs, outputs, values = self.choice
+        if (inputs, outputs) != (None, None) or not (values is None or values is False):
+            raise MaskError(
+                f"rows={self.rows!r} reads a matrix, which has no columns to choose, but got "
+                f"inputs={show(inputs)}, outputs={show(outputs)} and values={show(values)}. Leave "
+                "them out, or leave rows= out if the file has one edge a row."
             )
 
     def _is_mark(self, mark: object, spaces: str = "") -> bool:

@@ -22,7 +22,7 @@ _HEAD_CHARACTERS = 1 << 20
 SURVEY_AFTER_BYTES = 1 << 23
 # Room for titles, comments and blank lines, when lines are counted in place of edges.
 _SPARE_LINES = 100_000
-LINES, MEMBERS = "lines", "members of sets"
+LINES, MEMBERS, CELLS = "lines", "members of sets", "cells"
 
 _GZIP = b"\x1f\x8b"
 _OTHER_CONTAINERS = {
@@ -46,7 +46,7 @@ class TextFile:
         self._options = options
         self._unread = self._read_blocks()
         self._held: deque[Line] = deque()
-        # What the survey counts in place of edges. A reader may set it to `MEMBERS`.
+        # What the survey counts in place of edges. A reader may set it to another kind.
         self.counted = LINES
         self.skip_to(options.skip + 1)
 
@@ -149,6 +149,8 @@ class TextFile:
         count, limit = 0, self._options.max_edges
         with closing(self._read_chunks()) as chunks:
             for chunk in chunks:
+                if self.counted == CELLS:
+                    continue  # Only parsing tells the edges of a matrix from its zeros.
                 lines = _count_bytes(chunk, "\n") or _count_bytes(chunk, "\r")
                 count += lines if self.counted == LINES else _count_filled_tabs(chunk) - 2 * lines
                 if count > limit + _SPARE_LINES + self._options.skip:
@@ -181,7 +183,7 @@ def _checked_start(start: bytes) -> bytes:
         if start.startswith(magic):
             raise MaskError(
                 f"The file is {kind}; expected text, plain or gzipped. Unpack it or save it as "
-                "CSV, or load it with pandas and use Connections.from_dataframe."
+                "CSV, or load it with pandas and use Connections.from_dataframe or from_matrix."
             )
     return start
 

@@ -1,7 +1,7 @@
 """Segment drawn shapes whose labels have an ignore region, and watch the loss of each class.
 
 The dots cover few pixels, so a mean over pixels is slow to notice them. A mean over the classes'
-own losses gives them the same say as the background.
+own losses gives them the same say as the background, and so does a Dice loss.
 """
 
 from pathlib import Path
@@ -63,6 +63,11 @@ def mean_over_classes(logits, labels):
     return losses.sum() / counts.count_nonzero().clamp(min=1)
 
 
+def cross_entropy_and_dice(logits, labels):
+    scores = mg.ops.dice(logits.softmax(1), labels, keep=labels != IGNORE)
+    return mean_over_pixels(logits, labels) + 1 - scores.mean()
+
+
 def train(criterion):
     """Return the trained model and the loss of each class at each step."""
     torch.manual_seed(0)
@@ -95,11 +100,12 @@ def show_labels(axis, labels, title):
 def main():
     torch.manual_seed(1)
     images, labels, truth = draw(200)
-    figure, axes = plt.subplots(2, 3, figsize=(11, 7), layout="constrained")
+    criteria = [mean_over_pixels, mean_over_classes, cross_entropy_and_dice]
+    figure, axes = plt.subplots(2, 1 + len(criteria), figsize=(14, 7), layout="constrained")
     axes[0, 0].imshow(images[0].movedim(0, -1).clamp(0, 1))
     axes[0, 0].set(title="A held-out image", xticks=[], yticks=[])
     show_labels(axes[1, 0], labels[0], "Its labels (white: ignored)")
-    for column, criterion in enumerate([mean_over_pixels, mean_over_classes], start=1):
+    for column, criterion in enumerate(criteria, start=1):
         title = criterion.__name__.replace("_", " ").capitalize()
         print(f"\n{title}")
         model, history = train(criterion)

@@ -115,6 +115,23 @@ def test_other_ways_to_differentiate(name):
     assert_close(per_row, x.grad)
 
 
+@pytest.mark.filterwarnings("ignore:.*jit.script:DeprecationWarning")
+@pytest.mark.parametrize("name", [*SOFTMAXES, "logsumexp"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_large_tensors_take_a_faster_way_to_the_same_bits(name, dtype, monkeypatch):
+    def results():
+        y = getattr(mg.ops, name)(x.T, 0, keep=KEEP.T)
+        (first,) = torch.autograd.grad(y.exp().square().sum(), x, create_graph=True)
+        (batched,) = torch.autograd.grad(y, x, y[None], retain_graph=True, is_grads_batched=True)
+        transformed = torch.func.jacfwd(lambda x: getattr(mg.ops, name)(x, 1, keep=KEEP[:1]))(x)
+        return y, first, torch.autograd.grad(first.square().sum(), x), batched, transformed
+
+    x = spoiled(torch.randn(KEEP.shape).to(dtype), KEEP)
+    expected = results()
+    monkeypatch.setattr("maskgrad.losses.ops.filling._LEAST_ELEMENTS", 0)
+    assert_close(results(), expected, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("name", SOFTMAXES + REDUCTIONS)
 def test_no_elements_one_element_and_no_mask(name):
     function, nothing = getattr(mg.ops, name), -math.inf if "log" in name else 0.0

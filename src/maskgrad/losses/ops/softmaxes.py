@@ -4,6 +4,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from maskgrad.losses.ops.filling import fill_dropped
 from maskgrad.losses.ops.operands import (
     Dims,
     any_kept,
@@ -33,7 +34,7 @@ def softmax(x: Tensor, dim: int, *, keep: ArrayLike | None) -> Tensor:
     axis, mask = read_axis("softmax", x, dim), read_keep("softmax", x, keep)
     scores = _without_dropped(x, mask, any_kept(mask, [axis], keepdim=True))
     # Also stops what comes back to a dropped place, such as the NaN of `p * p.log()`.
-    return torch.where(mask, scores.softmax(axis), 0)
+    return fill_dropped(scores.softmax(axis), mask)
 
 
 def log_softmax(x: Tensor, dim: int, *, keep: ArrayLike | None) -> Tensor:
@@ -47,7 +48,9 @@ def log_softmax(x: Tensor, dim: int, *, keep: ArrayLike | None) -> Tensor:
     axis, mask = read_axis("log_softmax", x, dim), read_keep("log_softmax", x, keep)
     scores = _without_dropped(x, mask, any_kept(mask, [axis], keepdim=True))
     # Unlike its softmax, torch's log_softmax on the CPU rounds the sum to half precision.
-    return torch.where(mask, widened(scores).log_softmax(axis).to(x.dtype), -torch.inf)
+    return fill_dropped(
+        widened(scores).log_softmax(axis).to(x.dtype), mask, x.new_full((), -torch.inf)
+    )
 
 
 def logsumexp(
@@ -69,4 +72,4 @@ def logsumexp(
 
 def _without_dropped(x: Tensor, keep: Tensor, filled: Tensor) -> Tensor:
     """An empty slice gets zeros: all -inf would make a NaN, for anomaly mode to trip over."""
-    return torch.where(keep, x, torch.where(filled, x.new_full((), -torch.inf), 0))
+    return fill_dropped(x, keep, torch.where(filled, x.new_full((), -torch.inf), 0))

@@ -2,9 +2,13 @@
 
 Target: at most 1.3 times the hand-written version that gives the same values. The bare one fills
 once and stops there, so it gives NaN or an infinity for a slice that keeps nothing.
+
+On a busy machine, pass --cpu-time to count the processor time of one thread.
 """
 
+import statistics
 import sys
+import time
 import warnings
 
 import torch
@@ -100,6 +104,16 @@ def cases(name):
     yield along_an_axis(name, (1024, 1024), -1, torch.rand(1024, 1024) < 0.5)
 
 
+def median_cpu_seconds(steps, rounds=15):
+    torch.set_num_threads(1)
+    samples = {label: [] for label in steps}
+    for label in [*steps] * rounds:
+        start = time.process_time()
+        steps[label]()
+        samples[label].append(time.process_time() - start)
+    return {label: statistics.median(times) for label, times in samples.items()}
+
+
 def time_both_passes(x, calls):
     result = calls["ours"]()
     torch.testing.assert_close(result, calls["by hand"](), rtol=1e-4, atol=1e-4)
@@ -108,6 +122,8 @@ def time_both_passes(x, calls):
         label: lambda call=call: torch.autograd.grad(call(), x, gradient)
         for label, call in calls.items()
     }
+    if "--cpu-time" in sys.argv:
+        return median_cpu_seconds(steps)
     return median_seconds(steps, seconds=0.6, min_rounds=11, warm_up=1)
 
 

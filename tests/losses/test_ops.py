@@ -233,6 +233,8 @@ def hooked(norm):
         lambda: random_norm(NormAndActivation),
         lambda: random_norm(nn.SyncBatchNorm),
         lambda: mg.prune(random_norm(), {"weight": mg.at[0]}),
+        lambda: mg.freeze(random_norm(), mg.at[0], statistics=True),
+        lambda: mg.freeze(random_norm(momentum=None), mg.at[0], statistics=True),
         lambda: gated(random_norm()),
         lambda: hooked(random_norm()),
     ],

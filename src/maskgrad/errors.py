@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Sequence
 from types import FrameType
 
 
@@ -21,3 +22,8 @@ def warn(message: str) -> None:
         frame = frame.f_back
         level += 1
     warnings.warn(message, MaskWarning, stacklevel=level)
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few of `names`, for a message."""
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} others" if len(names) > 5 else "")

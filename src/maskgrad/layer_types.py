@@ -1,6 +1,7 @@
 """The table of layer types: which parameters are weights, their axes, and what they compute."""
 
 import fnmatch
+import inspect
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -96,7 +97,8 @@ def register_layer(
 def weight_type(layer: type[nn.Module], name: str) -> WeightType | None:
     """The entry for the parameter `name` of this class, or of its nearest base that has one."""
     for base in layer.__mro__:
-        entries = _TABLE.get(base) or _TABLE.get(f"{base.__module__}.{base.__qualname__}", {})
+        path = f"{base.__module__}.{base.__qualname__}"
+        entries = _TABLE.get(base) or _TABLE.get(path) or _fused_experts(base, path)
         if name in entries:
             return WeightType(base, *entries[name])
         for pattern, entry in reversed(entries.items()):
@@ -115,7 +117,18 @@ def _add(layer: type | str, weight: str, axes: Axes, product: Product | None) ->
     _TABLE.setdefault(layer, {})[weight] = axes, product
 
 
-_PLAIN, _TRANSPOSED = Axes(), Axes(outputs=1, inputs=0)
+def _fused_experts(layer: type, path: str) -> dict[str, tuple[Axes, Product | None]]:
+    """The entries for transformers' stacks of experts, which have a class in each of its models."""
+    if not (path.startswith("transformers.models.") and path.endswith("Experts")):
+        return {}
+    # The layout is an argument of their decorator, which keeps it in the `__init__` that it makes.
+    options = inspect.getclosurevars(inspect.getattr_static(layer, "__init__")).nonlocals
+    is_transposed = options.get("is_transposed", layer.__name__ == "Llama4TextExperts")
+    entry = (Axes(2, 1, experts=0) if is_transposed else _STACKED, None)
+    return dict.fromkeys(("gate_up_proj", "gate_proj", "up_proj", "down_proj"), entry)
+
+
+_PLAIN, _TRANSPOSED, _STACKED = Axes(), Axes(outputs=1, inputs=0), Axes(1, 2, experts=0)
 _BUILT_IN: list[tuple[list[type | str], str, Axes, Product | None]] = [
     ([nn.Linear], "weight", _PLAIN, "linear"),
     (["transformers.pytorch_utils.Conv1D"], "weight", _TRANSPOSED, "linear"),
@@ -141,3 +154,4 @@ for _layers, _weight, _axes, _product in _BUILT_IN:
         _add(_layer, "*weight*", _axes, None)
         _add(_layer, _weight, _axes, _product)
 _add(nn.Embedding, "weight", _PLAIN, "lookup")
+_add("transformers.models.jetmoe.modeling_jetmoe.JetMoeParallelExperts", "weight", _STACKED, None)

@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias, cast
 
@@ -10,12 +11,13 @@ from torch.nn.utils import parametrize
 
 from maskgrad import _torch
 from maskgrad.core.selection.parameters import ParamRef, helper_modules, param_refs
-from maskgrad.errors import MaskError, warn
-from maskgrad.layer_types import connects_units
+from maskgrad.errors import MaskError, listed, warn
+from maskgrad.layer_types import connects_units, weight_type
 
 Params: TypeAlias = str | Iterable[str] | None
 
 _WRAPPER_CHILDREN = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+_NO_WEIGHTS = ("norm", "embed", "bias")
 
 
 class Match(NamedTuple):
@@ -57,6 +59,7 @@ def choose_params(model: nn.Module, params: Params, exclude: Params = None) -> l
         left_out = {id(ref.parameter) for ref in named}
     if params is None:
         refs = _default_params(model, exclude)
+        _warn_of_unknown(model, left_out)
     else:
         refs = list(_match_keys(model, param_refs(model), _keys(params, "params")))
     chosen = [ref for ref in refs if id(ref.parameter) not in left_out]
@@ -102,11 +105,39 @@ def _default_params(model: nn.Module, exclude: Params) -> list[ParamRef]:
     keys = [str(key) for key in _keys(exclude or (), "exclude")]
     if skipped := [name for name in computed if not any(_fits(name, key) for key in keys)]:
         warn(
-            f"{', '.join(skipped[:5])}{' and others' * (len(skipped) > 5)}: left out, because a "
-            "parametrization or a norm computes it from other parameters. Name those with "
-            "params=, or name this one with exclude=."
+            f"{listed(skipped)}: left out, because a parametrization or a norm computes it from "
+            "other parameters. Name those with params=, or name this one with exclude=."
         )
     return refs
+
+
+def _warn_of_unknown(model: nn.Module, excluded: set[int]) -> None:
+    helpers = helper_modules(model)
+    sizes = {
+        ref: math.prod(ref.shape)
+        for ref in param_refs(model)
+        if not nn.parameter.is_lazy(ref.parameter) and ref.owners[0][0] not in helpers
+    }
+    unknown = [ref for ref in sizes if id(ref.parameter) not in excluded and not _is_known(ref)]
+    share = sum(sizes[ref] for ref in unknown) / max(sum(sizes.values()), 1)
+    if share > 0.1:
+        names = [ref.name for ref in sorted(unknown, key=lambda ref: -sizes[ref])]
+        warn(
+            f"{listed(names)}: left out, with {share:.0%} of the model's elements, because no "
+            "known type of layer has such a weight. Declare them with mg.register_layer, or name "
+            "them with params= or exclude=."
+        )
+
+
+def _is_known(ref: ParamRef) -> bool:
+    """Whether it is in the table, or is what nobody expects among the default `params=`."""
+    # Models bring their own classes of norms and embeddings, so only names can tell.
+    return len(ref.mask_shape) < 2 or any(
+        weight_type(type(module), name)
+        or isinstance(module, parametrize.ParametrizationList)
+        or any(word in f"{type(module).__name__} {name}".lower() for word in _NO_WEIGHTS)
+        for module, name in ref.readers
+    )
 
 
 def _originals(module: nn.Module) -> list[str]:

@@ -24,6 +24,7 @@ from maskgrad.core.masks import (
 from maskgrad.core.selection import ParamRef, Params, choose_params, unwrapped
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
+from maskgrad.layer_types import weight_type
 from maskgrad.layers import PackedWeight
 from maskgrad.pruning.arguments import checked_int, density_of
 from maskgrad.pruning.ranks import Group
@@ -44,6 +45,8 @@ class Schedule(ABC):
 
     _SAVED: tuple[str, ...] = ("steps",)
     """The attributes, all ints, that go into `state_dict()`."""
+    _experts: Mapping[str, Tensor] = {}
+    """The fused experts among the default `params=`, with what was pruned before the schedule."""
 
     def __init__(
         self,
@@ -61,6 +64,8 @@ class Schedule(ABC):
         self._names = [ref.name for ref in scoring.refs]
         self._spares: dict[str, list[Spare]] = {}
         refs = self._refs()
+        if params is None:
+            self._experts = {ref.name: mask_state(ref).pruned for ref in refs if _is_stack(ref)}
         if not any(ref.parameter.requires_grad for ref in refs):
             raise MaskError(
                 f"{reprlib.repr(self._names)}: all are frozen, and a schedule leaves frozen "
@@ -100,7 +105,10 @@ class Schedule(ABC):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from `state_dict()`. The model and the optimizer may be loaded before or after."""
         refs = self._refs_by_key()
-        numbers, patterns = self._checked_state(state_dict, refs)
+        leaving = self._left_out_of(state_dict, refs)
+        staying = {key: ref for key, ref in refs.items() if key not in leaving}
+        numbers, patterns = self._checked_state(state_dict, staying)
+        masks = {**state_dict["pruned"], **leaving}
         for ref, pattern in patterns.items():
             if ref.storage and not pattern.data.equal(ref.storage.pattern.data):
                 # Without the optimizer, whose saved state is in the order of the saved pattern.
@@ -110,7 +118,7 @@ class Schedule(ABC):
             if ref.has_fixed_masks:
                 continue
             state = mask_state(ref)
-            pruned = state_dict["pruned"][key].to(state.pruned.device)
+            pruned = masks[key].to(state.pruned.device)
             waiting = [s.values for s in self._spares[ref.name] if s.values is not None]
             released, like = state.pruned & ~pruned, ref.parameter
             values = (released, waiting[0].to(like.device, like.dtype)) if waiting else None
@@ -118,6 +126,10 @@ class Schedule(ABC):
         apply_changes(self.model, changes)
         for spare in self._all_spares():
             spare.take()
+        self._names = [ref.name for ref in staying.values()]
+        for key in leaving:
+            for spare in self._spares.pop(refs[key].name):
+                spare.detach()
         self.__dict__.update(numbers)
         self._prepare()
 
@@ -164,6 +176,15 @@ class Schedule(ABC):
         refs = self._refs()
         by_key = {unwrapped(ref.name): ref for ref in refs}
         return by_key if len(by_key) == len(refs) else {ref.name: ref for ref in refs}
+
+    def _left_out_of(self, saved: object, refs: dict[str, ParamRef]) -> dict[str, Tensor]:
+        """The experts that 0.1's default `params=` lacked, each with the mask to return to."""
+        named = saved.get("pruned") if isinstance(saved, Mapping) else None
+        return {
+            key: self._experts[ref.name]
+            for key, ref in refs.items()
+            if isinstance(named, Mapping) and key not in named and ref.name in self._experts
+        }
 
     def _checked_state(
         self, saved: object, refs: dict[str, ParamRef]
@@ -217,6 +238,12 @@ def _packed_pattern(ref: ParamRef, packed: PackedWeight, pruned: Tensor) -> Patt
             "the saved run before mg.pack."
         )
     return pattern
+
+
+def _is_stack(ref: ParamRef) -> bool:
+    module, name = ref.readers[0]
+    entry = weight_type(type(module), name)
+    return entry is not None and entry.axes.experts is not None
 
 
 def budget(refs: list[ParamRef], sparsity: float) -> int:

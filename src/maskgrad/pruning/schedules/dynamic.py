@@ -373,9 +373,9 @@ class RigL(_Dynamic):
         for ref in () if self._collectors else self._refs():
             collector = self._collectors[ref.name] = collector_for(ref)
             weakref.finalize(self, collector.close)
-        for collector in self._collectors.values():
+        for name, collector in self._collectors.items():
             collector.stop()
-            if self.steps >= self.end:
+            if self.steps >= self.end or name not in self._names:
                 collector.close()
         if self._is_due(self.steps + 1):
             for ref in self._refs():

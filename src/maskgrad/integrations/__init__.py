@@ -1,1 +1,1 @@
-"""Callbacks for training frameworks. Each module here imports its framework, and no other does."""
+"""Support for training frameworks. Each module here imports its framework, and no other does."""

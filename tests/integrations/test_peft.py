@@ -1,0 +1,110 @@
+"""LoRA whose updates are masked like their base."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from transformers.pytorch_utils import Conv1D
+
+import maskgrad as mg
+from maskgrad.integrations.peft import mask_adapters
+
+LAYERS = {
+    "linear": (lambda: nn.Linear(6, 4), (5, 6), {}),
+    "bias": (lambda: nn.Linear(6, 4), (5, 6), {"lora_bias": True, "use_rslora": True}),
+    "transposed": (lambda: Conv1D(4, 6), (2, 5, 6), {"fan_in_fan_out": True}),
+    "conv1d": (lambda: nn.Conv1d(3, 4, 3, stride=2), (2, 3, 9), {}),
+    "conv2d": (lambda: nn.Conv2d(3, 4, 3, padding=1), (2, 3, 5, 5), {}),
+    "embedding": (lambda: nn.Embedding(6, 4), None, {}),
+}
+
+
+def adapted(kind="linear", prepare=lambda base: base, **more):
+    torch.manual_seed(0)
+    make, shape, options = LAYERS[kind]
+    base = nn.Sequential(make())
+    keep = torch.rand(base[0].weight.shape) < 0.5
+    prepare(mg.prune(base, keep={"0.weight": keep}))
+    config = peft.LoraConfig(r=2, target_modules=["0"], **options | more)
+    return peft.get_peft_model(base, config), torch.randn(shape) if shape else torch.arange(6), keep
+
+
+def train(model, x):
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(x).sin().sum().backward()
+        optimizer.step()
+    return model.eval()
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_merging_keeps_the_outputs_and_the_zeros(kind, safe_merge):
+    model, x, keep = adapted(kind, lora_dropout=0.2)
+    start = model(x)
+    expected = train(mask_adapters(model), x)(x)
+    assert not torch.allclose(expected, start, atol=0.01)
+    model.merge_adapter(safe_merge=safe_merge)
+    model.unmerge_adapter()
+    with model.disable_adapter():
+        assert_close(model(x), start)
+    merged = copy.deepcopy(model).merge_and_unload(safe_merge=safe_merge)
+    assert_close(merged(x), expected)
+    assert (merged[0].weight != 0).equal(keep) and mg.masks(merged)["0.weight"].pruned.equal(~keep)
+
+
+@pytest.mark.parametrize("prepare", [lambda base: base, mg.pack], ids=["masked", "packed"])
+def test_gradients_are_those_of_the_masked_sum(prepare):
+    model, x, keep = adapted(prepare=prepare, init_lora_weights=False)
+    layer = mask_adapters(model).base_model.model[0]
+    inputs = a, b, _ = layer.lora_A.default.weight, layer.lora_B.default.weight, x.requires_grad_()
+    weight = layer.base_layer.weight + keep * (b @ a) * 4
+    outputs = model(x), x @ weight.T + layer.base_layer.bias
+    assert_close(*outputs)
+    assert_close(*(torch.autograd.grad(output.sin().sum(), inputs) for output in outputs))
+
+
+def test_the_backward_pass_keeps_nothing_of_the_weights_size():
+    model, x, _ = adapted()
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.numel()) or t, lambda t: t
+    ):
+        mask_adapters(model)(x)
+    assert sizes and 24 not in sizes
+
+
+def test_a_saved_adapter_loads_and_a_second_one_is_masked_too(tmp_path):
+    model, x, keep = adapted()
+    train(mask_adapters(model), x).save_pretrained(tmp_path)
+    other = adapted()[0]
+    mask_adapters(other).load_adapter(tmp_path, "second")
+    mask_adapters(other).set_adapter("second")
+    assert_close(other(x), model(x))
+    assert (other.merge_and_unload()[0].weight != 0).equal(keep)
+
+
+def test_half_precision_merges_into_the_same_zeros():
+    model, x, keep = adapted(prepare=nn.Module.bfloat16)
+    expected = train(mask_adapters(model), x.bfloat16())(x.bfloat16())
+    merged = model.merge_and_unload()
+    assert_close(merged(x.bfloat16()), expected, atol=0.03, rtol=0.03)
+    assert (merged[0].weight != 0).equal(keep)
+
+
+def test_what_cannot_be_masked_is_refused():
+    with pytest.raises(mg.MaskError, match="no adapter on a pruned weight"):
+        mask_adapters(adapted(prepare=mg.bake)[0])
+    with pytest.raises(mg.MaskError, match="uses DoraLinearVariant"):
+        mask_adapters(adapted(use_dora=True)[0])
+    model = adapted()[0]
+    model.merge_adapter()
+    with pytest.raises(mg.MaskError, match="merged already"):
+        mask_adapters(model)
+    config = peft.IA3Config(target_modules=["0"], feedforward_modules=[])
+    with pytest.raises(mg.MaskError, match=r"is a peft\.tuners\.ia3"):
+        mask_adapters(peft.get_peft_model(adapted()[0].unload(), config))

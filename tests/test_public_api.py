@@ -13,7 +13,12 @@ import maskgrad as mg
 PINNED = Path(__file__).with_name("public_api.txt")
 # The parts of the library call these on each other. The reference leaves them out.
 INTERNAL = {"aligned_to", "check_saved_names", "dense_shape", "extra_repr", "pattern", "positions"}
-INTEGRATIONS = ["lightning.MaskCallback", "lightning.load_masks", "transformers.MaskCallback"]
+INTEGRATIONS = [
+    "lightning.MaskCallback",
+    "lightning.load_masks",
+    "peft.mask_adapters",
+    "transformers.MaskCallback",
+]
 
 
 def signature_of(function):

@@ -26,7 +26,7 @@ from maskgrad.gating import add_gates, fixed_draw, gates, mask_grad, masked, pen
 from maskgrad.layer_types import register_layer
 from maskgrad.layers import SparseEmbedding, SparseLinear, pack, unpack
 from maskgrad.losses import group_loss, masked_loss, stop_grad
-from maskgrad.pruning import Units, schedules, scores, select, shrink
+from maskgrad.pruning import Units, prune_oneshot, schedules, scores, select, shrink
 from maskgrad.storage import load, save
 
 _compat.install()
@@ -63,6 +63,7 @@ __all__ = [
     "penalty",
     "plot",
     "prune",
+    "prune_oneshot",
     "register_layer",
     "remove_gates",
     "responds",

@@ -8,7 +8,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import maskgrad as mg
-from maskgrad.pruning.scores import scoring
 from tests import tables
 from tests.pruning.training import Checkpointed
 
@@ -247,7 +246,7 @@ def test_random_follows_its_generator():
 
 @pytest.mark.parametrize(("terminal", "progress"), [("1", True), ("1", False), ("0", True)])
 def test_a_long_pass_shows_progress_on_a_terminal(terminal, progress, monkeypatch, capsys):
-    monkeypatch.setattr(scoring, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr("maskgrad.pruning.scores.progress._QUIET_SECONDS", 0)
     monkeypatch.setenv("TTY_COMPATIBLE", terminal)
     monkeypatch.setenv("TERM", "xterm")
     score("fisher", small_network(), progress=progress)

@@ -1,6 +1,7 @@
 """Choosing masks: scores rate elements, `select` keeps the best, schedules do so in training."""
 
 from maskgrad.pruning import schedules, scores
+from maskgrad.pruning.oneshot import prune_oneshot
 from maskgrad.pruning.selecting import select
 from maskgrad.pruning.units import (
     ExampleInputs,
@@ -24,6 +25,7 @@ __all__ = [
     "Usage",
     "is_size_name",
     "matching_configs",
+    "prune_oneshot",
     "resize",
     "schedules",
     "scores",

@@ -22,6 +22,7 @@ from maskgrad.core.masks.module_masks import (
 )
 from maskgrad.core.masks.optimizer_state import check_optimizer, move_elements, parameters_of
 from maskgrad.core.masks.param_masks import warn_of_discarded
+from maskgrad.core.masks.replacing import is_quantized
 from maskgrad.core.masks.rewiring import adopt_pattern, checked_sources, rewire
 from maskgrad.core.masks.statistics import frozen_statistics, has_statistics, set_frozen_statistics
 from maskgrad.core.masks.stepping import retire
@@ -54,6 +55,7 @@ __all__ = [
     "install_global_hooks",
     "install_module_hooks",
     "is_empty",
+    "is_quantized",
     "mask_state",
     "masks",
     "masks_of",

@@ -5,7 +5,7 @@ is scored as its module reads it, and a sparse layer by its `values`. The model 
 
 Every score takes these:
     params: Names or patterns; by default, the weights of linear, convolution, recurrent and
-        attention layers.
+        attention layers, and of experts.
     exclude: Names or patterns to leave out of those.
     process_group: The ranks that call it together, each with its own batches, and get one result.
         By default, those of a DDP wrapper or FSDP2 in the model.
@@ -14,6 +14,15 @@ Every score takes these:
 from maskgrad.pruning.scores.activations import wanda
 from maskgrad.pruning.scores.data_free import magnitude, random, synflow
 from maskgrad.pruning.scores.gradients import fisher, grasp, snip
+from maskgrad.pruning.scores.inputs import Arguments as Arguments
+from maskgrad.pruning.scores.inputs import Keywords as Keywords
+from maskgrad.pruning.scores.inputs import MatrixLayout as MatrixLayout
+from maskgrad.pruning.scores.inputs import Use as Use
+from maskgrad.pruning.scores.inputs import uses_of as uses_of
+from maskgrad.pruning.scores.progress import progress_bar as progress_bar
+from maskgrad.pruning.scores.scoring import Batch as Batch
+from maskgrad.pruning.scores.scoring import BatchLoss as BatchLoss
 from maskgrad.pruning.scores.scoring import Scoring as Scoring
+from maskgrad.pruning.scores.scoring import check_data as check_data
 
 __all__ = ["fisher", "grasp", "magnitude", "random", "snip", "synflow", "wanda"]

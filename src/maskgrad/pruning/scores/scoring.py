@@ -3,11 +3,10 @@
 import math
 import operator
 import reprlib
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -38,14 +37,10 @@ from maskgrad.layer_types import weight_type
 from maskgrad.pruning import ranks
 from maskgrad.pruning.ranks import Group
 from maskgrad.pruning.score_tensor import with_axes
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
+from maskgrad.pruning.scores.progress import progress_bar
 
 Batch = TypeVar("Batch")
 BatchLoss: TypeAlias = Callable[[Batch], object]
-
-_QUIET_SECONDS = 1.0
 
 
 class Scoring:
@@ -113,21 +108,29 @@ class Scoring:
                     stack.enter_context(module.no_sync())
             yield
 
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """Let the model run in `eval()` without gradients, and call each of its layers."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(evaluating(self.model.modules()))
+            stack.enter_context(self.leaving_no_trace())
+            # The fused transformer layer would call none of its children.
+            fast_path = torch.backends.mha
+            stack.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())
+            fast_path.set_fastpath_enabled(False)
+            yield
+
     def run(
         self, visit: Callable[[Batch], object], batches: Iterable[Batch], label: str | None
     ) -> None:
         """Visit each batch. A long pass shows a bar with `label`, unless that is None."""
-        count, total = 0, operator.length_hint(batches) or None
-        start, bar = time.monotonic(), None
-        with ExitStack() as stack:
+        count = 0
+        with progress_bar(label, operator.length_hint(batches) or None) as show:
             for batch in batches:
                 visit(batch)
                 count += 1
-                if label and bar is None and time.monotonic() - start >= _QUIET_SECONDS:
-                    bar = stack.enter_context(_progress_bar())
-                    task = bar.add_task(label, total=total)
-                if bar is not None:
-                    bar.update(task, completed=count)
+                show(count, "")
         (self.batch_count,) = ranks.summed_counts([count], self.device, self.group)
         if not self.batch_count:
             raise MaskError("batches: is empty, expected at least one. An iterator serves once.")
@@ -193,18 +196,3 @@ def probing(refs: list[ParamRef]) -> Iterator[list[Tensor]]:
             probes.append(zero.expand(weight.shape).requires_grad_())
             stack.enter_context(reading_as(ref.readers, partial(add, probes[-1])))
         yield probes
-
-
-def _progress_bar() -> "Progress":
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console = Console(stderr=True)
-    return Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        disable=not (console.is_terminal or console.is_jupyter),
-    )

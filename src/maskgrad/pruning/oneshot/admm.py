@@ -1,0 +1,86 @@
+"""ADMM: choosing the mask and refitting the weights in turns (Boza, 2024; Meng et al., 2024)."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from maskgrad.pruning.oneshot.algebra import flushed, times_transposed
+from maskgrad.pruning.oneshot.budget import Budget
+
+# The pull towards the sparse weights starts weak, so that the mask can move. Once it is past the
+# mean eigenvalue, 1, further rounds gain only about a hundredth of the error.
+_ROUNDS, _FIRST_PULL, _GROWTH = 20, 0.1, 1.14
+_STEPS_AFTER_SEARCH, _STEPS_WITHOUT_SEARCH = 10, 100
+
+
+class Admm:
+    """Prunes matrices whose inputs have the Gram matrix `gram`, which has a positive diagonal."""
+
+    def __init__(self, gram: Tensor, damping: float) -> None:
+        squares = gram.diagonal()
+        # Without a floor, an input that was barely excited could get a huge weight.
+        self.scale = squares.clamp(min=1e-4 * squares.median()).sqrt()
+        self.gram = flushed((gram / self.scale).div_(self.scale[:, None]))
+        self.gram.diagonal().add_(damping)
+
+    def __call__(self, weight: Tensor, budget: Budget) -> tuple[Tensor, Tensor]:
+        """The new weights and their mask."""
+        target = weight * self.scale
+        if budget.is_decided:
+            keep, steps = ~budget.pruned, _STEPS_WITHOUT_SEARCH
+            sparse = target * keep
+        else:
+            (sparse, keep), steps = self._search(target, budget), _STEPS_AFTER_SEARCH
+        return self._refit(sparse, target, keep & ~budget.frozen, steps).div_(self.scale), keep
+
+    @cached_property
+    def _spectrum(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The eigenvalues, and the eigenvectors as rows and as columns."""
+        values, vectors = torch.linalg.eigh(self.gram)
+        vectors = flushed(vectors)
+        return values.clamp_(min=0), vectors.T.contiguous(), vectors.contiguous()
+
+    def _shrunk(self, x: Tensor, pull: float) -> Tensor:
+        """`x @ inverse(gram / pull + 1)`, in the cheaper order."""
+        values, rows, columns = self._spectrum
+        factors = pull / (values + pull)
+        if len(x) > len(values):
+            return times_transposed(x, times_transposed(columns * factors, columns))
+        return times_transposed(times_transposed(x, rows).mul_(factors), columns)
+
+    def _search(self, target: Tensor, budget: Budget) -> tuple[Tensor, Tensor]:
+        sparse, dual, spare = target.clone(), torch.zeros_like(target), torch.empty_like(target)
+        for count in range(_ROUNDS):
+            # The best dense weights near the sparse ones, and then the sparse ones nearest to them.
+            gap = torch.sub(sparse, dual, out=spare).sub_(target)
+            dense = self._shrunk(gap, _FIRST_PULL * _GROWTH**count) if count else gap
+            dual.add_(dense).add_(target)
+            keep = budget.best(torch.abs(dual, out=spare))
+            sparse.copy_(keep.view(torch.uint8)).mul_(dual)
+            if budget.has_held:
+                sparse = torch.where(budget.frozen, target, sparse)
+            dual.sub_(sparse).div_(_GROWTH)
+        return sparse, keep
+
+    def _refit(self, sparse: Tensor, target: Tensor, is_free: Tensor, steps: int) -> Tensor:
+        """Conjugate gradients over the free elements, for all rows at once."""
+        free, precision = is_free.to(target.dtype), torch.finfo(target.dtype)
+        residual = times_transposed(target - sparse, self.gram).mul_(free)
+        direction, size = residual.clone(), _dots(residual, residual)
+        solved = (_dots(target, target) * (8 * precision.eps) ** 2).clamp_(min=precision.tiny)
+        for _ in range(steps):
+            if not (is_open := size > solved).any():
+                break
+            bent = times_transposed(direction, self.gram).mul_(free)
+            curvature = _dots(direction, bent)
+            step = torch.where(is_open & (curvature > 0), size / curvature, 0)
+            sparse.addcmul_(direction, step)
+            residual.addcmul_(bent, step, value=-1)
+            earlier, size = size, _dots(residual, residual)
+            direction.mul_(torch.where(is_open, size / earlier, 0)).add_(residual)
+        return sparse
+
+
+def _dots(left: Tensor, right: Tensor) -> Tensor:
+    return (left * right).sum(1, keepdim=True)

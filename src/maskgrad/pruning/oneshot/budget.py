@@ -1,0 +1,97 @@
+"""Which elements of a matrix may stay, and how many."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from maskgrad.core.selection import highest
+from maskgrad.pruning.thresholds import highest_in_rows
+
+# Up to this size, comparing all pairs of a group is faster than sorting it.
+_SMALL_GROUP = 8
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What is fixed about the mask of a matrix, or of a stack of them.
+
+    Attributes:
+        frozen: The elements that stay as they are.
+        pruned: The elements that go in any case. None of them is in `frozen`.
+        count: How many of the other, free elements stay.
+        pattern: If given, `count` is unused, and `n` stay of each `m` along the last axis.
+    """
+
+    frozen: Tensor
+    pruned: Tensor
+    count: int
+    pattern: tuple[int, int] | None
+
+    @cached_property
+    def has_held(self) -> bool:
+        """Whether any element is not free."""
+        return bool(self.frozen.any() or self.pruned.any())
+
+    @cached_property
+    def is_decided(self) -> bool:
+        """Whether all free elements stay, so that there is nothing to choose."""
+        if self.pattern is None:
+            return self.count == int(self._free().count_nonzero())
+        n, m = self.pattern
+        return self.has_held and bool((self.pruned.reshape(-1, m).sum(1) >= m - n).all())
+
+    def split(self, size: int, axis: int) -> list["Budget"]:
+        """The budgets of slices of this size, whose counts add up to this one's."""
+        rooms = torch.stack([free.count_nonzero() for free in self._free().split(size, axis)])
+        parts = (self.frozen.split(size, axis), self.pruned.split(size, axis))
+        return [
+            replace(self, frozen=frozen, pruned=pruned, count=count)
+            for frozen, pruned, count in zip(*parts, self._shares(rooms).tolist(), strict=True)
+        ]
+
+    def best(self, scores: Tensor) -> Tensor:
+        """The mask that keeps the highest `scores`, which it may overwrite."""
+        if self.has_held:
+            scores.masked_fill_(self.pruned, -torch.inf)
+            scores.masked_fill_(self.frozen, torch.inf if self.pattern else -torch.inf)
+        if self.pattern:
+            keep = _highest_in_groups(scores, *self.pattern)
+        else:
+            keep = highest(scores, torch.tensor(self.count))
+        return (keep & ~self.pruned) | self.frozen if self.has_held else keep
+
+    def best_in_rows(self, scores: Tensor) -> Tensor:
+        """As `best`, but each row keeps its share."""
+        if self.pattern:
+            return self.best(scores)
+        free = self._free()
+        counts = self._shares(free.sum(1)).to(scores.device)
+        return highest_in_rows(scores, counts, free) | self.frozen
+
+    def _free(self) -> Tensor:
+        return ~(self.frozen | self.pruned)
+
+    def _shares(self, rooms: Tensor) -> Tensor:
+        """`count` in proportion to `rooms`. Rounding the running sum keeps the total exact."""
+        ends = rooms.cpu().cumsum(0).double()
+        ends = (ends * (self.count / ends[-1].clamp(min=1))).add_(0.5).long()
+        return ends.diff(prepend=ends.new_zeros(1))
+
+
+def _highest_in_groups(scores: Tensor, n: int, m: int) -> Tensor:
+    groups = scores.reshape(-1, m)
+    if m > _SMALL_GROUP:
+        counts = torch.full((len(groups),), n, device=scores.device)
+        everywhere = torch.ones_like(groups, dtype=torch.bool)
+        return highest_in_rows(groups, counts, everywhere).view(scores.shape)
+    members = groups.T.contiguous()
+    # Each starts behind the earlier members, which win ties, and trades places with those it beats.
+    places = torch.arange(m, dtype=torch.int8, device=scores.device)[:, None].repeat(1, len(groups))
+    for earlier, later in combinations(range(m), 2):
+        beats = (members[later] > members[earlier]).view(torch.int8)
+        places[earlier] += beats
+        places[later] -= beats
+    return (places < n).T.reshape(scores.shape)

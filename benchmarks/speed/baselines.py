@@ -57,6 +57,16 @@ def with_onednn(model):
     return model
 
 
+def without_onednn(run):
+    """`run` on MKL, for the LSTM, which torch gives to oneDNN."""
+
+    def on_mkl():
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return run()
+
+    return on_mkl
+
+
 def has_images(model):
     """Whether the model has a choice of memory format."""
     return any(isinstance(module, nn.Conv2d) for module in model.modules())

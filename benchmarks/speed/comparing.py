@@ -102,6 +102,8 @@ def compare(
     if tries_onednn and len(dense) == 1 and (other := baselines.with_onednn(model)):
         runs["dense", "oneDNN"] = workload(other, x)
         _check(runs["dense", "oneDNN"](), runs["dense", "plain"](), "oneDNN")
+    if isinstance(model, torch.nn.LSTM) and x.is_cpu:
+        runs["dense", "MKL"] = baselines.without_onednn(runs["dense", "plain"])
     if compiles and settings.compiles:
         form = list(dense)[-1]
         runs["compiled", form] = workload(torch.compile(dense[form], dynamic=False), inputs[form])

@@ -25,6 +25,7 @@ from benchmarks.speed.comparing import (
 DENSITIES = (0.2, 0.1, 0.05, 0.01)
 TENTH = [drawn_masks(0.1)]
 SGD, ADAMW = training(partial(torch.optim.SGD, momentum=0.9)), training(torch.optim.AdamW)
+FUSED_ADAMW = training(partial(torch.optim.AdamW, fused=True))
 
 
 def convolutions(settings):
@@ -100,8 +101,8 @@ def encoder(settings):
 
 def lstm(settings):
     model, x = nn.LSTM(1024, 1024), torch.randn(20, 16, 1024)
-    (found,) = compare(model, x, ADAMW, [drawn_masks(0.05)], settings)
-    yield "`nn.LSTM(1024, 1024)` at 5%, AdamW step, 20 steps of batch 16", found, 3
+    (found,) = compare(model, x, FUSED_ADAMW, [drawn_masks(0.05)], settings)
+    yield "`nn.LSTM(1024, 1024)` at 5%, fused AdamW step, 20 steps of batch 16", found, 3
 
 
 def linear(settings):

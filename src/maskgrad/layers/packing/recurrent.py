@@ -25,7 +25,7 @@ _STEP_COST, _REBUILD_COST = 6_000_000, 40
 # A smaller batch takes as long as this one, since reading the weight is all its time.
 _LEAST_BATCH = 4
 # The density at which the kernels take as long as a dense product.
-_EVEN_DENSITY = 0.35
+_EVEN_DENSITY = 0.28
 
 
 def recurrent_forward(

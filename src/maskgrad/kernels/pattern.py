@@ -60,9 +60,9 @@ class Pattern:
                 self.data = encode(self._positions_on(data.device), self.rows, self.columns)
 
     def to(self, device: torch.device | str) -> "Pattern":
-        """The same pattern with its `data` on `device`. The meta device would lose it, so stays."""
+        """The same pattern with its `data` on `device`. For meta, which would lose it: the CPU."""
         with torch.inference_mode(False):
-            data = self.data if torch.device(device).type == "meta" else self.data.to(device)
+            data = self.data.to("cpu" if torch.device(device).type == "meta" else device)
         if data is self.data:
             return self
         moved = Pattern.__new__(Pattern)

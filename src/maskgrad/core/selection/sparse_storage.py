@@ -164,6 +164,7 @@ class SparseStorage:
         return self.pattern.to_dense(values).view(self.shape)
 
     def _show_pattern(self, module: nn.Module, name: str, device: torch.device) -> None:
+        self.pattern = self.pattern.to(device)
         with torch.inference_mode(False):
             buffer = as_pattern_buffer(self.pattern.data.to(device), self._take_data)
         # Not persistent, since a `state_dict` has its own, stable form of the pattern.

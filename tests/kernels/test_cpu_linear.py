@@ -50,6 +50,11 @@ def test_every_back_end_matches_dense_float64(rows, columns, batch, density, dty
         check_kernels(cpu.DENSE, several)
 
 
+@pytest.mark.parametrize("batch", [66, 91, 92])
+def test_a_batch_that_outgrows_the_cache(batch):
+    check_kernels(cpu.BITMAP_BATCH, make_problem(37, 1050, batch, 0.6))
+
+
 def test_columns_beyond_int16():
     check_kernels(cpu.INDEXED_SAMPLE, make_problem(3, 70_000, 1, 0.01))
 
@@ -118,7 +123,7 @@ def test_a_processor_with_bf16_products_uses_them(monkeypatch):
         (0.8, 1, "BITMAP_SAMPLE", "BITMAP_SAMPLE"),
         (0.8, 16, "BITMAP_BATCH", "BITMAP_BATCH"),
         (0.8, 512, "DENSE", "DENSE"),
-        (1.0, 16, "DENSE", "DENSE"),
+        (1.0, 64, "DENSE", "DENSE"),
     ],
 )
 def test_the_choice_follows_the_density_and_the_batch(density, batch, forward, backward):

@@ -290,11 +290,11 @@ def test_dead_rows_and_columns(rows, columns, batch, density, dead):
 
 def test_a_weight_that_is_dense_without_its_dead_parts_takes_a_dense_product():
     is_live = (torch.arange(40)[:, None] % 5 == 0) & (torch.arange(30) % 3 == 0)
-    mask, pattern, x, values, bias, _ = make_problem(40, 30, 7, 1.0 * is_live)
+    mask, pattern, x, values, bias, _ = make_problem(40, 30, 70, 1.0 * is_live)
     expected = dense_linear(x, values, mask, bias)
     x[:, 1] = torch.nan
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
         y = linear(x, values, pattern, bias)
     products = [event.input_shapes[1:3] for event in profile.events() if "addmm" in event.name]
-    assert products == [[[7, 10], [10, 8]]]
+    assert products == [[[70, 10], [10, 8]]]
     assert_close([y], [expected])

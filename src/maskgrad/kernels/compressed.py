@@ -64,6 +64,10 @@ class CompressedRows:
             self.memo["bitmap"] = bits.pack_positions(self.positions(), self.rows, self.columns)
         return self.memo["bitmap"]
 
+    def bitmap_memory(self) -> Tensor | UntypedStorage:
+        """The same for a kernel, which needs only `data_ptr()`. Making a tensor takes time."""
+        return self.bitmap()
+
     def read_columns(self, dtype: torch.dtype) -> Tensor:
         """The column of each entry, in a new tensor."""
         if "narrow_columns" in vars(self):
@@ -108,11 +112,18 @@ class _BorrowedData:
     def read(self) -> Tensor:
         if self._own is not None:
             return self._own
+        storage = self._find_storage()
+        view = torch.empty(0, dtype=self._dtype, device=storage.device)
+        return view.set_(storage, self._offset, (self._length,), (1,))
+
+    def memory(self) -> Tensor | UntypedStorage:
+        return self._find_storage() if self._own is None and not self._offset else self.read()
+
+    def _find_storage(self) -> UntypedStorage:
         storage, end = self._storage(), (self._offset + self._length) * self._dtype.itemsize
         if storage is None or storage.nbytes() < end:
             raise MaskError(f"{_NAME} has been freed. Build the pattern again.")
-        view = torch.empty(0, dtype=self._dtype, device=storage.device)
-        return view.set_(storage, self._offset, (self._length,), (1,))
+        return storage
 
 
 class _DeviceRows(CompressedRows):
@@ -135,6 +146,9 @@ class _BitmapRows(CompressedRows):
 
     def bitmap(self) -> Tensor:
         return self._data.read()
+
+    def bitmap_memory(self) -> Tensor | UntypedStorage:
+        return self._data.memory()
 
     def positions(self) -> Tensor:
         if "narrow_columns" in vars(self) or "places" in self.memo:

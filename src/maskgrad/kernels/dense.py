@@ -89,7 +89,10 @@ def _forward(
 ) -> Tensor:
     dtype = x.dtype if keeps_half else working_dtype(x.dtype)
     x, bias = as_dtype(x, dtype), as_dtype(bias, dtype)
-    y = x.new_empty(len(x), matrix.rows)
+    y = x.new_empty(x.shape[0], matrix.rows)
+    if _is_full(matrix) and values.dtype is dtype:
+        product(x, values.view(matrix.rows, matrix.columns).t(), bias, y)
+        return y
     for rows, weight in _expanded(matrix, values, x):
         product(x, weight.t(), None if bias is None else bias[rows], y[:, rows])
     return y

@@ -27,15 +27,14 @@ def patched_product(
     values: Tensor,
     bias: Tensor | None,
     matrix: Tensor,
-    *where: Tensor | Pattern,
+    pattern: Pattern,
+    *,
     transpose: bool,
 ) -> Tensor:
     """`x @ W.T + bias` if `transpose`, else `x @ W + bias`, where W is `matrix` with the values.
 
     `matrix` is contiguous.
     """
-    pattern = where[-1]
-    assert isinstance(pattern, Pattern)
     if is_autocast(x):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     product = _patched_linear if transpose else _patched_matmul
@@ -43,10 +42,8 @@ def patched_product(
     return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
-def patch_(matrix: Tensor, pattern: Pattern | Tensor, values: Tensor) -> Tensor:
+def patch_(matrix: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
     """Write `values` to the pattern's entries of the contiguous `matrix`, and return it."""
-    if isinstance(pattern, Tensor):
-        return write_entries(matrix, pattern, values)
     if matrix.is_meta:
         return matrix
     places = compress(pattern.data, *pattern.shape, matrix.device).places()

@@ -10,8 +10,8 @@ from maskgrad.kernels import bits, copies
 from maskgrad.kernels.forms import check_data, check_positions, check_shape, encode, storage_dtype
 from maskgrad.kernels.repeats import CheckedOperands
 
-# A smaller bitmap is unpacked in less time than it takes to load a kernel for it.
-_ELEMENTS_WORTH_KERNELS = 1 << 16
+# Copying a smaller bitmap does not repay importing Numba.
+_ELEMENTS_WORTH_KERNELS = 1 << 12
 
 
 class Pattern:

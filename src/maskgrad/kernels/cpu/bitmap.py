@@ -89,7 +89,7 @@ def _copy(
 ) -> None:
     rows = range(first_row, first_row + block.shape[0])
     job = make_job(kernel, matrix, count_tasks(len(rows), block.numel()), rows)
-    launch(job, _Copy(matrix.bitmap(), values, block))
+    launch(job, _Copy(matrix.bitmap_memory(), values, block))
 
 
 @kernel_family

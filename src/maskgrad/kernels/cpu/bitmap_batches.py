@@ -33,6 +33,7 @@ from maskgrad.kernels.precision import as_dtype
 
 _LINE = 16  # Floats. One spare cache line keeps rows out of each other's cache sets.
 _BACKWARD_ROWS, _BACKWARD_COLUMNS = 32, 48
+_CACHED_FLOATS = 1 << 15  # Of the batch, that stay in the level 2 cache beside the expanded rows.
 
 
 class _BatchOperands(NamedTuple):
@@ -53,10 +54,11 @@ def forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | No
     samples, width = x.shape[0], _round_up(matrix.columns, _LINE)
     if width != matrix.columns:
         x = torch.constant_pad_nd(x, (0, width - matrix.columns))
-    tasks = count_tasks(-(-matrix.rows // DOT_ROWS), matrix.rows * width * samples // 2)
-    y, buffers = x.new_empty(samples, matrix.rows), x.new_empty(tasks, DOT_ROWS, width + _LINE)
+    height = _forward_rows(samples, width)
+    tasks = count_tasks(-(-matrix.rows // height), matrix.rows * width * samples // 2)
+    y, buffers = x.new_empty(samples, matrix.rows), x.new_empty(tasks, height, width + _LINE)
     kernel = _forward_kernel(KINDS[values.dtype], host().lanes)
-    operands = _BatchOperands(matrix.bitmap(), values, x, bias, y, buffers)
+    operands = _BatchOperands(matrix.bitmap_memory(), values, x, bias, y, buffers)
     launch(make_job(kernel, matrix, tasks, samples=samples), operands)
     return y
 
@@ -77,7 +79,7 @@ def backward(
     grad_values = None if x is None else grad.new_empty(matrix.entries)
     kernel = _backward_kernel(FLOAT32 if values is None else KINDS[values.dtype], host().lanes)
     operands = _BatchOperands(
-        matrix.bitmap(), values, x, None, grad, buffers, grad_x, grad_values, factors
+        matrix.bitmap_memory(), values, x, None, grad, buffers, grad_x, grad_values, factors
     )
     launch(make_job(kernel, matrix, tasks, samples=samples), operands)
     return None if grad_x is None else grad_x[:, :samples, : matrix.columns].sum(0), grad_values
@@ -86,6 +88,12 @@ def backward(
 @register_jitable
 def _round_up(count: int, size: int) -> int:
     return (count + size - 1) // size * size
+
+
+@register_jitable
+def _forward_rows(samples: int, width: int) -> int:
+    """A batch that outgrows the cache is read again for each group of rows, so groups grow."""
+    return DOT_ROWS if samples * width <= 2 * _CACHED_FLOATS else 4 * DOT_ROWS
 
 
 @register_jitable
@@ -99,16 +107,16 @@ def _forward_kernel(kind: int, lanes: int) -> Callable[..., None]:
     def batch_forward(header: Pointer[int]) -> None:
         part, data = read_job(header, BitmapPart, _BatchOperands)
         width = _round_up(part.columns, _LINE)
-        stride, groups = width + _LINE, (part.rows + DOT_ROWS - 1) // DOT_ROWS
-        task = claim_task(header)
+        stride, height = width + _LINE, _forward_rows(part.samples, width)
+        groups, task = (part.rows + height - 1) // height, claim_task(header)
         while task < part.tasks:
-            buffer = advance(data.buffers, task * DOT_ROWS * stride)
-            _clear(buffer, DOT_ROWS * stride)
+            buffer = advance(data.buffers, task * height * stride)
+            _clear(buffer, height * stride)
             for group in range(groups * task // part.tasks, groups * (task + 1) // part.tasks):
-                first = group * DOT_ROWS
-                rows, y = min(part.rows - first, DOT_ROWS), advance(data.y, first)
+                first = group * height
+                rows = min(part.rows - first, height)
                 _expand_rows(part, data, first, rows, buffer, stride, kind)
-                dot_rows(buffer, stride, rows, data.x, width, part.samples, y, part.rows, lanes)
+                _multiply_rows(part, data, first, rows, buffer, width, lanes)
                 _finish_rows(part, data, width, first, rows, kind)
             task = claim_task(header)
 
@@ -172,6 +180,27 @@ def _expand_rows(
     for index in range(rows):
         row, start = first_row + index, index * stride
         expand_row(part, data.bitmap, data.values, row, buffer, start, kind, FLOAT32)
+
+
+@inlined
+def _multiply_rows(
+    part: BitmapPart,
+    data: _BatchOperands,
+    first_row: int,
+    rows: int,
+    buffer: Pointer[float],
+    width: int,
+    lanes: int,
+) -> None:
+    stride, step, sample = width + _LINE, 6 * max(_CACHED_FLOATS // (6 * width), 1), 0
+    while sample < part.samples:
+        # No sample may be left on its own.
+        samples = step if part.samples - sample > step + 1 else part.samples - sample
+        x, y = advance(data.x, sample * width), advance(data.y, sample * part.rows + first_row)
+        for row in range(0, rows, DOT_ROWS):
+            weights, outputs = advance(buffer, row * stride), advance(y, row)
+            dot_rows(weights, stride, rows - row, x, width, samples, outputs, part.rows, lanes)
+        sample += samples
 
 
 @inlined

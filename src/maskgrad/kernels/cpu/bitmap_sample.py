@@ -37,7 +37,8 @@ def forward(matrix: CompressedRows, x: Tensor, values: Tensor, bias: Tensor | No
     """`LinearKernels.forward` for one sample."""
     x, values, bias = as_dtype(x, torch.float32), readable(values), as_dtype(bias, torch.float32)
     y = x.new_empty(1, matrix.rows)
-    launch(_job(matrix, values.dtype, False), (matrix.bitmap(), values, x, bias, y, None, None))
+    operands = SampleOperands(matrix.bitmap_memory(), values, x, bias, y, None, None)
+    launch(_job(matrix, values.dtype, False), operands)
     return y
 
 

@@ -25,7 +25,7 @@ def dot_rows(
     y_stride: int,
     lanes: int,
 ) -> None:
-    """`y[:samples, :rows] = x @ weights.T`, for two samples or more. It reads `DOT_ROWS` rows."""
+    """`y = x @ weights.T` for two samples or more. It reads `DOT_ROWS` rows, and uses `rows`."""
     for start in range(0, width, _DOT_COLUMNS):
         block, length, sample = advance(weights, start), min(_DOT_COLUMNS, width - start), 0
         while sample < samples:

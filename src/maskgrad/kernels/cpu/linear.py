@@ -20,13 +20,15 @@ from maskgrad.kernels.interfaces import BLOCKS, LINEAR, BlockKernels, Direction,
 
 # Up to each number of samples, the density below which indices are the fastest.
 _FORWARD_CROSSOVERS = ((4, 0.28), (8, 0.4), (math.inf, 0.55))
-_BACKWARD_CROSSOVERS = ((1, 0.35), (64, 0.3), (128, 0.42), (math.inf, 0.52))
+_BACKWARD_CROSSOVERS = ((8, 0.33), (64, 0.4), (math.inf, 0.47))
+_HALF_FACTOR = 0.65  # With a few samples, the bitmap kernels gain more from half-precision values.
 _SURELY_SPARSE = 0.1  # Up to here they are so for any call, and fit, which saves asking.
 # Values and indices may take this share of the dense bytes, which leaves room for all the rest.
 _INDEX_BUDGET = 0.8
 _TRANSPOSED_BYTES = 6  # For each entry of a transposed pattern.
-# With more samples than this, BLAS repays writing the matrix out for it.
-_MOST_BITMAP_SAMPLES = 128
+# With a larger batch than this, BLAS repays writing the matrix out for it.
+_MOST_BITMAP_SAMPLES, _MOST_BACKWARD_ELEMENTS = 128, 1 << 19
+_MOST_FULL_SAMPLES = 48  # Up to here BLAS is slower even on a matrix that needs no writing out.
 # A processor with bf16 products does them at least twice as fast, which tells from this batch on.
 _LEAST_BF16_DENSITY, _LEAST_BF16_SAMPLES = 0.28, 32
 # MKL is the slower for a few samples, unless the matrix is too small for oneDNN's cost per call.
@@ -46,10 +48,11 @@ def _prefers_indices(
     if matrix.density <= _SURELY_SPARSE:
         return True
     crossovers = _FORWARD_CROSSOVERS if direction == "forward" else _BACKWARD_CROSSOVERS
-    if matrix.density > next(density for most, density in crossovers if batch.shape[0] <= most):
+    samples, size, index = batch.shape[0], values.element_size(), matrix.column_dtype.itemsize
+    crossover = next(density for most, density in crossovers if samples <= most)
+    if matrix.density > crossover * (_HALF_FACTOR if size == 2 and samples <= 4 else 1):
         return False
-    size, index = values.element_size(), matrix.column_dtype.itemsize
-    if direction == "transposed" and batch.shape[0] > 1:
+    if direction == "transposed" and samples > 1:
         index += _TRANSPOSED_BYTES
     return direction == "backward" or matrix.density * (size + index) <= _INDEX_BUDGET * size
 
@@ -94,11 +97,14 @@ def _tiles_serve(
 def _bitmap_batch_serves(
     matrix: CompressedRows, batch: Tensor, values: Tensor, direction: Direction
 ) -> bool:
-    if not matrix.is_small or _is_dense_already(matrix, values):
+    samples = batch.shape[0]
+    if not matrix.is_small:
         return False
-    if batch.shape[0] <= _MOST_BITMAP_SAMPLES:
-        return True
-    return direction == "forward" and not dense.may_multiply_zeros(matrix, batch)
+    if _is_dense_already(matrix, values):
+        return 1 < samples <= _MOST_FULL_SAMPLES
+    if direction == "forward":
+        return samples <= _MOST_BITMAP_SAMPLES or not dense.may_multiply_zeros(matrix, batch)
+    return samples <= _MOST_BITMAP_SAMPLES and samples * matrix.columns <= _MOST_BACKWARD_ELEMENTS
 
 
 def _is_dense_already(matrix: CompressedRows, values: Tensor) -> bool:
@@ -132,7 +138,7 @@ _register(BITMAP_SAMPLE, serves=_bitmap_sample_serves, priority=50)
 _register(DENSE_BF16, serves=_bf16_serves, priority=40, dtypes=[torch.bfloat16])
 _register(TILES, serves=_tiles_serve, priority=30)
 _register(BITMAP_BATCH, serves=_bitmap_batch_serves, priority=20)
-# What the two before it leave has no inf or NaN, or else no zero to multiply them with.
+# What the others leave has no inf or NaN, or else no zero to multiply them with.
 _register(DENSE, serves=lambda matrix, *_: matrix.is_small, priority=10)
 BLOCKS.register(
     BlockKernels(bitmap.expand, bitmap.collect),

@@ -110,7 +110,7 @@ class Schedule(ABC):
         numbers, patterns = self._checked_state(state_dict, staying)
         masks = {**state_dict["pruned"], **leaving}
         for ref, pattern in patterns.items():
-            if ref.storage and not pattern.data.equal(ref.storage.pattern.data):
+            if ref.storage and not pattern.equals(ref.storage.pattern):
                 # Without the optimizer, whose saved state is in the order of the saved pattern.
                 rewire(ref, pattern)
         changes = []

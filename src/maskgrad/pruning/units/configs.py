@@ -77,6 +77,8 @@ def _candidates(config: Any, factors: list[Fraction]) -> Iterator[object]:
     ]
     rows = [row for row in rows if row]
     for chosen in itertools.product(factors, repeat=len(rows)):
+        if {1, *chosen} != {*factors}:
+            continue
         candidate = copy.deepcopy(config)
         try:
             for row, factor in zip(rows, chosen, strict=True):

@@ -119,6 +119,33 @@ def test_what_remains_keeps_its_masks_flags_and_gradients():
     assert not model[0].bias.requires_grad and mg.bake(model)[0].bias.requires_grad
 
 
+def test_a_bounded_bias_takes_no_constant():
+    model = mg.bound(mg.prune(mlp(), {"2.weight": mg.at[:2]}), {"4.bias": True}, min=-9)
+    assert widths_after_shrinking(model) == [8, 6]
+
+
+def test_bounds_and_frozen_statistics_are_cut_saved_and_restored(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Conv1d(4, 6, 1), nn.BatchNorm1d(6), nn.Conv1d(6, 2, 1, groups=2))
+        mg.bound(model, {"0.weight": True}, min=-torch.arange(1.0, 7).view(6, 1, 1), max=2)
+        mg.bound(model, {"2.weight": True}, min=-torch.arange(1.0, 4).view(3, 1))
+        return mg.freeze(model, {"1.weight": mg.at[:3]}, statistics=True)
+
+    def held(model):
+        before, lows = model[1].running_mean.clone(), mg.bounds(model)
+        model.train()(torch.randn(5, 4, 3))
+        frozen = (model[1].running_mean == before).int().tolist()
+        return frozen, lows["0.weight"][0][:, 0, 0].tolist(), lows["2.weight"][0][..., 0].tolist()
+
+    model = mg.prune(build(), {"2.weight": mg.at[[0, 1], [0, 2]]})
+    expected = [1, 1, 0, 0], [-2, -3, -4, -5], [[-2, -3], [-1, -2]]
+    assert held(mg.shrink(model, torch.randn(1, 4, 3))) == expected
+    mg.save(model, tmp_path / "small.safetensors")
+    with mg.load(fresh := build(), tmp_path / "small.safetensors"):
+        assert held(fresh) == expected
+    assert held(fresh) == held(build())
+
+
 def test_the_result_is_plain_torch():
     model = settled(SEResNeXt()).to(memory_format=torch.channels_last).train()
     mg.prune(model, keep=mg.Units(model, images()).select(mg.scores.random(model), 0.5))

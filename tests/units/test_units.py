@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import maskgrad as mg
 from tests.storage.models import snapshot
@@ -116,6 +117,44 @@ def test_the_feed_forward_of_torchs_transformer():
     assert units.macs == 10 * (4 * 64 + 2 * 5 * 8 + 2 * 128)
     mg.prune(model, keep=units.select(mg.scores.magnitude(model), 0.5))
     assert widths_after_shrinking(model, example) == [24, 8, 8]
+
+
+def test_a_norm_over_each_head_leaves_heads_free():
+    def per_head(x):
+        x = x.unflatten(-1, (-1, 2))
+        return (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).flatten(1)
+
+    units = mg.Units(model := Custom(per_head), X)
+    assert (units.groups[1].size, units.groups[1].width) == (4, 2)
+    mg.prune(model, keep=units.select(mg.scores.magnitude(model), 0.5))
+    assert widths_after_shrinking(model) == [4, 4]
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize(
+    "make",
+    [
+        nn.ReLU,
+        lambda: nn.Linear(4, 4),
+        lambda: nn.Sequential(nn.Linear(4, 8), weight_norm(nn.Linear(8, 4))),
+        lambda: nn.Sequential(nn.Linear(4, 8), mg.pack(mg.prune(nn.Linear(8, 4), mg.at[0]))),
+        lambda: nn.Sequential(nn.Linear(4, 8), torch.jit.script(nn.Softmax(1)), nn.Linear(8, 4)),
+    ],
+)
+def test_models_without_units(make):
+    units = mg.Units(model := make(), X)
+    assert not units.groups and units.macs == mg.summary(model, X).macs
+    with pytest.warns(mg.MaskWarning, match="no unit can go"):
+        assert units.select({}, 0.5) == {}
+
+
+def test_a_compiled_model(tmp_path):
+    compiled = torch.compile(model := mlp(), backend="eager")
+    mg.prune(compiled, keep=mg.Units(compiled, X).select(mg.scores.magnitude(model), 0.5))
+    assert widths_after_shrinking(compiled) == [4, 3]
+    mg.save(compiled, tmp_path / "small.safetensors")
+    mg.load(fresh := mlp(), tmp_path / "small.safetensors")
+    assert fresh(X).equal(model(X))
 
 
 def test_a_unit_scores_the_mean_of_its_elements():

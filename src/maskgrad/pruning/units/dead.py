@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from maskgrad.core.masks import mask_state
+from maskgrad.core.masks import bounds_of, mask_state
 from maskgrad.core.selection import param_refs
 from maskgrad.pruning.units.graph import UnitGraph
 from maskgrad.pruning.units.grouping import Grouping
@@ -45,7 +45,7 @@ def _foldable_outputs(model: nn.Module, graph: UnitGraph) -> dict[str, Tensor]:
     found = {}
     for name, connection in graph.connections.items():
         ref = refs.get(connection.bias or "")
-        if ref and users[ref.name] == len(ref.owners) == 1:
+        if ref and users[ref.name] == len(ref.owners) == 1 and bounds_of(ref) is None:
             found[name] = mask_state(ref).trainable.cpu().view(connection.outputs.shape)
         else:
             found[name] = torch.zeros_like(connection.outputs, dtype=torch.bool)

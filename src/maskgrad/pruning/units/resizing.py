@@ -3,27 +3,53 @@
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.masks import (
+    Bounds,
     MaskChange,
     MaskState,
     apply_changes,
+    bounds_of,
     detach_masks,
+    frozen_statistics,
+    has_statistics,
     mask_state,
     masks_of,
     retire,
+    set_bounds,
+    set_frozen_statistics,
     uninterrupted,
 )
-from maskgrad.core.selection import param_refs
+from maskgrad.core.selection import ParamRef, param_refs
 
 # On a module: the names of its tensors and sizes that differ from those it was built with.
 _SHRUNK = "_maskgrad_shrunk"
 _Table: TypeAlias = MutableMapping[str, object]
+
+
+class Constraints(NamedTuple):
+    """All that holds a parameter's elements.
+
+    Attributes:
+        statistics: For a normalisation's scale, the channels whose statistics are frozen.
+    """
+
+    masks: MaskState
+    bounds: Bounds | None
+    statistics: Tensor | None
+
+
+def constraints_of(ref: ParamRef) -> Constraints | None:
+    """Those of a parameter, if it has any."""
+    statistics = next(map(frozen_statistics, _norms_of(ref)), None)
+    if masks_of(ref) is None and statistics is None:
+        return None
+    return Constraints(mask_state(ref), bounds_of(ref), statistics)
 
 
 @dataclass
@@ -33,13 +59,13 @@ class Resize:
     Attributes:
         tensors: Parameters and buffers.
         attributes: Sizes such as `out_channels`, and configs.
-        masks: Those of the new parameters that have any.
+        constraints: Those of the new parameters that have any.
         shrunk: What counts as shrunk afterwards; None adds `tensors` and the sizes to that.
     """
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     attributes: dict[str, object] = field(default_factory=dict)
-    masks: dict[str, MaskState] = field(default_factory=dict)
+    constraints: dict[str, Constraints] = field(default_factory=dict)
     shrunk: list[str] | None = None
 
     def like(self, model: nn.Module) -> "Resize":
@@ -76,8 +102,11 @@ def resize(model: nn.Module, change: Resize, event: str) -> Resize:
     with torch.inference_mode(False):
         for ref in param_refs(model):
             if ref.name in change.tensors:
+                if constraints := constraints_of(ref):
+                    inverse.constraints[ref.name] = constraints
+                for norm in _norms_of(ref):
+                    set_frozen_statistics(norm, None)
                 if masks := masks_of(ref):
-                    inverse.masks[ref.name] = mask_state(ref)
                     # As it was before the masks, which turn the flag off again if they return.
                     ref.parameter.requires_grad |= masks.turned_off_grad
                     detach_masks(ref.parameter, ref.owners)
@@ -85,8 +114,12 @@ def resize(model: nn.Module, change: Resize, event: str) -> Resize:
                 retire(ref.parameter, f"{ref.name}: was replaced {event}")
         for table, key, value in _places(model, change):
             table[key] = value
-        masked = [ref for ref in param_refs(model) if ref.name in change.masks]
-        apply_changes(model, [MaskChange(ref, change.masks[ref.name]) for ref in masked])
+        held = {ref: c for ref in param_refs(model) if (c := change.constraints.get(ref.name))}
+        apply_changes(model, [MaskChange(ref, c.masks) for ref, c in held.items()])
+        for ref, constraints in held.items():
+            set_bounds(ref, constraints.bounds)
+            for norm in _norms_of(ref):
+                set_frozen_statistics(norm, constraints.statistics)
     sizes = [name for name, value in change.attributes.items() if type(value) is int]
     added = [*(inverse.shrunk or ()), *change.tensors, *sizes]
     for module in model.modules():
@@ -114,6 +147,10 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
         **dict(model.named_buffers(remove_duplicate=False)),
         **dict(model.named_parameters(remove_duplicate=False)),
     }
+
+
+def _norms_of(ref: ParamRef) -> list[nn.Module]:
+    return [module for module, name in ref.owners if name == "weight" and has_statistics(module)]
 
 
 def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:

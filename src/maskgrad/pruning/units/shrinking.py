@@ -1,6 +1,8 @@
 """`shrink`: removing the units that have no effect."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -8,15 +10,22 @@ from torch.optim import LBFGS, Optimizer
 
 from maskgrad.core.computed import transforms_of
 from maskgrad.core.distributed import replica_groups
-from maskgrad.core.masks import Model, check_optimizer, mask_state, masks_of, uninterrupted
-from maskgrad.core.selection import ParamRef, check_module, param_refs
+from maskgrad.core.masks import Bounds, Limit, Model, check_optimizer, masks_of, uninterrupted
+from maskgrad.core.selection import ParamRef, Shape, check_module, param_refs
 from maskgrad.errors import MaskError, warn
 from maskgrad.pruning.units.configs import matching_configs
 from maskgrad.pruning.units.cutting import axes_to_cut, cut, outline
 from maskgrad.pruning.units.dead import units_to_keep
 from maskgrad.pruning.units.graph import TensorAxis, UnitGraph, by_group
 from maskgrad.pruning.units.grouping import Grouping
-from maskgrad.pruning.units.resizing import Resize, resize, tensors_of, trying
+from maskgrad.pruning.units.resizing import (
+    Constraints,
+    Resize,
+    constraints_of,
+    resize,
+    tensors_of,
+    trying,
+)
 from maskgrad.pruning.units.running import ExampleInputs, run
 from maskgrad.pruning.units.tracing import trace
 
@@ -35,7 +44,7 @@ def shrink(
     """Remove every unit that the masks keep from affecting the output, in place. Returns `model`.
 
     The outputs in `eval()` are compared before and after. If they differ by more than rounding,
-    this raises and changes nothing. What remains keeps its masks.
+    this raises and changes nothing. What remains keeps its masks and bounds.
 
     Args:
         model: A module with pruned elements.
@@ -120,11 +129,23 @@ def _smaller(model: nn.Module, refs: dict[str, ParamRef], graph: UnitGraph, kept
         new = change.tensors[name] = nn.Parameter(new, flag)
         if old.grad is not None:
             new.grad = cut(old.grad, own, kept)
-        if masks:
-            state = mask_state(refs[name])
-            frozen, pruned = (cut(mask, own, kept) for mask in (state.frozen, state.pruned))
-            change.masks[name] = replace(state, frozen=frozen, pruned=pruned)
+        if constraints := constraints_of(refs[name]):
+            smaller = partial(cut, axes=own, kept=kept)
+            change.constraints[name] = _cut_constraints(constraints, smaller, tuple(new.shape))
     return change
+
+
+def _cut_constraints(
+    constraints: Constraints, smaller: Callable[[Tensor], Tensor], shape: Shape
+) -> Constraints:
+    masks, bounds, statistics = constraints
+    masks = replace(masks, frozen=smaller(masks.frozen), pruned=smaller(masks.pruned))
+    if bounds:
+        sides = [side.dense(bounds.shape) for side in (bounds.min, bounds.max)]
+        # Whole, since each group of a convolution loses other columns.
+        cuts = [smaller(s.expand(bounds.shape)) if isinstance(s, Tensor) else s for s in sides]
+        bounds = Bounds(shape, *map(Limit, cuts))
+    return Constraints(masks, bounds, None if statistics is None else smaller(statistics))
 
 
 def _folded_biases(tensors: dict[str, Tensor], graph: UnitGraph, kept: Tensor) -> dict[str, Tensor]:

@@ -16,12 +16,13 @@ from maskgrad.pruning.units.rules.flows import (
 )
 
 # All are finite at zero, and so are their gradients: a masked unit must not turn into NaN.
+# So is `rsqrt` with the epsilon that it has in a norm over each head.
 _POINTWISE = """
     abs add bfloat16 celu clamp clamp_max clamp_min clip clone contiguous cos cpu cuda data detach
     div double elu erf exp float ge gelu gt half hardshrink hardsigmoid hardswish hardtanh le
     leaky_relu log_sigmoid lt masked_fill maximum minimum mish mul neg ones_like pow radd relu relu6
-    rmul rsub selu sigmoid silu sin softplus softshrink softsign square sub tanh tanhshrink
-    threshold to true_divide truediv type type_as where zeros_like
+    rmul rsqrt rsub selu sigmoid silu sin softplus softshrink softsign square sub tanh
+    tanhshrink threshold to true_divide truediv type type_as where zeros_like
 """
 _DROPOUT = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout"
 _POOLS = [

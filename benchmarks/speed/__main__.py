@@ -43,6 +43,7 @@ def parse_arguments():
     add("--device", default="cpu", help="for the first table; the others are for the CPU")
     add("--no-downloads", action="store_true", help="skip the rows that need pretrained weights")
     add("--no-compile", action="store_true", help="skip torch.compile, which needs a C++ compiler")
+    add("--gene-sets", metavar="FILE", help="ReactomePathways.gmt.gz, for two skewed patterns")
     add("--write", action="store_true", help=f"rewrite the page from all that {RESULTS} holds")
     return parser.parse_args()
 
@@ -61,7 +62,7 @@ def main():
     arguments = parse_arguments()
     warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
     torch.set_num_threads(THREADS)
-    settings = Settings(arguments.device, not arguments.no_compile)
+    settings = Settings(arguments.device, not arguments.no_compile, arguments.gene_sets)
     stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     results, measured = stored.setdefault(arguments.device, {}), {}
     RESULTS.parent.mkdir(exist_ok=True)

@@ -17,6 +17,7 @@ class Settings:
 
     device: str = "cpu"
     compiles: bool = True
+    gene_sets: str | None = None
     seconds: float = 1.5
 
     def hurried(self):

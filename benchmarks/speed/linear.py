@@ -1,15 +1,12 @@
 """SparseLinear's speed over shapes, densities and patterns."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 import maskgrad as mg
 from benchmarks.speed.contenders import time_contenders
-
-GENE_SETS = Path(__file__).parents[3] / "shared/data/ReactomePathways.gmt.gz"
 
 
 class Shape(NamedTuple):
@@ -65,8 +62,8 @@ def skewed_patterns(settings):
         # Sorted, so that equal numbers of rows would give one thread most of the work.
         fan_in, fan_out = (torch.arange(1, size + 1) ** -0.8 for size in shape[1::-1])
         cases.append(("power law, sorted", _with_degrees(fan_in, fan_out, 0.05), shape.batch))
-    if GENE_SETS.exists():
-        pathways = mg.Connections.read(GENE_SETS, outputs=1)
+    if settings.gene_sets:
+        pathways = mg.Connections.read(settings.gene_sets, outputs=1)
         real = mg.SparseLinear.from_connections(pathways).dense_weight() != 0
         cases.append(("Reactome's degrees", _with_degrees(real.sum(1), real.sum(0), 0.05), 128))
         cases.append(("Reactome", real, 128))

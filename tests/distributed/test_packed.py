@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import maskgrad as mg
 from benchmarks.ddp_traffic import bytes_per_step, masked_model
-from tests.distributed.twins import Net, assert_same_on_all_ranks, loss_of, shard
+from tests.distributed.twins import Net, assert_same_on_all_ranks, shard
 from tests.pruning import test_packed_schedules as schedules
 
 
@@ -66,9 +66,7 @@ def refusals():
         mg.pack(shard(masked()))
     with pytest.raises(mg.MaskError, match="is sharded"):
         mg.mask_grad(shard(Net()), lambda: None)
-    with pytest.raises(mg.MaskError, match="FSDP2"):
-        loss_of(shard(mg.pack(masked())), 0, split=True)
 
 
-def test_packing_is_refused_after_wrapping_and_with_sharding(ranks):
+def test_packing_is_refused_after_wrapping_and_sharding(ranks):
     ranks.run(refusals)

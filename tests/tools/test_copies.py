@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, get_swa_multi_avg_fn
 from torch.testing import assert_close
 
@@ -29,7 +30,7 @@ def live_of(layer):
 
 
 @pytest.mark.parametrize("use_buffers", [False, True])
-@pytest.mark.parametrize("variant", ["pruned", "sparse"])
+@pytest.mark.parametrize("variant", ["pruned", "packed-pruned", "sparse"])
 def test_an_average_follows_each_connection_through_rewirings(variant, use_buffers):
     model = build(variant)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -44,6 +45,7 @@ def test_an_average_follows_each_connection_through_rewirings(variant, use_buffe
         expected = (expected * live_of(model[0]) + dense_of(model[0])) / 2
         assert_close(dense_of(average.module[0]), expected)
     assert not live_of(model[0]).equal(KEEP)
+    assert average.module.state_dict().keys() == model.state_dict().keys()
     average(X)
 
 
@@ -101,6 +103,21 @@ def test_an_in_place_load_brings_the_pattern_and_moves_the_masks(tmp_path):
     dcp.load(fresh.state_dict(), checkpoint_id=tmp_path)
     assert_same_function(fresh, saved)
     assert mg.trainable(fresh[0].values).equal(~KEEP[OTHER])
+
+
+def test_an_in_place_load_brings_the_pattern_of_a_pruned_packed_weight(tmp_path):
+    saved, fresh = build("packed-pruned", keep=OTHER), build("packed-pruned", seed=1)
+    dcp.save(saved.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(fresh.state_dict(), checkpoint_id=tmp_path)
+    assert_same_function(fresh, saved)
+    assert_close(mg.masks(fresh), mg.masks(saved))
+
+
+@pytest.mark.parametrize("kind", ["frozen", "pruned"])
+def test_a_full_state_dict_of_a_plain_model_reaches_the_packed_values(kind):
+    fresh, options = build(f"packed-{kind}", seed=1), StateDictOptions(full_state_dict=True)
+    set_model_state_dict(fresh, build(kind).state_dict(), options=options)
+    assert_same_function(fresh, twin_of(kind))
 
 
 def test_an_in_place_load_that_a_layer_cannot_follow_warns(tmp_path):

@@ -22,13 +22,13 @@ from maskgrad._torch.callers import (
     dynamically_quantized_types,
     forward_hooks,
     is_checkpoint_walk,
-    is_offloading,
     is_opacus,
     is_symbolically_traced,
     lightning_averages,
     opacus_batch_axis,
     reader_of_attribute,
     run_before_averaging,
+    wants_stored_parameter,
     without_wrappers,
 )
 from maskgrad._torch.checks import checked_once
@@ -67,9 +67,12 @@ from maskgrad._torch.modules import (
 from maskgrad._torch.onednn import has_onednn_linear, onednn_linear
 from maskgrad._torch.optimizers import check_inside_step, running_steps, set_first_step_post_hook
 from maskgrad._torch.parallel import (
+    DISTRIBUTED_FLAG,
     exclude_from_ddp,
+    is_distributing,
     is_replica,
     is_replica_of,
+    parameters_to_shard,
     replica_parameters,
     replicated_parameters,
     reshard,
@@ -96,6 +99,7 @@ from maskgrad._torch.tensors import (
 from maskgrad._torch.writes import is_unwritten, watch_writes
 
 __all__ = [
+    "DISTRIBUTED_FLAG",
     "OPACUS_SAMPLER",
     "PARAMETER_FLAG",
     "after_backward",
@@ -120,8 +124,8 @@ __all__ = [
     "in_recomputation",
     "is_batched",
     "is_checkpoint_walk",
+    "is_distributing",
     "is_needed",
-    "is_offloading",
     "is_opacus",
     "is_replica",
     "is_replica_of",
@@ -148,6 +152,7 @@ __all__ = [
     "own_parameters",
     "own_state",
     "padding_margins",
+    "parameters_to_shard",
     "pass_as_parameter",
     "reader_of_attribute",
     "recurrent_overrides",
@@ -170,6 +175,7 @@ __all__ = [
     "shard_behind",
     "share_memory",
     "storage_overrides",
+    "wants_stored_parameter",
     "watch_writes",
     "with_side_effects",
     "without_compilation",

@@ -31,9 +31,10 @@ def is_checkpoint_walk(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
 
 
-def is_offloading(frame: FrameType) -> bool:
-    """Whether Accelerate is reading a parameter in order to put it back on another device."""
-    return frame.f_code.co_name == "set_module_tensor_to_device"
+def wants_stored_parameter(frame: FrameType) -> bool:
+    """Whether this code moves, replaces or lists parameters, and has no use for a computed one."""
+    movers = ("set_module_tensor_to_device", "reset_sharded_param", "register_parameter")
+    return frame.f_code.co_name in movers or is_checkpoint_walk(frame)
 
 
 def being_parametrized(module: nn.Module) -> list[str]:

@@ -1,5 +1,6 @@
 """A module's tables of parameters, children, buffers and hooks."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from types import FrameType
@@ -136,6 +137,9 @@ def recurrent_overrides() -> dict[str, object]:
     """Class attributes that make an RNN read its weights in each call instead of caching them."""
 
     def flat_weights(module: nn.RNNBase) -> list[object]:
+        if not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_name == "__setattr__":
+            # It only updates the cache, and FSDP2 assigns while other weights have no memory.
+            return [None] * len(module._flat_weights_names)
         return [getattr(module, name, None) for name in module._flat_weights_names]
 
     def nothing(*_: object) -> None:

@@ -8,9 +8,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from maskgrad._torch.checks import report_unsupported
+from maskgrad._torch.shared import running_calls
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+DISTRIBUTED_FLAG = "_distribute_module_applied"
+"""The attribute that `distribute_module`, and so `parallelize_module`, reads first."""
 
 
 def is_replica(module: nn.Module) -> bool:
@@ -44,6 +48,21 @@ def wrapper_in_lockstep() -> DistributedDataParallel | None:
     if wrapper is None or wrapper.find_unused_parameters or wrapper.static_graph:
         return None
     return None if wrapper._join_config.enable else wrapper
+
+
+def is_distributing() -> bool:
+    """Whether `distribute_module` is under way."""
+    return any(running_calls("torch.distributed.tensor._api", "distribute_module"))
+
+
+def parameters_to_shard(module: nn.Module) -> list[str]:
+    """While `fully_shard` runs: the names of the module's parameters that it does not ignore."""
+    if "torch.distributed.fsdp" in sys.modules:
+        for call in running_calls("torch.distributed._composable.contract", "wrapper"):
+            if call.f_locals["func"].__name__ == "fully_shard":
+                ignored = set(map(id, call.f_locals["kwargs"].get("ignored_params") or ()))
+                return [name for name, p in module._parameters.items() if id(p) not in ignored]
+    return []
 
 
 def shard_behind(parameter: Tensor) -> Tensor | None:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 def is_sharded(tensor: Tensor) -> "TypeGuard[DTensor]":
     """Whether this is a DTensor, as the parameters of FSDP2 are."""
+    if type(tensor) in (Tensor, nn.Parameter):
+        return False
     # Nobody has a DTensor before importing it, and the import is slow.
     package = sys.modules.get("torch.distributed.tensor")
     return package is not None and isinstance(tensor, package.DTensor)

@@ -15,7 +15,7 @@ from maskgrad.core.computed import (
     remove_transform,
     transforms_of,
 )
-from maskgrad.core.distributed import is_sharded, replica_groups
+from maskgrad.core.distributed import is_sharded, replica_groups, whole
 from maskgrad.core.masks import Model, check_optimizer, parameters_of, uninterrupted
 from maskgrad.core.selection import Owner, ParamRef, Params, check_module, choose_params
 from maskgrad.errors import MaskError
@@ -119,7 +119,7 @@ def penalty(model: nn.Module) -> Tensor:
     8.318
     """
     methods = [getattr(transform.gate, "penalty", None) for transform in _gate_transforms(model)]
-    terms = [method() for method in methods if method is not None]
+    terms = [whole(method()) for method in methods if method is not None]
     if not terms:
         return torch.zeros(())
     return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.computed import WeightTransform, transforms_of
+from maskgrad.core.distributed import is_sharded, whole
 from maskgrad.core.selection import Owner, ParamRef, broadcasts, mark_helper
 from maskgrad.errors import MaskError
 from maskgrad.gating.blocks import Block
@@ -30,12 +31,18 @@ class GateTransform(WeightTransform):
         return {**self.__dict__, "fixed": None}
 
     def __call__(self, owner: Owner, weight: Tensor) -> Tensor:
+        weight = whole(weight)
         mask = self.draw(weight) if self.fixed is None else self.fixed.repeat(self, weight)
         return multiply(owner[0], weight, mask)
 
     def draw(self, weight: Tensor) -> Tensor:
         """One mask of the gate, checked."""
-        mask = self.gate(weight)
+        # Outside a forward pass, FSDP2 has not gathered the gate.
+        parameters = () if torch.compiler.is_compiling() else self.gate.named_parameters()
+        if gathered := {name: whole(each) for name, each in parameters if is_sharded(each)}:
+            mask = torch.func.functional_call(self.gate, gathered, whole(weight))
+        else:
+            mask = self.gate(weight)
         if not (isinstance(mask, Tensor) and broadcasts(mask.shape, weight.shape)):
             got = f"shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else repr(mask)
             raise MaskError(

@@ -34,8 +34,12 @@ class HardConcrete(nn.Module):
 
     def __init__(self, weight: Tensor, init: float = 2.4, *, per: int | None = None) -> None:
         super().__init__()
-        self.logits = _new_parameter(weight, per, init)
+        self.logits, self.init = _new_parameter(weight, per, init), init
         self.weights_per_gate = weight.numel() // max(self.logits.numel(), 1)
+
+    def reset_parameters(self) -> None:
+        """Start again, as after `to_empty`."""
+        nn.init.constant_(self.logits, self.init)
 
     def forward(self, weight: Tensor) -> Tensor:
         logits = _precise(self.logits)
@@ -65,8 +69,12 @@ class Bernoulli(nn.Module):
 
     def __init__(self, weight: Tensor, init: float = 0.0, *, per: int | None = None) -> None:
         super().__init__()
-        self.logits = _new_parameter(weight, per, init)
+        self.logits, self.init = _new_parameter(weight, per, init), init
         self.weights_per_gate = weight.numel() // max(self.logits.numel(), 1)
+
+    def reset_parameters(self) -> None:
+        """Start again, as after `to_empty`."""
+        nn.init.constant_(self.logits, self.init)
 
     def forward(self, weight: Tensor) -> Tensor:
         probability = _precise(self.logits).sigmoid()
@@ -107,13 +115,20 @@ class TopK(nn.Module):
         super().__init__()
         self.signed = signed
         self.scores = _new_parameter(weight, per, 0.0)
-        if not signed:
-            # Kaiming-uniform as torch's layers use it, with the weight's fan-in.
-            bound = max(math.prod(weight.shape[1:]), 1) ** -0.5
-            nn.init.uniform_(self.scores, -bound, bound)
+        self.fan_in = max(math.prod(weight.shape[1:]), 1)
         # A count and not a fraction, which a cast to half precision would round.
         self.register_buffer("kept", torch.zeros((), dtype=torch.int64, device=weight.device))
         self.density = density
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Start again at the density that was last asked for, as after `to_empty`."""
+        self.density = self._asked_density
+        if self.signed:
+            nn.init.zeros_(self.scores)
+        else:
+            # Kaiming-uniform as torch's layers use it, with the weight's fan-in.
+            nn.init.uniform_(self.scores, -(self.fan_in**-0.5), self.fan_in**-0.5)
 
     @property
     def density(self) -> float:
@@ -159,7 +174,11 @@ class Threshold(nn.Module):
     ) -> None:
         super().__init__()
         self.threshold = _finite(threshold, "threshold")
-        self.scores = _new_parameter(weight, per, init)
+        self.scores, self.init = _new_parameter(weight, per, init), init
+
+    def reset_parameters(self) -> None:
+        """Start again, as after `to_empty`."""
+        nn.init.constant_(self.scores, self.init)
 
     def forward(self, weight: Tensor) -> Tensor:
         return _straight_through(self.scores > self.threshold, self.scores)

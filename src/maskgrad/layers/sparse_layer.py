@@ -10,12 +10,15 @@ from maskgrad import _torch
 from maskgrad.core.computed import (
     Derived,
     buffer_overrides,
+    note_sharding,
     refuse_parametrizing,
+    refuse_tensor_parallel,
     tool_attribute,
     transforms_of,
 )
-from maskgrad.core.distributed import check_replicas, local
+from maskgrad.core.distributed import check_replicas, whole
 from maskgrad.core.masks import (
+    adopt_copied,
     adopt_pattern,
     check_optimizer,
     checked_sources,
@@ -38,14 +41,8 @@ from maskgrad.layers.patterns import make_pattern
 class LayerStorage(SparseStorage):
     """The storage of a sparse layer, whose masks are shaped like its values. Pickles name it."""
 
-    @torch.no_grad()
     def take_copied(self, pattern: Pattern) -> None:
-        """Masks stay on their connections, and the values stay as the tool leaves them."""
-        ref = _values_ref(self.owners()[0][0])
-        sources, values = checked_sources(ref, pattern, "positions"), local(ref.parameter)
-        copied = values.clone()
-        adopt_pattern(ref, pattern, sources)
-        values.copy_(copied)
+        adopt_copied(_values_ref(self.owners()[0][0]), pattern)
 
     def check_shape(self, saved: object, key: str = "dense_shape") -> None:
         """Raise if a checkpoint has another dense shape."""
@@ -103,6 +100,7 @@ class SparseLayer(nn.Module):
         self._storage.attach(self, "values")
 
     def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
+        note_sharding(self, name, value)
         super().__setattr__(name, cast(Tensor, tool_attribute(self, name, value)))
 
     def _upgrade_pickle(self) -> None:
@@ -140,7 +138,7 @@ class SparseLayer(nn.Module):
 
     def dense_weight(self) -> Tensor:
         """A new, differentiable tensor of the dense shape, with zeros where nothing is stored."""
-        return self.pattern.to_dense(self.values).view(self.dense_shape)
+        return self.pattern.to_dense(whole(self.values)).view(self.dense_shape)
 
     def rewire(self, connections: object, optimizer: Optimizer | None = None) -> Tensor:
         """Replace the pattern in place by one with as many connections.
@@ -212,3 +210,6 @@ class SparseLayer(nn.Module):
                     f"{prefix}{name}: got {got} beside another pattern, expected a tensor of shape "
                     f"{tuple(parameter.shape)}. Load a pattern together with its own values."
                 )
+
+
+setattr(SparseLayer, _torch.DISTRIBUTED_FLAG, Derived(refuse_tensor_parallel))

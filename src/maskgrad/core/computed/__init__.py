@@ -4,6 +4,7 @@ from maskgrad.core.computed.baking import bake
 from maskgrad.core.computed.read_only import read_only
 from maskgrad.core.computed.reading import call_with
 from maskgrad.core.computed.scratch import evaluating, scratch_buffers
+from maskgrad.core.computed.sharding import note_sharding, refuse_tensor_parallel
 from maskgrad.core.computed.subclassing import (
     add_transform,
     check_loads_early,
@@ -21,6 +22,7 @@ from maskgrad.core.computed.transforms import (
 from maskgrad.core.computed.visitors import (
     Derived,
     buffer_overrides,
+    is_placeholder,
     refuse_parametrizing,
     tool_attribute,
     traced_as_leaf,
@@ -37,8 +39,11 @@ __all__ = [
     "check_loads_early",
     "compute",
     "evaluating",
+    "is_placeholder",
+    "note_sharding",
     "read_only",
     "refuse_parametrizing",
+    "refuse_tensor_parallel",
     "remove_transform",
     "scratch_buffers",
     "stop_checking_loads",

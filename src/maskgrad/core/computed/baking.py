@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from maskgrad.core.computed.scratch import evaluating
 from maskgrad.core.computed.subclassing import all_readers, remove_transform, stop_checking_loads
 from maskgrad.core.computed.transforms import compute, stored_parameter, transforms_of
-from maskgrad.core.distributed import replica_groups
+from maskgrad.core.distributed import is_sharded, local, placed_like, replica_groups
 from maskgrad.core.masks import (
     MaskChange,
     Target,
@@ -68,7 +68,8 @@ def _fold_transforms(model: nn.Module) -> None:
             module, name = readers[0]
             for transform in reversed(transforms_of(module)[name]):
                 remove_transform(readers, transform)
-            stored_parameter(module, name).copy_(weight)
+            stored = stored_parameter(module, name)
+            local(stored).copy_(local(weight))
 
 
 def _folded(ref: ParamRef) -> Tensor | None:
@@ -83,4 +84,12 @@ def _folded(ref: ParamRef) -> Tensor | None:
         )
     if any(transform.temporary for transform in first):
         raise MaskError(f"{ref.name}: is inside an mg.masked block. Bake after the block.")
-    return compute(*ref.readers[0]) if first else None
+    if ref.has_fixed_masks and is_sharded(ref.parameter):
+        raise MaskError(
+            f"{ref.name}: is packed and sharded, and FSDP2 cannot take a new parameter. Write it "
+            "with mg.save, and mg.load that into a model that is not packed."
+        )
+    if not first:
+        return None
+    weight = compute(*ref.readers[0])
+    return placed_like(weight, ref.parameter) if is_sharded(ref.parameter) else weight

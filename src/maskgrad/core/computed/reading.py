@@ -84,8 +84,8 @@ def weight_property(name: str) -> property:
             return weight
         if _torch.is_symbolically_traced():
             raise refused_trace(module)
-        if not compiling and _torch.is_offloading(sys._getframe(1)):
-            return stored_parameter(module, name)
+        if not compiling and _torch.wants_stored_parameter(sys._getframe(1)):
+            return _torch.own_parameters(module).get(name, stored_parameter(module, name))
         transforms_of(module)[name][0].check_call((module, name))
         if compiling:
             return compute(module, name)

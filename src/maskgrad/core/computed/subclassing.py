@@ -14,6 +14,11 @@ from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.computed.read_only import refused_write
 from maskgrad.core.computed.reading import computing_forward, weight_property
+from maskgrad.core.computed.sharding import (
+    note_sharding,
+    refuse_tensor_parallel,
+    sharding_overrides,
+)
 from maskgrad.core.computed.transforms import (
     TRANSFORMS,
     WeightTransform,
@@ -28,7 +33,7 @@ from maskgrad.core.computed.visitors import (
 )
 from maskgrad.core.distributed import is_sharded
 from maskgrad.core.masks import install_module_hooks
-from maskgrad.core.selection import ComputedWeight, Owner, helper_modules, storages_of
+from maskgrad.core.selection import ComputedWeight, Owner, helper_modules
 from maskgrad.errors import MaskError
 from maskgrad.layer_types import WeightType, weight_type
 
@@ -176,10 +181,16 @@ def _subclass(
         "__setattr__": __setattr__,
         "__delattr__": __delattr__,
         "parametrizations": Derived(refuse_parametrizing),
+        _torch.DISTRIBUTED_FLAG: Derived(refuse_tensor_parallel),
         **_torch.storage_overrides(base, moved=_follow_move, save=_save, load=_load),
         **buffer_overrides(base),
+        **sharding_overrides(base),
         **{name: weight_property(name) for name in names},
-        **{f"{name}_positions": Derived(functools.partial(_positions, name)) for name in names},
+        **{
+            name + ending: Derived(functools.partial(_state_entry, name, ending))
+            for name in names
+            for ending in ("_positions", "_rewired")
+        },
     }
     if base.forward is not nn.Module.forward:
         namespace["forward"] = computing_forward(base.forward, dict(known))
@@ -188,12 +199,10 @@ def _subclass(
     return type(base.__name__, (base,), namespace)
 
 
-def _positions(name: str, module: nn.Module) -> Tensor | None:
+def _state_entry(name: str, ending: str, module: nn.Module) -> Tensor | None:
     """`get_model_state_dict` expects each key of a `state_dict` to be an attribute."""
-    for transform in transforms_of(module).get(name, ())[:1]:
-        if transform.stored_name(name) != name:
-            return storages_of(module)[transform.stored_name(name)].pattern.positions
-    return None
+    transforms = transforms_of(module).get(name)
+    return transforms[0].state_entry(ending) if transforms else None
 
 
 def _set_in_replica(replica: nn.Module, name: str, value: Tensor | nn.Module) -> None:
@@ -221,8 +230,7 @@ def _checked_assignment(
             raise refused_write((module, name))
         if type(value) is not type(_torch.own_parameters(module)[name]):
             _refuse_converted(module, name, value)
-    elif isinstance(value, Tensor) and is_sharded(value):
-        _refuse_sharding_packed(module, name)
+    note_sharding(module, name, value)
     _refuse_replacing_helper(module, name)
     return name, cast(Tensor, tool_attribute(module, name, value))
 
@@ -244,15 +252,6 @@ def _refuse_replacing_helper(module: nn.Module, name: str) -> None:
             f"{type(module).__name__}.{name}: is a gate, and its weight would go on using it. "
             "Call mg.remove_gates, and mg.add_gates for another."
         )
-
-
-def _refuse_sharding_packed(module: nn.Module, parameter: str) -> None:
-    for name, transforms in transforms_of(module).items():
-        if transforms[0].stored_name(name) == parameter:
-            raise MaskError(
-                f"{type(module).__name__}.{name}: is packed, and FSDP2 cannot shard a packed "
-                "weight. Build the model again and leave out mg.pack, or use DDP."
-            )
 
 
 def _follow_move(module: nn.Module) -> None:

@@ -50,6 +50,13 @@ class WeightTransform:
         """A stand-in for `forward` that never forms the weight; it takes `name, entry` first."""
         return None
 
+    def before_sharding(self, owner: Owner) -> None:
+        """Make parameters of whatever else FSDP2 should shard, which is about to collect them."""
+
+    def state_entry(self, ending: str) -> Tensor | None:
+        """What `save` would add under the weight's key with this ending."""
+        return None
+
     def check_call(self, owner: Owner) -> None:
         """Raise if a tool has put something into the module that it cannot compute with."""
 

@@ -17,6 +17,8 @@ from maskgrad.core.masks import before_forward
 from maskgrad.core.selection import helper_modules, storage_buffers, storages_of
 from maskgrad.errors import MaskError
 
+_PLACEHOLDER = "_maskgrad_placeholder"
+
 
 class Derived:
     """An attribute that `read(module)` derives, unless the module has its own of that name.
@@ -25,7 +27,7 @@ class Derived:
     """
 
     def __init__(self, read: Callable[[nn.Module], Tensor | None]) -> None:
-        self.read = read
+        self.read, self.name = read, ""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -64,9 +66,20 @@ def buffer_overrides(base: type[nn.Module]) -> dict[str, Callable[..., object]]:
         # Only listed keys get a wrapper's prefix back, or are sent from rank 0.
         keys = {key for name, s in storages_of(module).items() for key in s.state_keys(name)}
         keys -= _torch.own_parameters(module).keys()
-        return iter([*found, *(item for item in _torch.own_state(module) if item[0] in keys)])
+        device = next(module.parameters()).device if keys else None
+        entries = [
+            (key, t.detach().to(device)) for key, t in _torch.own_state(module) if key in keys
+        ]
+        for _, entry in entries:
+            entry.__dict__[_PLACEHOLDER] = True
+        return iter([*found, *entries])
 
     return {"buffers": buffers, "named_buffers": named_buffers}
+
+
+def is_placeholder(entry: object) -> bool:
+    """Whether `set_model_state_dict` passes the module's own entry for one that it did not get."""
+    return hasattr(entry, _PLACEHOLDER)
 
 
 def tool_attribute(module: nn.Module, name: str, value: object) -> object:

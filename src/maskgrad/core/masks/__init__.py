@@ -5,7 +5,7 @@ A verb (`verbs`) describes each parameter's new masks, and `changes` checks and 
 (`module_masks`), which brings it through copies. `stepping` runs the `projections` after each step.
 """
 
-from maskgrad.core.masks.averages import follow_masks
+from maskgrad.core.masks.averages import adopt_copied, follow_masks
 from maskgrad.core.masks.bits import is_empty, zero_dropped_
 from maskgrad.core.masks.bounding import bound, bounds, bounds_of, check_bounds, set_bounds
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
@@ -37,6 +37,7 @@ __all__ = [
     "MaskState",
     "Model",
     "Target",
+    "adopt_copied",
     "adopt_pattern",
     "apply_changes",
     "before_forward",

@@ -134,8 +134,12 @@ def param_refs(target: object) -> list[ParamRef]:
     for path, module in target.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
         storages = storages_of(module)
+        bases = {
+            storage.attribute(name) for name, storage in storages.items() if storage.has_fixed_masks
+        }
         for name, parameter in _torch.own_parameters(module).items():
-            if parameter is None:
+            # The frozen base of a packed weight is a parameter only for FSDP2.
+            if parameter is None or name in bases:
                 continue
             storage = storages.get(name)
             read_as = storage.attribute(name) if storage else name

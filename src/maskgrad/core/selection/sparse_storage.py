@@ -31,17 +31,22 @@ class Masks(NamedTuple):
 class SparseStorage:
     """The pattern of a 1-D parameter, whose values are in the weight's row-major order.
 
-    Each module that holds the parameter shows the pattern to torch as a buffer. As it stands, this
-    class serves a sparse layer, which computes with the values and has masks shaped like them. A
+    Each module that holds the parameter shows the pattern to torch as a buffer. The defaults are
+    those of a sparse layer, which computes with the values and has masks shaped like them. A
     packed weight overrides what differs.
 
     Attributes:
         shape: That of the dense weight.
         axis_names: The names along each of its axes, if it has any.
+        is_rewired: Whether a schedule moves a packed weight's pattern. Then a checkpoint may bring
+            another one, which otherwise is a mistake.
+        is_sharded: Whether FSDP2 has sharded the values. Each rank keeps the whole pattern.
     """
 
     kind = "sparse"
     has_fixed_masks = False
+    is_rewired = False
+    is_sharded = False
     axis_names: AxisNames | None = None
 
     def __init__(self, shape: Shape, pattern: Pattern) -> None:
@@ -124,7 +129,7 @@ class SparseStorage:
 
     def take_copied(self, pattern: Pattern) -> None:
         """Take a pattern that a tool has copied in. The tool copies the values, before or after."""
-        self.set_pattern(pattern)
+        raise NotImplementedError
 
     def take_positions(self, positions: Tensor) -> None:
         """The same for the form that a `state_dict` has."""
@@ -137,8 +142,10 @@ class SparseStorage:
         """
         if torch.compiler.is_compiling():
             return self.pattern
-        buffer = _torch.own_buffers(module).get(f"{self.weight_name(name)}_pattern")
-        if watcher_of(buffer) is self or buffer is None or _torch.is_replica(module):
+        buffer = _torch.own_buffers(module).get(self.weight_name(name) + "_pattern")
+        if buffer is None or buffer.__dict__.get("shows") is self.pattern:
+            return self.pattern
+        if _torch.is_replica(module):
             return self.pattern
         with _torch.outside_transforms(), _torch.without_subclass_dispatch():
             data = _torch.without_wrappers(buffer)
@@ -167,6 +174,7 @@ class SparseStorage:
         self.pattern = self.pattern.to(device)
         with torch.inference_mode(False):
             buffer = as_pattern_buffer(self.pattern.data.to(device), self._take_data)
+        buffer.__dict__["shows"] = self.pattern
         # Not persistent, since a `state_dict` has its own, stable form of the pattern.
         _torch.set_buffer(module, self.buffer_names(name)[0], buffer)
 

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
-from maskgrad.core.computed import Forward, WeightTransform, stored_parameter, with_dense_gradient
+from maskgrad.core.computed import (
+    Forward,
+    WeightTransform,
+    is_placeholder,
+    stored_parameter,
+    with_dense_gradient,
+)
+from maskgrad.core.distributed import is_sharded, local, placed_like, whole
 from maskgrad.core.masks import (
     MaskChange,
     MaskState,
@@ -49,6 +56,14 @@ class PackTransform(WeightTransform):
                 f"{self.weight.name}: is packed, and functional_call got the pattern of a model "
                 "with other masks. Give both models the same masks before mg.pack."
             )
+
+    def before_sharding(self, owner: Owner) -> None:
+        self.weight.make_base_a_parameter()
+
+    def state_entry(self, ending: str) -> Tensor | None:
+        if ending == "_positions":
+            return self.weight.pattern.positions
+        return torch.tensor(True, device="cpu") if self.weight.is_rewired else None
 
     def follow_move(self, owner: Owner) -> None:
         self.weight.follow_move(*self._stored(owner))
@@ -106,6 +121,10 @@ class PackTransform(WeightTransform):
         self, owner: Owner, state_dict: dict[str, object], key: str, *, assign: bool
     ) -> list[str]:
         """Also takes the dense weight of an unpacked model's checkpoint."""
+        if is_placeholder(state_dict.get(f"{key}_positions")) and key in state_dict:
+            # The checkpoint is a dense one, and these are the model's own.
+            del state_dict[f"{key}_positions"]
+            state_dict.pop(f"{key}_values", None)
         self.check_load(state_dict, key)
         if (pattern := self._other_pattern(state_dict, key)) is not None:
             stored = self.weight.owners()
@@ -118,22 +137,35 @@ class PackTransform(WeightTransform):
         if isinstance(full, Tensor):
             full = full.detach()
             if is_dense:
-                state_dict[f"{key}_values"] = packed.pattern.gather(full)
-            self._load_base(owner, full, key, assign)
+                gathered = packed.pattern.gather(whole(full))
+                state_dict[f"{key}_values"] = _sharded_like(gathered, stored_parameter(*owner))
+            self._load_base(owner, full, state_dict, key, assign)
         elif assign and not packed.has_frozen and isinstance(values, Tensor):
             packed.set_base(packed.base(self._stored(owner)).new_empty(0, device=values.device))
         missing = [] if is_dense or positions is not None else [f"{key}_positions"]
-        return missing + [key] * (packed.has_frozen and full is None)
+        return missing + [key] * (
+            packed.has_frozen and full is None and not packed.base_is_parameter
+        )
 
     @torch.no_grad()
-    def _load_base(self, owner: Owner, full: Tensor, key: str, assign: bool) -> None:
+    def _load_base(
+        self, owner: Owner, full: Tensor, state_dict: dict[str, object], key: str, assign: bool
+    ) -> None:
         packed = self.weight
-        pruned = packed.fixed_masks().pruned.to(full.device)
-        if count := int(full[pruned].count_nonzero()):
+        if packed.base_is_parameter and not is_sharded(full):
+            full = _sharded_like(full, packed.base(self._stored(owner)))
+        pruned = local(placed_like(packed.fixed_masks().pruned, full))
+        if not full.is_meta and (count := int(local(full)[pruned].count_nonzero())):
             warn_of_discarded(key, count)
-        # Always a copy, since forward passes write to it.
-        rest = full.masked_fill(pruned, 0) if packed.has_frozen else full.new_empty(0)
-        if assign:
+        if packed.has_frozen:
+            # Always a copy, since forward passes write to it.
+            rest = full.clone()
+            local(rest).masked_fill_(pruned, 0)
+        else:
+            rest = local(full).new_empty(0)
+        if packed.base_is_parameter:
+            state_dict[key] = rest  # Torch loads it as any other.
+        elif assign:
             packed.set_base(rest)
         else:
             packed.base(self._stored(owner)).copy_(rest)
@@ -165,6 +197,13 @@ class PackTransform(WeightTransform):
 
     def _stored(self, owner: Owner) -> Owner:
         return owner[0], self.stored_name(owner[1])
+
+
+def _sharded_like(full: Tensor, like: Tensor) -> Tensor:
+    """If `like` is on the meta device, the result keeps its values."""
+    if not is_sharded(like):
+        return full
+    return placed_like(full, torch.empty_like(like, device=full.device) if like.is_meta else like)
 
 
 def swap_parameter(

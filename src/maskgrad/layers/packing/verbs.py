@@ -36,7 +36,7 @@ def pack(model: Model, dtype: torch.dtype | None = None) -> Model:
 
     Gradients and optimizer state shrink to the trainable elements, and linear, convolutional,
     recurrent, attention and embedding layers skip the dead work. Make the optimizer, and wrap in
-    DDP, afterwards.
+    DDP or FSDP2, afterwards.
 
     Args:
         model: A module with frozen or pruned elements.
@@ -112,8 +112,6 @@ def _unfuse_encoder_layers(model: nn.Module) -> None:
 def _check_packable(ref: ParamRef, replicated: Container[int]) -> None:
     ref.check_computable()
     _check_not_distributed(ref, replicated)
-    if ref.parameter.is_meta:
-        raise MaskError(f"{ref.name}: is on the meta device. Load its values before packing.")
     for module, name in ref.owners:
         _check_product(ref, module, name)
         for needed in (f"{name}_{ending}" for ending in ("values", "positions", "pattern", "base")):
@@ -131,6 +129,11 @@ def _check_product(ref: ParamRef, module: nn.Module, name: str) -> None:
         return
     if entry.layer.__module__.startswith(("torch.", "transformers.", "maskgrad.")):
         return
+    if weight.is_meta:
+        raise MaskError(
+            f"{ref.name}: is on the meta device, so the product that {entry.layer.__name__} is "
+            "registered with cannot be tried. Load its values before packing."
+        )
     weight = compute(module, name) if entry.axes.outputs == 0 else compute(module, name).mT
     x = torch.randn(
         8, weight.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu"
@@ -152,8 +155,9 @@ def _check_product(ref: ParamRef, module: nn.Module, name: str) -> None:
 def _check_not_distributed(ref: ParamRef, replicated: Container[int]) -> None:
     if is_sharded(ref.parameter):
         raise MaskError(
-            f"{ref.name}: is sharded, and packed weights cannot be. Under FSDP2, use mg.freeze "
-            "and mg.prune without mg.pack."
+            f"{ref.name}: is sharded, and FSDP2 cannot take a new parameter. Pack before "
+            "fully_shard, on the meta device if need be; mg.save and mg.load carry the weights "
+            "between packed and plain models."
         )
     if id(ref.parameter) in replicated:
         raise MaskError(

@@ -33,7 +33,7 @@ _MOVED = {
     "layers.connections.connections:Connections": "connections.connections:Connections",
     "layers.connections.edge_list:EdgeList": "connections.edges.edge_list:EdgeList",
     "layers.packing.stage:PackStage": "layers.packing.transform:PackTransform",
-    "storage.plans:Patch": "storage.writes:Patch",
+    "storage.plans:Patch": "storage.pieces:Patch",
     "storage.plans:Plan": "storage.writes:LoadPlan",
     "storage.plans:Wiring": "storage.writes:SparsePart",
     "storage.plans:Write": "storage.writes:Write",

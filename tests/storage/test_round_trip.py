@@ -66,6 +66,7 @@ def test_a_file_of_masks_changes_only_pruned_values(path):
     assert snapshot(fresh) == before
 
 
+@pytest.mark.filterwarnings("ignore:.*trained on another base")
 @given(
     shape=st.lists(st.integers(0, 9), max_size=3),
     shares=st.tuples(*[st.sampled_from([0, 0.03, 0.5, 0.97, 1])] * 2),

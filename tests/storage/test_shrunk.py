@@ -108,3 +108,15 @@ def test_sizes_that_do_not_fit_change_nothing(path, claim):
         mg.load(model, path)
     assert snapshot(model) == before and repr(model) == text
     torch.optim.SGD(model.parameters()).step()
+
+
+def test_redo_cuts_the_model_again(path):
+    mg.save(shrunk(), path)
+    model = full_size()
+    before, handle = (snapshot(model), repr(model)), mg.load(model, path)
+    loaded = snapshot(model), repr(model)
+    for _ in range(2):
+        handle.undo()
+        assert (snapshot(model), repr(model)) == before
+        handle.redo()
+        assert (snapshot(model), repr(model)) == loaded

@@ -37,6 +37,11 @@ def wants_stored_parameter(frame: FrameType) -> bool:
     return frame.f_code.co_name in movers or is_checkpoint_walk(frame)
 
 
+def is_saving_trainer_checkpoint() -> bool:
+    """Whether the `Trainer` of transformers is saving in order to resume, and not for good."""
+    return any(running_calls("transformers.trainer", "_save_checkpoint"))
+
+
 def being_parametrized(module: nn.Module) -> list[str]:
     """The name of the module's tensor that `register_parametrization` is working on, if any."""
     calls = running_calls("torch.nn.utils.parametrize", "register_parametrization")

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from torch import nn
 from torch.optim import Optimizer
@@ -37,6 +37,15 @@ def checked_maker(make: MakeSchedule | None) -> MakeSchedule | None:
     return make
 
 
+def checked_scope(only: object) -> Literal["trainable", "masks"]:
+    """What a checkpoint's file holds, given a callback's `only`."""
+    if only is None:
+        return "masks"
+    if isinstance(only, str) and only == "trainable":
+        return "trainable"
+    raise MaskError(f'only: got {reprlib.repr(only)}, expected "trainable" or None.')
+
+
 def start_schedule(
     make: MakeSchedule | None,
     model: nn.Module,
@@ -63,14 +72,14 @@ def start_schedule(
     return schedule
 
 
+def run_around(owner: object, method: str, action: Callable[..., object]) -> None:
+    """Replace this object's method by `action`, which gets that method before the arguments."""
+    setattr(owner, method, partial(action, getattr(owner, method)))
+
+
 def run_before(owner: object, method: str, action: Callable[..., None]) -> None:
     """Call `action` with the same arguments before each call of this object's method."""
-    setattr(owner, method, partial(_in_turn, action, getattr(owner, method)))
-
-
-def runs_before(owner: object, method: str) -> bool:
-    """Whether `run_before` has been used on this object's method."""
-    return getattr(getattr(owner, method), "func", None) is _in_turn
+    run_around(owner, method, partial(_in_turn, action))
 
 
 def _in_turn(

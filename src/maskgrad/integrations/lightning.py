@@ -1,8 +1,8 @@
 """Masks and their schedule under Lightning's `Trainer`. Needs `maskgrad[lightning]`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from torch import nn
 from torch.optim import Optimizer
@@ -15,8 +15,8 @@ from maskgrad.integrations.common import (
     MakeSchedule,
     Steppable,
     checked_maker,
-    run_before,
-    runs_before,
+    checked_scope,
+    run_around,
     start_schedule,
 )
 from maskgrad.storage import Inventory, capture, load_contents, seal, unseal
@@ -38,12 +38,17 @@ class MaskCallback(Callback):
     Args:
         schedule: A function of the module and its first optimizer that returns a schedule. It is
             called when training starts, also on a resumed run.
+        only: With "trainable", checkpoints leave out the frozen values, and resume on top of the
+            same base. Pack the module, or the optimizer's state keeps its dense size.
 
     Attributes:
         schedule: What that function returned, or None.
     """
 
-    def __init__(self, schedule: MakeSchedule | None = None) -> None:
+    def __init__(
+        self, schedule: MakeSchedule | None = None, only: Literal["trainable"] | None = None
+    ) -> None:
+        self._scope = checked_scope(only)
         self._make = checked_maker(schedule)
         self.schedule: Steppable | None = None
         self._saved: Mapping[str, object] | None = None
@@ -51,9 +56,9 @@ class MaskCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Lightning loads the weights before it tells callbacks, so other masks would cut them.
-        if not runs_before(trainer.strategy, "load_model_state_dict"):
-            restore = partial(_restore_masks, trainer.strategy)
-            run_before(trainer.strategy, "load_model_state_dict", restore)
+        strategy = trainer.strategy
+        if getattr(strategy.load_model_state_dict, "func", None) is not _restore:
+            run_around(strategy, "load_model_state_dict", partial(_restore, strategy))
         self._saved = None
 
     def on_load_checkpoint(
@@ -64,10 +69,17 @@ class MaskCallback(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        metadata, tensors = seal(capture(Inventory(pl_module), "masks"))
+        metadata, tensors = seal(capture(Inventory(pl_module), self._scope))
         checkpoint[_KEY] = {"metadata": metadata, "tensors": tensors, "schedule": self._state()}
+        if self._scope == "trainable":
+            checkpoint["state_dict"], checkpoint[_KEY]["only"] = {}, self._scope
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._scope == "trainable" and _averages(pl_module):
+            raise MaskError(
+                'only: got "trainable", but weight averaging keeps whole models in its '
+                "checkpoints. Leave out one of the two."
+            )
         self._last_step = trainer.global_step
         # A second `fit` goes on counting steps, with new optimizers.
         saved = self._state() if trainer.global_step else self._saved
@@ -92,7 +104,10 @@ class MaskCallback(Callback):
 
 
 def load_masks(module: nn.Module, checkpoint: Mapping[str, Any]) -> None:
-    """Give `module` the masks in a loaded checkpoint: `load_from_checkpoint` runs no callback."""
+    """Give `module` the masks in a loaded checkpoint: `load_from_checkpoint` runs no callback.
+
+    A checkpoint made with `only="trainable"` brings its values too, so pass the base model.
+    """
     saved = checkpoint.get(_KEY) if isinstance(checkpoint, Mapping) else None
     if not (isinstance(saved, Mapping) and {"metadata", "tensors"} <= saved.keys()):
         raise MaskError(
@@ -100,17 +115,25 @@ def load_masks(module: nn.Module, checkpoint: Mapping[str, Any]) -> None:
             "MaskCallback saved without weights_only."
         )
     tensors = {key: tensor.cpu() for key, tensor in saved["tensors"].items()}
-    load_contents(module, lambda: unseal(saved["metadata"], tensors), "checkpoint")
+    load_contents(module, lambda: unseal(saved["metadata"], tensors), "checkpoint", resuming=True)
+
+
+def _averages(module: LightningModule) -> list[nn.Module]:
+    return _torch.lightning_averages(module.trainer.callbacks)  # type: ignore[attr-defined]
 
 
 def _update_averages(module: LightningModule) -> None:
     """An average is validated, saved and copied back also between its own updates."""
-    for average in _torch.lightning_averages(module.trainer.callbacks):  # type: ignore[attr-defined]
+    for average in _averages(module):
         follow_masks(average, module)
 
 
-def _restore_masks(
-    strategy: Strategy, checkpoint: Mapping[str, Any], *_: object, **__: object
+def _restore(
+    strategy: Strategy,
+    load_weights: Callable[..., None],
+    checkpoint: Mapping[str, Any],
+    *arguments: object,
+    **keywords: object,
 ) -> None:
     if _KEY in checkpoint:
         module = cast(LightningModule, strategy.lightning_module)
@@ -121,3 +144,5 @@ def _restore_masks(
             "The checkpoint has no masks, so the module keeps its own. To store them, train with "
             "a MaskCallback and without save_weights_only."
         )
+    if "only" not in checkpoint.get(_KEY, ()):
+        load_weights(checkpoint, *arguments, **keywords)

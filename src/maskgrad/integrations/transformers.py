@@ -3,8 +3,10 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
+from typing import Literal
 
 import torch
 from torch.optim import Optimizer
@@ -15,10 +17,12 @@ from maskgrad.integrations.common import (
     MakeSchedule,
     Steppable,
     checked_maker,
+    checked_scope,
+    run_around,
     run_before,
     start_schedule,
 )
-from maskgrad.storage import Inventory, capture, load, write_file
+from maskgrad.storage import Inventory, capture, resume, write_file
 
 try:
     from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
@@ -32,6 +36,7 @@ except ImportError as error:
 __all__ = ["MaskCallback"]
 
 MASKS_FILE = "maskgrad_masks.safetensors"
+TRAINABLE_FILE = "maskgrad_trainable.safetensors"
 SCHEDULE_FILE = "maskgrad_schedule.pt"
 
 
@@ -41,12 +46,18 @@ class MaskCallback(TrainerCallback):
     Args:
         schedule: A function of the model and its optimizer that returns a schedule. It is called
             when training starts, also on a resumed run.
+        only: With "trainable", checkpoints leave out the frozen values, and resume on top of the
+            same base. Pack the model, or the optimizer's state keeps its dense size.
 
     Attributes:
         schedule: What that function returned, or None.
     """
 
-    def __init__(self, schedule: MakeSchedule | None = None) -> None:
+    def __init__(
+        self, schedule: MakeSchedule | None = None, only: Literal["trainable"] | None = None
+    ) -> None:
+        self._scope = checked_scope(only)
+        self._omits_weights = False
         self._make = checked_maker(schedule)
         self.schedule: Steppable | None = None
         self._trainer: Trainer
@@ -90,33 +101,61 @@ class MaskCallback(TrainerCallback):
         of older checkpoints, and `on_log` reaches the reporters first.
         """
         self._trainer = trainer
-        run_before(trainer, "_load_from_checkpoint", self._restore)
-        run_before(trainer, "_load_best_model", self._restore_best)
-        run_before(trainer, "_save_checkpoint", self._save)
+        run_around(trainer, "_load_from_checkpoint", self._load)
+        run_around(trainer, "_load_best_model", self._load_best)
+        run_around(trainer, "_save_checkpoint", self._save_checkpoint)
+        run_around(trainer, "save_model", self._save_model)
         run_before(trainer, "log", self._add_density)
 
-    def _restore(self, resume_from_checkpoint: str, *_: object, **__: object) -> None:
-        path = Path(resume_from_checkpoint, MASKS_FILE)
-        if path.exists():
-            load(self._model, path)
-        elif path.parent.is_dir():
+    def _load(
+        self, load: Callable[..., None], resume_from_checkpoint: str, *rest: object, **more: object
+    ) -> None:
+        if not self._restore(Path(resume_from_checkpoint)):
+            load(resume_from_checkpoint, *rest, **more)
+
+    def _load_best(self, load: Callable[[], None]) -> None:
+        if not self._restore(Path(str(self._trainer.state.best_model_checkpoint))):
+            load()
+
+    def _restore(self, folder: Path) -> bool:
+        """Load a checkpoint's masks. Returns whether the weights came with them."""
+        for name in (TRAINABLE_FILE, MASKS_FILE):
+            if (folder / name).exists():
+                resume(self._model, folder / name)
+                return name == TRAINABLE_FILE
+        if folder.is_dir():
             warn(
-                f"{path.parent}: has no masks, so the model keeps its own. To store them, train "
-                "with a MaskCallback."
+                f"{folder}: has no masks, so the model keeps its own. To store them, train with a "
+                "MaskCallback."
             )
+        return False
 
-    def _restore_best(self) -> None:
-        self._restore(str(self._trainer.state.best_model_checkpoint))
+    def _save_model(self, save: Callable[..., None], *rest: object, **more: object) -> None:
+        if not self._omits_weights:
+            save(*rest, **more)
 
-    def _save(self, model: object, trial: object = None, *_: object, **__: object) -> None:
+    def _save_checkpoint(
+        self, save: Callable[..., None], model: object, trial: object = None, **more: object
+    ) -> None:
+        self._save_own_files(trial)
+        self._omits_weights = self._scope == "trainable"
+        try:
+            save(model, trial, **more)
+        finally:
+            self._omits_weights = False
+
+    def _save_own_files(self, trial: object) -> None:
         trainer = self._trainer
-        masks = capture(Inventory(self._model), "masks")
+        draft = capture(Inventory(self._model), self._scope)
         schedule = None if self.schedule is None else self.schedule.state_dict()
         if trainer.args.should_save:
             name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
             folder = Path(trainer._get_output_dir(trial=trial), name)
             folder.mkdir(parents=True, exist_ok=True)
-            write_file(masks, folder / MASKS_FILE)
+            write_file(draft, folder / (MASKS_FILE if self._scope == "masks" else TRAINABLE_FILE))
+            if self._scope == "masks":
+                # An earlier run's file in the same folder would win over the new weights.
+                (folder / TRAINABLE_FILE).unlink(missing_ok=True)
             if schedule is not None and not trainer.args.save_only_model:
                 torch.save(schedule, folder / SCHEDULE_FILE)
 

@@ -2,7 +2,7 @@
 
 from maskgrad.storage.container import seal, unseal, write_file
 from maskgrad.storage.inventory import Inventory
-from maskgrad.storage.loading import Loaded, load, load_contents
+from maskgrad.storage.loading import Loaded, load, load_contents, resume
 from maskgrad.storage.saving import capture, save
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "capture",
     "load",
     "load_contents",
+    "resume",
     "save",
     "seal",
     "unseal",

@@ -5,6 +5,7 @@ its type only skips, so a rare long gap does not force a wide type on the whole 
 """
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from maskgrad.core.selection import Shape
 from maskgrad.errors import MaskError
 
 CODINGS = ("bits", "gaps", "complement")
+_PIECE_ELEMENTS = 1 << 18
 _GAP_TYPES: dict[torch.dtype, type[np.integer]] = {
     torch.uint8: np.uint8,
     torch.uint16: np.uint16,
@@ -29,7 +31,12 @@ def encode_mask(mask: Tensor) -> tuple[str, Tensor]:
     bit_bytes = _bytes_for_bits(flat.size)
     if min(count, flat.size - count) < bit_bytes:
         is_dense = 2 * count > flat.size
-        gaps = _gaps(np.flatnonzero(~flat if is_dense else flat))
+        gaps = _gaps(
+            lambda: (
+                start + np.flatnonzero(flat[start : start + _PIECE_ELEMENTS] != is_dense)
+                for start in range(0, flat.size, _PIECE_ELEMENTS)
+            )
+        )
         if gaps.nbytes < bit_bytes:
             return "complement" if is_dense else "gaps", gaps
     return "bits", torch.from_numpy(np.packbits(flat, bitorder="little"))
@@ -37,7 +44,7 @@ def encode_mask(mask: Tensor) -> tuple[str, Tensor]:
 
 def encode_positions(positions: Tensor, size: int) -> tuple[str, Tensor]:
     """The same for sorted flat positions. It needs memory for them, and not for `size`."""
-    gaps = _gaps(positions.numpy())
+    gaps = encode_gaps(positions)
     if gaps.nbytes < _bytes_for_bits(size):
         return "gaps", gaps
     flat = np.zeros(size, dtype=bool)
@@ -47,7 +54,7 @@ def encode_positions(positions: Tensor, size: int) -> tuple[str, Tensor]:
 
 def encode_gaps(positions: Tensor) -> Tensor:
     """Sorted flat positions in the coding "gaps"."""
-    return _gaps(positions.numpy())
+    return _gaps(lambda: [positions.numpy()])
 
 
 def decode_mask(coding: str, code: Tensor, shape: Shape, name: str) -> Tensor:
@@ -72,16 +79,25 @@ def _bytes_for_bits(size: int) -> int:
     return (size + 7) // 8
 
 
-def _gaps(positions: np.ndarray) -> Tensor:
-    gaps = np.diff(positions, prepend=-1) - 1
+def _gaps(positions: Callable[[], Iterable[np.ndarray]]) -> Tensor:
+    """`positions()` come in pieces, since all of them take many times the memory of their code."""
 
-    def length(kind: type[np.integer]) -> int:
-        return len(gaps) + int((gaps // np.iinfo(kind).max).sum())
+    def pieces() -> Iterator[np.ndarray]:
+        last = -1
+        for piece in filter(len, positions()):
+            yield np.diff(piece, prepend=last) - 1
+            last = piece[-1]
 
-    kind = min(_GAP_TYPES.values(), key=lambda kind: length(kind) * np.dtype(kind).itemsize)
-    skip = np.iinfo(kind).max
-    code = np.full(length(kind), skip, dtype=kind)
-    code[np.cumsum(gaps // skip + 1) - 1] = gaps % skip
+    lengths = dict.fromkeys(_GAP_TYPES.values(), 0)
+    for gaps in pieces():
+        for kind in lengths:
+            lengths[kind] += len(gaps) + int((gaps // np.iinfo(kind).max).sum())
+    kind = min(lengths, key=lambda kind: lengths[kind] * np.dtype(kind).itemsize)
+    skip, end = np.iinfo(kind).max, -1
+    code = np.full(lengths[kind], skip, dtype=kind)
+    for gaps in pieces():
+        ends = end + np.cumsum(gaps // skip + 1)
+        code[ends], end = gaps % skip, ends[-1]
     return torch.from_numpy(code)
 
 

@@ -5,50 +5,63 @@ import reprlib
 import stat
 import tempfile
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
 from maskgrad.core.distributed import bytes_of
-from maskgrad.errors import MaskError
+from maskgrad.errors import MaskError, warn
+from maskgrad.storage.bases import Fingerprint, decode_base, encode_base
 from maskgrad.storage.manifest import FORMATS, Manifest
+from maskgrad.storage.streams import Stream, layout, releasable
 
 _FORMAT, _MANIFEST, _CHECKSUM = "maskgrad.format", "maskgrad.manifest", "maskgrad.crc32"
+_BASE = "maskgrad.base"
+
+
+@dataclass
+class Draft:
+    """A file that is yet to be written. It reads the model then, which must not have changed."""
+
+    manifest: Manifest
+    tensors: dict[str, Stream] = field(default_factory=dict)
+    base: dict[str, Fingerprint] = field(default_factory=dict)
 
 
 @dataclass
 class Contents:
-    """A file in memory."""
+    """A file that has been opened. `release` frees the memory that reading it has taken so far."""
 
     manifest: Manifest
     tensors: dict[str, Tensor]
+    base: dict[str, Fingerprint]
+    release: Callable[[], None] | None = None
 
 
-def seal(contents: Contents) -> tuple[dict[str, str], dict[str, Tensor]]:
-    """The metadata and the tensors as safetensors takes them."""
-    tensors, storages = {}, set()
-    for key, tensor in contents.tensors.items():
-        tensor = tensor.resolve_conj().resolve_neg().contiguous()
-        if tensor.untyped_storage().data_ptr() in storages:
-            tensor = tensor.clone()
-        storages.add(tensor.untyped_storage().data_ptr())
-        tensors[key] = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    pairs = [key for key, tensor in contents.tensors.items() if tensor.is_complex()]
-    text = replace(contents.manifest, complex=pairs).to_json()
-    number = str(contents.manifest.format)
-    return {_FORMAT: number, _MANIFEST: text, _CHECKSUM: checksum(text, tensors)}, tensors
+def seal(draft: Draft) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """The metadata and the tensors of the file, to be kept inside a checkpoint of another kind."""
+    metadata = _metadata(draft)
+    tensors = {key: stream.stored().joined() for key, stream in draft.tensors.items()}
+    return {**metadata, _CHECKSUM: checksum(metadata[_MANIFEST], tensors)}, tensors
 
 
-def unseal(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Contents:
+def unseal(
+    metadata: Mapping[str, str],
+    tensors: Mapping[str, Tensor],
+    release: Callable[[], None] | None = None,
+) -> Contents:
     """Undo `seal`, after checking the format and the checksum."""
     _check_format(metadata)
     text = metadata.get(_MANIFEST, "")
-    if metadata.get(_CHECKSUM) != checksum(text, tensors):
+    if metadata.get(_CHECKSUM) != checksum(text, tensors, release):
         raise MaskError("its checksum does not match its content. Use an undamaged file.")
-    contents = Contents(Manifest.from_json(text), dict(tensors))
+    if (base := decode_base(metadata.get(_BASE, "{}"))) is None:
+        warn("The file's record of its base is damaged, so the base is not checked.")
+    contents = Contents(Manifest.from_json(text), dict(tensors), base or {}, release)
     for key in contents.manifest.complex:
         try:
             contents.tensors[key] = torch.view_as_complex(tensors[key].clone())
@@ -59,13 +72,25 @@ def unseal(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Conten
     return contents
 
 
-def checksum(manifest: str, tensors: Mapping[str, Tensor]) -> str:
+def checksum(
+    manifest: str, tensors: Mapping[str, Tensor], after_piece: Callable[[], None] | None = None
+) -> str:
     """The CRC-32 of the manifest and of each tensor's name, type, shape and bytes."""
     value = zlib.crc32(manifest.encode())
-    for key, tensor in sorted(tensors.items()):
-        label = f"{key} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-        value = zlib.crc32(bytes_of(tensor), zlib.crc32(label.encode(), value))
+    for _, data in _checked_bytes({key: Stream.of(tensor) for key, tensor in tensors.items()}):
+        value = zlib.crc32(data, value)
+        if after_piece:
+            after_piece()
     return f"{value:08x}"
+
+
+def _checked_bytes(
+    tensors: Mapping[str, Stream],
+) -> Iterator[tuple[str | None, bytes | memoryview]]:
+    """What the checksum covers after the manifest: labels, and pieces with their tensor's key."""
+    for key, (dtype, shape, pieces) in sorted(tensors.items()):
+        yield None, f"{key} {str(dtype).removeprefix('torch.')} {list(shape)}".encode()
+        yield from ((key, bytes_of(piece)) for piece in pieces())
 
 
 def checked_path(path: object) -> Path:
@@ -87,36 +112,34 @@ def read_file(path: Path) -> Contents:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
             _check_format(metadata)
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+        tensors, release = releasable(path, tensors)
     except MaskError:
         raise
     except (SafetensorError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise MaskError(
             f"cannot be read as safetensors ({error}). Use a complete file that mg.save wrote."
         ) from error
-    return unseal(metadata, tensors)
+    return unseal(metadata, tensors, release)
 
 
-def write_file(contents: Contents, path: Path) -> None:
+def write_file(draft: Draft, path: Path) -> None:
     """Replace `path` in one step, once the new file is complete and on the disk."""
     from safetensors import SafetensorError
-    from safetensors.torch import save_file
 
-    metadata, tensors = seal(contents)
     target = Path(os.path.realpath(path))
     if os.path.exists(target) and not os.path.isfile(target):
         raise MaskError(f"{path}: is a folder or a device, expected the name of a file.")
     try:
-        # A folder, so that whatever a killed safetensors leaves behind lies in one place.
         with tempfile.TemporaryDirectory(prefix=".maskgrad-", dir=target.parent) as folder:
-            draft = Path(folder, "draft")
-            draft.touch()
-            mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
-            save_file(tensors, draft, metadata)
-            with draft.open("rb+") as file:
+            new = Path(folder, "draft")
+            with new.open("wb") as file:
+                _write(draft, file)
+                file.flush()
                 os.fsync(file.fileno())
-            draft.chmod(mode)
-            draft.replace(target)
+            if target.exists():
+                new.chmod(stat.S_IMODE(target.stat().st_mode))
+            new.replace(target)
     except (SafetensorError, OSError) as error:
         raise MaskError(
             f"{path}: could not be written ({getattr(error, 'strerror', None) or error}). Any "
@@ -126,6 +149,28 @@ def write_file(contents: Contents, path: Path) -> None:
         raise MaskError(
             f"{path}: safetensors cannot store the dtype {error}. Convert those tensors first."
         ) from error
+
+
+def _metadata(draft: Draft) -> dict[str, str]:
+    pairs = [key for key, stream in draft.tensors.items() if stream.dtype.is_complex]
+    text = replace(draft.manifest, complex=pairs).to_json()
+    metadata = {_FORMAT: str(draft.manifest.format), _MANIFEST: text}
+    return {**metadata, _BASE: encode_base(draft.base)} if draft.base else metadata
+
+
+def _write(draft: Draft, file: BinaryIO) -> None:
+    """The header goes in last, when the checksum is known, whose length is fixed."""
+    metadata = _metadata(draft)
+    tensors = {key: stream.stored() for key, stream in draft.tensors.items()}
+    _, places = layout({**metadata, _CHECKSUM: f"{0:08x}"}, tensors)
+    value = zlib.crc32(metadata[_MANIFEST].encode())
+    for key, data in _checked_bytes(tensors):
+        value = zlib.crc32(data, value)
+        if key is not None:
+            file.seek(places[key])
+            places[key] += file.write(data)
+    file.seek(0)
+    file.write(layout({**metadata, _CHECKSUM: f"{value:08x}"}, tensors)[0])
 
 
 def _check_format(metadata: Mapping[str, str]) -> None:

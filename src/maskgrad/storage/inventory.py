@@ -27,19 +27,25 @@ class Inventory:
         others: The part of `keys` that is buffers and extra state.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, with_state: bool = True) -> None:
         check_module(model)
         self.model = model
         refs = param_refs(model)
         for ref in refs:
             if nn.parameter.is_lazy(ref.parameter):
                 ref.check_maskable()
-        self.state = model.state_dict(keep_vars=True)
         paths = {ref: _paths(ref) for ref in refs}
         counts = Counter(unwrapped(path) for listed in paths.values() for path in listed)
         # A model's own child may be called `module`, and only then can two names become one.
         self.plain = str if max(counts.values(), default=1) > 1 else unwrapped
         self.names = {ref: list(map(self.plain, listed)) for ref, listed in paths.items()}
+        if with_state:
+            self.read_state()
+
+    def read_state(self) -> None:
+        """Set `state`, `keys` and `others`. This passes over all pruned and packed weights."""
+        refs = self.names
+        self.state = self.model.state_dict(keep_vars=True)
         self.keys = {self.plain(key): key for key in self.state}
         covered = {key for ref in refs for key in self._keys_covered_by(ref)}
         parameters = {id(ref.parameter) for ref in refs}
@@ -48,6 +54,11 @@ class Inventory:
             for name, key in self.keys.items()
             if name not in covered and id(self.state[key]) not in parameters
         }
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The model's buffers, by their names in a file."""
+        found = self.model.named_buffers(remove_duplicate=False)
+        return {self.plain(name): buffer for name, buffer in found}
 
     def groups(self, *, replicas: bool) -> list[ProcessGroup]:
         """The process groups that share the parameters, in the same order on all ranks."""

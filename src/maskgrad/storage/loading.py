@@ -3,19 +3,23 @@
 import os
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from torch import nn
 
 from maskgrad.core import state
 from maskgrad.core.distributed import failing_together
-from maskgrad.core.masks import uninterrupted
-from maskgrad.errors import MaskError
+from maskgrad.core.masks import is_empty, mask_state, uninterrupted
+from maskgrad.errors import MaskError, warn
 from maskgrad.pruning import Resize, resize
 from maskgrad.storage.container import Contents, checked_path, read_file
 from maskgrad.storage.inventory import Inventory
 from maskgrad.storage.planning import Planner
 from maskgrad.storage.shrunk import plan_resize
-from maskgrad.storage.writes import LoadPlan, carry_out
+from maskgrad.storage.switching import Switch
+from maskgrad.storage.writes import LoadPlan, by_ref, carry_out
 
 _STALE = "by mg.load, which changed its size, after this optimizer was made. Make a new optimizer."
 
@@ -27,15 +31,23 @@ class Loaded:
     """
 
     _regrow: Resize | None = None
+    _undone: LoadPlan | None = None
+    _switch: Switch | None = None
+    _tasks_below: tuple[str, ...] = ()
 
     def __init__(
-        self, model: nn.Module, source: str, inverse: LoadPlan, regrow: Resize | None = None
+        self,
+        model: nn.Module,
+        source: str,
+        inverse: LoadPlan,
+        regrow: Resize | None = None,
     ) -> None:
         self._regrow = regrow
         self._model = model
         self._source = source
+        self._tasks_below = _tasks_in(model)
         self._inverse: LoadPlan | None = inverse
-        state.loads.setdefault(model, weakref.WeakKeyDictionary())[self] = source
+        self._join()
 
     @uninterrupted()
     def undo(self) -> None:
@@ -51,11 +63,56 @@ class Loaded:
                 f"{self._source}: cannot be undone yet, because {source} was loaded over it. "
                 "Undo that load first."
             )
-        carry_out(self._inverse, Inventory(self._model))
+        undone = self._switch and self._switch.carry_out(self._inverse)
+        self._undone = undone or carry_out(self._inverse, Inventory(self._model, with_state=False))
         if self._regrow:
-            resize(self._model, self._regrow.like(self._model), _STALE)
-        self._inverse = self._regrow = None
+            self._regrow = resize(self._model, self._regrow.like(self._model), _STALE)
+        self._inverse = None
         del state.loads[self._model][self]
+
+    @uninterrupted()
+    def redo(self) -> None:
+        """Bring back what `undo` took out, with any training since the load. Reads no file.
+
+        It does nothing unless the load is undone.
+        """
+        if self._undone is None:
+            return
+        smaller = self._regrow and self._regrow.like(self._model)
+        self._inverse, self._regrow = _after_resize(
+            self._model, smaller, partial(self._put_back, self._undone)
+        )
+        self._undone = None
+        self._join()
+
+    def _join(self) -> None:
+        state.loads.setdefault(self._model, weakref.WeakKeyDictionary())[self] = self._source
+
+    def _put_back(self, plan: LoadPlan) -> LoadPlan:
+        if not plan.is_task or self._regrow:
+            return carry_out(plan, Inventory(self._model, with_state=False))
+        if others := [task for task in _tasks_in(self._model) if task not in self._tasks_below]:
+            _warn_of_stacking(self._source, others[-1])
+        if inverse := self._switch and self._switch.carry_out(plan):
+            return inverse
+        inventory = Inventory(self._model, with_state=False)
+        plan, self._switch = self._on_top(plan, inventory), Switch(inventory)
+        return self._switch.carry_out(plan) or carry_out(plan, inventory)
+
+    def _on_top(self, plan: LoadPlan, inventory: Inventory) -> LoadPlan:
+        """A task's `plan` for a base that may have been pruned, or got another task, meanwhile."""
+        writes, is_quiet = {}, _tasks_in(self._model) == self._tasks_below
+        for ref, write in by_ref(plan, inventory).items():
+            if is_quiet and not write.finds(ref, "frozen") and not is_empty(mask_state(ref).frozen):
+                # All that shows of a task whose handle has been dropped.
+                _warn_of_stacking(self._source, f"whatever has frozen elements of {ref.name}")
+                is_quiet = False
+            if not (ref.has_fixed_masks or write.finds(ref, "pruned")):
+                masks = write.masks(ref)
+                masks = replace(masks, pruned=masks.pruned | mask_state(ref).pruned)
+                write = replace(write, state=masks, expected=None)
+            writes[inventory.names[ref][0]] = write
+        return replace(plan, writes=writes)
 
     def __enter__(self) -> "Loaded":
         return self
@@ -68,51 +125,96 @@ class Loaded:
 
 
 def load(model: nn.Module, path: str | os.PathLike[str]) -> Loaded:
-    """Give `model` the weights and masks in a file of `mg.save`. Returns a handle with `undo()`.
+    """Give `model` the weights and masks in a file of `mg.save`. Returns a handle to undo it.
 
-    The file's masks replace the model's. A file that is damaged or does not fit changes nothing.
+    The file's masks replace the model's, except that a task, saved with `only="trainable"`, leaves
+    pruned elements pruned. A task warns on another base than its own, and `redo()` after `undo()`
+    switches back to it. A file that is damaged or does not fit changes nothing.
     The file of a shrunk model cuts a full-size one to match, so make the optimizer afterwards.
     For a sharded model or a DDP wrapper, every rank calls this.
 
-    >>> import tempfile, torch, maskgrad as mg
-    >>> tuned, base = mg.train_only(torch.nn.Embedding(9, 2), mg.at[-1]), torch.nn.Embedding(9, 2)
+    >>> import copy, tempfile, torch, maskgrad as mg
+    >>> base = torch.nn.Embedding(9, 2)
+    >>> tuned = mg.train_only(copy.deepcopy(base), mg.at[-1])
+    >>> tuned.weight.data[-1] += 1
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     mg.save(tuned, f"{folder}/task.safetensors", only="trainable")
     ...     handle = mg.load(base, f"{folder}/task.safetensors")
-    >>> int((base.weight == tuned.weight).sum())
-    2
+    >>> base.weight.equal(tuned.weight)
+    True
     >>> handle.undo()
-    >>> int((base.weight == tuned.weight).sum())
-    0
+    >>> int((base.weight != tuned.weight).sum())
+    2
     """
     source = checked_path(path)
     return load_contents(model, lambda: read_file(source), str(source))
 
 
-def load_contents(model: nn.Module, read: Callable[[], Contents], source: str) -> Loaded:
-    """`load`, from whatever `read` returns. `source` names that in errors."""
+def resume(model: nn.Module, path: Path) -> None:
+    """`load` for a trainer's checkpoint, whose masks a schedule may have moved on."""
+    load_contents(model, lambda: read_file(path), str(path), resuming=True)
+
+
+def load_contents(
+    model: nn.Module, read: Callable[[], Contents], source: str, *, resuming: bool = False
+) -> Loaded:
+    """`load`, from whatever `read` returns. `source` names that in errors.
+
+    When `resuming`, the file's masks replace the model's whatever it holds.
+    """
     inventory = Inventory(model)
+    groups = inventory.groups(replicas=True)
+
+    def write() -> LoadPlan:
+        current = Inventory(model) if smaller else inventory
+        planner = Planner(current, contents, is_task=is_task)
+        # Apart, since planning may gather shards and must not start on some ranks only.
+        with failing_together(groups):
+            plan = planner.plan()
+        _warn_of_other_base(source, planner.same_base, _tasks_in(model))
+        return carry_out(plan, current)
+
     try:
-        with failing_together(inventory.groups(replicas=True)):
+        with failing_together(groups):
             contents = read()
             smaller = plan_resize(inventory, contents.manifest)
-        if smaller:
-            return _load_smaller(model, contents, smaller, source)
-        # Apart, since planning may gather shards and must not start on some ranks only.
-        with failing_together(inventory.groups(replicas=True)):
-            plan = Planner(inventory, contents).plan()
-        return Loaded(model, source, carry_out(plan, inventory))
+        is_task = contents.manifest.scope == "trainable" and not resuming
+        return Loaded(model, source, *_after_resize(model, smaller, write))
     except MaskError as error:
         raise MaskError(f"{source}: {error}") from error.__cause__
 
 
-@uninterrupted()
-def _load_smaller(model: nn.Module, contents: Contents, smaller: Resize, source: str) -> Loaded:
-    regrow = resize(model, smaller, _STALE)
-    try:
-        inventory = Inventory(model)
-        inverse = carry_out(Planner(inventory, contents).plan(), inventory)
-    except BaseException:
-        resize(model, regrow, _STALE)
-        raise
-    return Loaded(model, source, inverse, regrow)
+def _after_resize(
+    model: nn.Module, smaller: Resize | None, write: Callable[[], LoadPlan]
+) -> tuple[LoadPlan, Resize | None]:
+    """Cut the model if need be and write to it, or do neither. Returns what takes each back."""
+    if not smaller:
+        return write(), None
+    with uninterrupted():
+        regrow = resize(model, smaller, _STALE)
+        try:
+            return write(), regrow
+        except BaseException:
+            resize(model, regrow, _STALE)
+            raise
+
+
+def _tasks_in(model: nn.Module) -> tuple[str, ...]:
+    handles = (each for each in state.loads.get(model, ()) if isinstance(each, Loaded))
+    return tuple(each._source for each in handles if each._inverse and each._inverse.is_task)
+
+
+def _warn_of_stacking(source: str, other: str) -> None:
+    warn(f"{source}: goes on top of {other}, which is still in. Undo that first.")
+
+
+def _warn_of_other_base(source: str, same: dict[str, bool | None], tasks: tuple[str, ...]) -> None:
+    others = [name for name, is_same in same.items() if is_same is False]
+    if tasks and not all(same.values()):
+        _warn_of_stacking(source, tasks[-1])
+    elif others:
+        more = f" and {len(others) - 1} more parameters" if len(others) > 1 else ""
+        warn(
+            f"{source}: was trained on another base: the frozen values of {others[0]}{more} "
+            "differ. Load it into the model that it was trained from, without an earlier task."
+        )

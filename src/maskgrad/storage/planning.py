@@ -7,25 +7,35 @@ import torch
 from torch import Tensor
 
 from maskgrad.core.distributed import is_sharded, local, placed_like, whole
-from maskgrad.core.masks import MaskState, mask_state
+from maskgrad.core.masks import MaskState, is_empty, mask_state
 from maskgrad.core.selection import ParamRef, SparseStorage, moved
 from maskgrad.errors import MaskError, warn
 from maskgrad.kernels import Pattern
 from maskgrad.layers import PackedWeight, SparseLinear
 from maskgrad.storage import coding
+from maskgrad.storage.bases import fingerprint, is_same_base
 from maskgrad.storage.container import Contents
 from maskgrad.storage.inventory import Inventory, check_has_values, gate_name, norms_of
 from maskgrad.storage.limits import decode_bounds
 from maskgrad.storage.manifest import Entry
-from maskgrad.storage.writes import LoadPlan, Patch, SparsePart, Write, form_of
+from maskgrad.storage.pieces import Patch, compacted
+from maskgrad.storage.writes import LoadPlan, SparsePart, Write, form_of
 
 _NAMES_SHOWN = 5
 
 
 class Planner:
-    """Shapes come from the model and lengths from the file, never from what a manifest claims."""
+    """Shapes come from the model and lengths from the file, never from what a manifest claims.
 
-    def __init__(self, inventory: Inventory, contents: Contents) -> None:
+    Attributes:
+        is_task: Whether the file goes on top of the model, whose pruned elements then stay.
+        same_base: For each parameter that the file has a fingerprint of, what `is_same_base` says.
+    """
+
+    def __init__(self, inventory: Inventory, contents: Contents, *, is_task: bool) -> None:
+        self.is_task = is_task
+        self.same_base: dict[str, bool | None] = {}
+        self.base, self.release = contents.base, contents.release
         self.inventory = inventory
         self.manifest = contents.manifest
         self.tensors = contents.tensors
@@ -46,7 +56,7 @@ class Planner:
                 f"has the tensors {_listed(unused)}, which its manifest does not account for. Use "
                 "an undamaged file."
             )
-        return LoadPlan(writes, self.others)
+        return LoadPlan(writes, self.others, self.release, self.is_task)
 
     def _take(self, key: str) -> Tensor:
         if key not in self.tensors:
@@ -99,6 +109,11 @@ class Planner:
         sparse = self._sparse_part(ref, ref.sparse, entry) if ref.sparse else None
         frozen, pruned = (self._mask(entry, kind, shape) for kind in ("frozen", "pruned"))
         patches = self._patches(ref, entry, frozen, pruned)
+        more = _pruned_in_model_alone(ref, sparse, pruned) if self.is_task else None
+        if not (sparse and ref.sparse and sparse.pattern is not ref.sparse.pattern):
+            self._compare_base(ref, entry, MaskState(frozen, pruned, entry.requires_grad), more)
+        if more is not None:
+            patches, pruned = [_without(patch, more) for patch in patches], pruned | more
         if ref.has_fixed_masks:
             pattern = _packed_pattern(ref, frozen, pruned)
             patches = self._for_packed(ref, pattern, ~(frozen | pruned), patches)
@@ -119,26 +134,33 @@ class Planner:
             )
         return Write(form_of(ref), state, entry.cleared_flag, patches, sparse, bounds, statistics)
 
+    def _compare_base(
+        self, ref: ParamRef, entry: Entry, masks: MaskState, pruned_since: Tensor | None
+    ) -> None:
+        if (saved := self.base.get(entry.names[0])) and (own := fingerprint(ref, masks)):
+            self.same_base[ref.name] = is_same_base(saved, own, pruned_since)
+
     def _mask(self, entry: Entry, kind: str, shape: tuple[int, ...]) -> Tensor:
         if (used := getattr(entry, kind)) is None:
             return torch.zeros((), dtype=torch.bool, device="cpu").expand(shape)
         return coding.decode_mask(used, self._take(entry.key(kind)), shape, entry.key(kind))
 
     def _patches(self, ref: ParamRef, entry: Entry, frozen: Tensor, pruned: Tensor) -> list[Patch]:
+        # For each tensor, the elements that it leaves out.
         places: dict[str, Tensor | None] = {}
         scope, trainable = self.manifest.scope, entry.key("trainable")
         if scope == "all" and entry.pruned:
-            places[entry.key("unpruned")] = ~pruned
+            places[entry.key("unpruned")] = pruned
         elif scope == "all":
             places[entry.names[0]] = None
         if (scope == "all" and trainable in self.tensors) or (
             scope == "trainable" and entry.requires_grad
         ):
-            places[trainable] = ~(frozen | pruned) if entry.frozen or entry.pruned else None
+            places[trainable] = frozen | pruned if entry.frozen or entry.pruned else None
         patches = []
-        for key, where in places.items():
+        for key, absent in places.items():
             values = self._take(key)
-            count = frozen.numel() if where is None else int(where.count_nonzero())
+            count = frozen.numel() - (0 if absent is None else int(absent.count_nonzero()))
             expected = frozen.shape if key == entry.names[0] else (count,)
             if values.shape != expected:
                 raise MaskError(
@@ -147,7 +169,11 @@ class Planner:
                 )
             check_has_values(ref.parameter, ref.name)
             _check_dtype(values, ref.parameter, key)
-            patches.append(Patch(where, values.view(frozen.shape) if where is None else values))
+            if absent is not None and key != trainable:
+                patches.append(Patch(absent, values, is_inverted=True))
+            else:
+                where = None if absent is None else compacted(~absent)
+                patches.append(Patch(where, values.view(frozen.shape) if where is None else values))
         return patches
 
     def _sparse_part(self, ref: ParamRef, storage: SparseStorage, entry: Entry) -> SparsePart:
@@ -195,9 +221,7 @@ class Planner:
             nothing = free.new_zeros(())
             return self._moved_values(ref, ref.storage, pattern, nothing) if ref.storage else []
         if self.manifest.scope == "all":
-            where, weight = patches[0]
-            if where is not None:
-                weight = weight.new_zeros(where.shape).masked_scatter_(where, weight)
+            weight = _spread(patches[0], ref.mask_shape)
             # The frozen elements are no parameter, and have this key if there are any.
             for name in filter(self.inventory.keys.get, self.inventory.names[ref]):
                 self.others[name] = weight
@@ -219,12 +243,40 @@ def _packed_pattern(ref: ParamRef, frozen: Tensor, pruned: Tensor) -> Pattern:
     return pattern
 
 
+def _pruned_in_model_alone(
+    ref: ParamRef, sparse: SparsePart | None, pruned: Tensor
+) -> Tensor | None:
+    """The elements that are pruned in the model and not in the file, if there are any."""
+    own = mask_state(ref).pruned
+    if is_empty(own):
+        return None
+    own = own.cpu()
+    if sparse and ref.sparse:
+        own = moved(own, ref.sparse.sources(sparse.pattern))
+    own = own & ~pruned
+    return None if is_empty(own) else own
+
+
+def _without(patch: Patch, dropped: Tensor) -> Patch:
+    mask = patch.mask(dropped.shape)
+    where = ~dropped if mask is None else mask & ~dropped
+    return Patch.read(_spread(patch, dropped.shape), compacted(where))
+
+
+def _spread(patch: Patch, shape: tuple[int, ...]) -> Tensor:
+    """The values in their places, with zeros between."""
+    if patch.where is None:
+        return patch.values
+    spread = patch.values.new_zeros(shape)
+    patch.write(spread)
+    return spread
+
+
 def _local_part(patch: Patch, parameter: Tensor) -> Patch:
-    where, values = patch
+    where, spread = patch.mask(parameter.shape), _spread(patch, parameter.shape)
     if where is None:
-        return Patch(None, local(placed_like(values, parameter)).cpu())
+        return Patch(None, local(placed_like(spread, parameter)).cpu())
     here = local(placed_like(where, parameter)).cpu()
-    spread = values.new_zeros(where.shape).masked_scatter_(where, values)
     return Patch(here, local(placed_like(spread, parameter)).cpu()[here])
 
 

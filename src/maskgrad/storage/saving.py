@@ -4,18 +4,19 @@ import json
 import math
 import os
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from maskgrad.core.distributed import failing_together, whole
-from maskgrad.core.masks import bounds_of, is_empty, mask_state
+from maskgrad.core.distributed import failing_together, is_sharded, whole
+from maskgrad.core.masks import MaskState, bounds_of, is_empty, mask_state
 from maskgrad.core.selection import ParamRef
 from maskgrad.errors import MaskError
 from maskgrad.storage import coding
-from maskgrad.storage.container import Contents, checked_path, write_file
+from maskgrad.storage.bases import fingerprint
+from maskgrad.storage.container import Draft, checked_path, write_file
 from maskgrad.storage.inventory import (
     Inventory,
     check_has_values,
@@ -26,9 +27,11 @@ from maskgrad.storage.inventory import (
 )
 from maskgrad.storage.limits import encode_bounds
 from maskgrad.storage.manifest import Entry, Manifest
+from maskgrad.storage.pieces import split
 from maskgrad.storage.shrunk import sizes_to_save
+from maskgrad.storage.streams import Stream
 
-Named = Iterator[tuple[str, Tensor]]
+Named = Iterator[tuple[str, Tensor | Stream]]
 
 
 def save(
@@ -60,21 +63,24 @@ def save(
     target = checked_path(path)
     groups = inventory.groups(replicas=False)
     is_writer = all(dist.get_rank(group) == 0 for group in groups)
-    contents = capture(inventory, only or "all", keep_tensors=is_writer)
+    draft = capture(inventory, only or "all", keep_tensors=is_writer)
     with failing_together(groups):
         if is_writer:
-            write_file(contents, target)
+            write_file(draft, target)
 
 
-def capture(inventory: Inventory, scope: str, *, keep_tensors: bool = True) -> Contents:
-    """The tensors may share memory with the model. Gathering shards takes all ranks."""
-    manifest = Manifest(scope, shrunk=sizes_to_save(inventory))
-    tensors = {key: tensor.cpu() for key, tensor in _describe(inventory, manifest) if keep_tensors}
-    return Contents(manifest, tensors)
+def capture(inventory: Inventory, scope: str, *, keep_tensors: bool = True) -> Draft:
+    """What a file of the model would hold. Gathering shards takes all ranks."""
+    draft = Draft(Manifest(scope, shrunk=sizes_to_save(inventory)))
+    for key, tensor in _describe(inventory, draft):
+        if keep_tensors:
+            draft.tensors[key] = tensor if isinstance(tensor, Stream) else Stream.of(tensor.cpu())
+    return draft
 
 
-def _describe(inventory: Inventory, manifest: Manifest) -> Named:
-    """Fill `manifest` in, and yield its tensors one at a time."""
+def _describe(inventory: Inventory, draft: Draft) -> Named:
+    """Fill the manifest and the base in, and yield the tensors one at a time."""
+    manifest = draft.manifest
     for ref, names in inventory.names.items():
         entry = Entry(names, list(ref.shape), ref.parameter.requires_grad, gate=gate_name(ref))
         entry.cleared_flag = has_cleared_flag(ref)
@@ -86,7 +92,10 @@ def _describe(inventory: Inventory, manifest: Manifest) -> Named:
             yield entry.key("pattern"), code
             if key := inventory.keys.get(sibling(names[0], "names")):
                 yield entry.key("names"), inventory.state[key]
-        yield from _masks_and_values(ref, entry, manifest.scope)
+        yield from _masks(ref, entry)
+        yield from _weights(ref, entry, manifest.scope)
+        if manifest.scope == "trainable" and (found := fingerprint(ref, mask_state(ref))):
+            draft.base[names[0]] = found
     for name, key in inventory.others.items() if manifest.scope != "masks" else ():
         value = inventory.state[key]
         if isinstance(value, Tensor):
@@ -97,7 +106,7 @@ def _describe(inventory: Inventory, manifest: Manifest) -> Named:
             manifest.extra_state[name] = _checked_json(value, name)
 
 
-def _masks_and_values(ref: ParamRef, entry: Entry, scope: str) -> Named:
+def _masks(ref: ParamRef, entry: Entry) -> Named:
     state = mask_state(ref)
     if bounds := bounds_of(ref):
         entry.bounded = True
@@ -108,21 +117,48 @@ def _masks_and_values(ref: ParamRef, entry: Entry, scope: str) -> Named:
             chosen, code = coding.encode_mask(mask)
             setattr(entry, kind, chosen)
             yield entry.key(kind), code
-    if scope == "masks" or (scope == "trainable" and not state.requires_grad):
+
+
+def _weights(ref: ParamRef, entry: Entry, scope: str) -> Named:
+    if scope == "masks" or (scope == "trainable" and not entry.requires_grad):
         return
     check_has_values(ref.parameter, ref.name)
     if scope == "all":
-        weight = whole(ref.weight().detach())
-        if entry.pruned:
-            yield entry.key("unpruned"), weight[~state.pruned]
-        else:
-            yield entry.names[0], weight
+        key = entry.key("unpruned") if entry.pruned else entry.names[0]
+        weight = _values(ref, ref.weight, (lambda now: now.pruned) if entry.pruned else None)
+        yield key, weight
         if weight.dtype == ref.parameter.dtype:
             return
     # Also in a full file, for packed values that are more precise than their weight.
-    values = whole(ref.parameter.detach())
-    is_partial = (entry.frozen or entry.pruned) and values.shape == ref.mask_shape
-    yield entry.key("trainable"), values[state.trainable] if is_partial else values.flatten()
+    is_partial = (entry.frozen or entry.pruned) and ref.parameter.shape == ref.mask_shape
+    values = _values(ref, lambda: ref.parameter, _held if is_partial else None)
+    yield entry.key("trainable"), values._replace(shape=(math.prod(values.shape),))
+
+
+def _held(state: MaskState) -> Tensor:
+    return state.effectively_frozen | state.pruned
+
+
+def _values(
+    ref: ParamRef, read: Callable[[], Tensor], left_out: Callable[[MaskState], Tensor] | None
+) -> Stream:
+    """The elements of `read()` but those `left_out`. No tensor or mask is kept until then."""
+
+    def pieces() -> Iterator[Tensor]:
+        tensor = whole(read().detach())
+        if left_out is None:
+            yield from Stream.of(tensor).pieces()
+        else:
+            for piece, mask in split(tensor, left_out(mask_state(ref))):
+                yield piece.masked_select(~mask.to(piece.device))
+
+    tensor = read()
+    shape = tuple(tensor.shape)
+    if left_out is not None:
+        shape = (tensor.numel() - int(left_out(mask_state(ref)).count_nonzero()),)
+    stream = Stream(tensor.dtype, shape, pieces)
+    # One rank writes, but all have to gather.
+    return Stream.of(stream.joined().cpu()) if is_sharded(ref.parameter) else stream
 
 
 def _checked_json(value: object, name: str) -> object:

@@ -2,8 +2,9 @@
 
 import copy
 import functools
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from maskgrad.core.distributed import local, placed_like
 from maskgrad.core.masks import (
     Bounds,
     MaskChange,
+    MaskSnapshot,
     MaskState,
     apply_changes,
     bounds_of,
@@ -19,6 +21,7 @@ from maskgrad.core.masks import (
     is_empty,
     mask_state,
     masks_of,
+    restore_snapshots,
     set_bounds,
     set_frozen_statistics,
     uninterrupted,
@@ -28,13 +31,7 @@ from maskgrad.core.selection import AxisNames, ParamRef
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
 from maskgrad.storage.inventory import Inventory, has_cleared_flag, norms_of, statistics_of
-
-
-class Patch(NamedTuple):
-    """Values for this rank's part of a parameter: for all of it, or where a mask is True."""
-
-    where: Tensor | None
-    values: Tensor
+from maskgrad.storage.pieces import Patch, compacted
 
 
 class SparsePart(NamedTuple):
@@ -46,15 +43,29 @@ class SparsePart(NamedTuple):
 
 @dataclass(frozen=True)
 class Write:
-    """All that a load does to one parameter."""
+    """All that a load does to one parameter.
+
+    Attributes:
+        expected: In a write that takes another back, the masks which that one left. While the
+            parameter has them, the patches cover all that changes, and no other element is read.
+    """
 
     form: tuple[object, ...]
-    state: MaskState
+    state: MaskState | MaskSnapshot
     cleared_flag: bool
     patches: list[Patch]
     sparse: SparsePart | None
     bounds: Bounds | None = None
     statistics: Tensor | None = None
+    expected: MaskSnapshot | None = None
+
+    def masks(self, ref: ParamRef) -> MaskState:
+        """`state`, as bool tensors."""
+        return self.state.state(ref) if isinstance(self.state, MaskSnapshot) else self.state
+
+    def finds(self, ref: ParamRef, *kinds: str) -> bool:
+        """Whether the parameter's masks of these kinds are the expected ones."""
+        return self.expected is not None and all(self.expected.agrees_with(ref, k) for k in kinds)
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,11 @@ class LoadPlan:
 
     writes: dict[str, Write]
     others: dict[str, object]
+    release: Callable[[], None] | None = None
+    """Frees the pages of the file that the patches have read."""
+    is_task: bool = False
+    are_buffers: bool = False
+    """Whether a task's `others` are copies of buffers, which spares a `load_state_dict`."""
 
 
 def form_of(ref: ParamRef) -> tuple[object, ...]:
@@ -73,21 +89,62 @@ def form_of(ref: ParamRef) -> tuple[object, ...]:
 @uninterrupted()
 def carry_out(plan: LoadPlan, inventory: Inventory) -> LoadPlan:
     """Make all of the writes or none. Returns the plan that takes them back."""
-    writes = _by_ref(plan, inventory)
+    writes, others = by_ref(plan, inventory), _current_others(plan, inventory)
+    # Ranks have to check their masks together, so none may decide on a shortcut by itself.
+    is_alone = not inventory.groups(replicas=True)
+    swaps = {
+        ref for ref, write in writes.items() if is_alone and write.finds(ref, "frozen", "pruned")
+    }
+    buffers = inventory.buffers() if others and plan.is_task else {}
+    undone = {ref: _inverse(ref, write, ref in swaps) for ref, write in writes.items()}
     inverse = LoadPlan(
-        {inventory.names[ref][0]: _inverse(ref, write) for ref, write in writes.items()},
-        {name: _copied(inventory.state[inventory.keys[name]]) for name in plan.others},
+        {},
+        {name: _copied(value) for name, value in others.items()},
+        is_task=plan.is_task,
+        are_buffers=all(value is buffers.get(name) for name, value in others.items()),
     )
     try:
-        _write_all(writes, plan.others, inventory)
+        _write_all(writes, plan, inventory, swaps)
     except BaseException:
-        _write_all(_by_ref(inverse, inventory), inverse.others, inventory)
+        _write_all(undone, inverse, inventory, set())
         raise
+    for ref, write in undone.items():
+        inverse.writes[inventory.names[ref][0]] = replace(write, expected=MaskSnapshot.of(ref))
     return inverse
 
 
+def by_ref(plan: LoadPlan, inventory: Inventory) -> dict[ParamRef, Write]:
+    """The writes of `plan` by their parameters, or an error if one no longer fits."""
+    refs = {names[0]: ref for ref, names in inventory.names.items()}
+    for name, write in plan.writes.items():
+        if name not in refs or form_of(refs[name]) != write.form:
+            raise _changed_error(name)
+    return {refs[name]: write for name, write in plan.writes.items()}
+
+
+def _current_others(plan: LoadPlan, inventory: Inventory) -> dict[str, object]:
+    if not plan.others:
+        return {}
+    if plan.are_buffers:
+        current: dict[str, object] = dict(inventory.buffers())
+    else:
+        inventory.read_state()
+        current = {name: inventory.state[key] for name, key in inventory.keys.items()}
+    for name in plan.others:
+        if name not in current:
+            raise _changed_error(name)
+    return {name: current[name] for name in plan.others}
+
+
+def _changed_error(name: str) -> MaskError:
+    return MaskError(
+        f"{name}: has been removed, resized, packed, unpacked or sharded since the file was "
+        "loaded. Reverse that first."
+    )
+
+
 def _write_all(
-    writes: dict[ParamRef, Write], others: dict[str, object], inventory: Inventory
+    writes: dict[ParamRef, Write], plan: LoadPlan, inventory: Inventory, swaps: set[ParamRef]
 ) -> None:
     # A packed weight's masks are its pattern, and its frozen elements are loaded under them.
     for ref, write in writes.items():
@@ -96,75 +153,70 @@ def _write_all(
         if write.sparse and ref.storage and not ref.sparse:
             ref.storage.set_pattern(write.sparse.pattern)
     # Of the rest, the steps that can refuse come first.
-    if others:
-        _load_others(others, inventory)
-    _set_masks(writes, inventory)
+    if plan.others:
+        _load_others(plan, inventory)
+    _set_masks(writes, inventory, swaps)
     for ref, write in writes.items():
-        _set_values(ref, write)
-        set_bounds(ref, write.bounds)
+        _set_values(ref, write, plan.release)
+        if write.patches and ref not in swaps and (masks := masks_of(ref)):
+            masks.zero_pruned(ref.parameter)
+        if write.bounds:
+            set_bounds(ref, write.bounds)
         for norm in norms_of(ref):
             set_frozen_statistics(norm, write.statistics)
     watch_children(inventory.model)
 
 
-def _by_ref(plan: LoadPlan, inventory: Inventory) -> dict[ParamRef, Write]:
-    refs = {names[0]: ref for ref, names in inventory.names.items()}
-    changed = [name for name in plan.others if name not in inventory.keys] + [
-        name
-        for name, write in plan.writes.items()
-        if name not in refs or form_of(refs[name]) != write.form
-    ]
-    if changed:
-        raise MaskError(
-            f"{changed[0]}: has been removed, resized, packed, unpacked or sharded since the file "
-            "was loaded. Reverse that first."
-        )
-    return {refs[name]: write for name, write in plan.writes.items()}
-
-
-def _inverse(ref: ParamRef, write: Write) -> Write:
-    parameter = ref.parameter
-    places = [patch.where for patch in write.patches]
-    if not (ref.has_fixed_masks or is_empty(write.state.pruned)):
-        places.append(local(placed_like(write.state.pruned, parameter)).cpu())
+def _inverse(ref: ParamRef, write: Write, is_swap: bool) -> Write:
+    parameter, patches = ref.parameter, []
     storage = (ref.sparse or ref.storage) if write.sparse else None
-    if storage or write.bounds:
-        # A rewiring before the undo moves all its values, and a bound may clamp any.
-        places.append(None)
-    patches = [_current(local(parameter), places)] if places and not parameter.is_meta else []
-    sparse = SparsePart(storage.pattern, storage.axis_names) if storage else None
+    if not parameter.is_meta:
+        if storage or write.bounds:
+            # A rewiring before the undo moves all its values, and a bound may clamp any.
+            places: list[Tensor | None] = [None]
+        else:
+            places = [patch.where for patch in write.patches] if is_swap else _changing(ref, write)
+        patches = [Patch.read(local(parameter), where) for where in places]
     return Write(
         write.form,
-        mask_state(ref),
+        MaskSnapshot.of(ref),
         has_cleared_flag(ref),
         patches,
-        sparse,
+        SparsePart(storage.pattern, storage.axis_names) if storage else None,
         bounds_of(ref),
         statistics_of(ref),
     )
 
 
-def _current(tensor: Tensor, places: list[Tensor | None]) -> Patch:
-    """The values at all of `places`, among which None stands for everywhere."""
-    masks = [where for where in places if where is not None]
-    if len(masks) == len(places):
-        where = functools.reduce(torch.logical_or, masks)
-        if where.count_nonzero() < where.numel():
-            return Patch(where, tensor[where.to(tensor.device)].cpu())
-    return Patch(None, tensor.to("cpu", copy=True))
+def _changing(ref: ParamRef, write: Write) -> list[Tensor | None]:
+    """The `where` of all elements that `write` patches, prunes or unprunes, if there are any."""
+    if any(patch.where is None or patch.is_inverted for patch in write.patches):
+        return [None]
+    shape = local(ref.parameter).shape
+    masks = [mask for patch in write.patches if (mask := patch.mask(shape)) is not None]
+    if not ref.has_fixed_masks:
+        old, new = mask_state(ref).pruned, write.masks(ref).pruned
+        if not (is_empty(old) and is_empty(new)) and not is_empty(changed := old ^ new):
+            masks.append(local(placed_like(changed, ref.parameter)).cpu())
+    return [compacted(functools.reduce(torch.logical_or, masks))] if masks else []
 
 
 def _copied(value: object) -> object:
     return value.detach().clone() if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
-def _set_masks(writes: dict[ParamRef, Write], inventory: Inventory) -> None:
-    changes = [
-        MaskChange(ref, write.state)
-        for ref, write in writes.items()
-        if ref.is_maskable and not ref.has_fixed_masks and not _stays_unmasked(ref, write.state)
-    ]
-    apply_changes(inventory.model, changes)
+def _set_masks(writes: dict[ParamRef, Write], inventory: Inventory, swaps: set[ParamRef]) -> None:
+    changes, snapshots, is_alone = [], {}, not inventory.groups(replicas=True)
+    for ref, write in writes.items():
+        if not ref.is_maskable or ref.has_fixed_masks:
+            continue
+        if ref in swaps and isinstance(write.state, MaskSnapshot):
+            snapshots[ref] = write.state
+        elif not _stays(ref, state := write.masks(ref), is_alone):
+            changes.append(MaskChange(ref, state))
+    if changes:
+        apply_changes(inventory.model, changes)
+    restore_snapshots(snapshots)
     for ref, write in writes.items():
         parameter, masks = ref.parameter, masks_of(ref)
         if ref.has_fixed_masks:
@@ -176,34 +228,38 @@ def _set_masks(writes: dict[ParamRef, Write], inventory: Inventory) -> None:
                 detach_masks(parameter, ref.owners)
 
 
-def _stays_unmasked(ref: ParamRef, state: MaskState) -> bool:
+def _stays(ref: ParamRef, state: MaskState, is_alone: bool) -> bool:
+    """Whether it has these masks already. Ranks compare theirs, so none may skip a masked one."""
+    now = mask_state(ref)
+    pairs = (now.frozen, state.frozen), (now.pruned, state.pruned)
     return (
-        masks_of(ref) is None
-        and state.requires_grad == ref.parameter.requires_grad
-        and is_empty(state.frozen)
-        and is_empty(state.pruned)
+        (is_alone or masks_of(ref) is None)
+        and state.requires_grad == now.requires_grad
+        and all(is_empty(new) if is_empty(old) else old.equal(new) for old, new in pairs)
     )
 
 
-def _load_others(others: dict[str, object], inventory: Inventory) -> None:
-    """Through the modules' own code, which may count on getting their whole state."""
+def _load_others(plan: LoadPlan, inventory: Inventory) -> None:
+    """A file's go through the modules' own code, which may count on getting their whole state."""
+    if plan.are_buffers:
+        buffers = inventory.buffers()
+        pairs = [(buffers[name], cast(Tensor, value)) for name, value in plan.others.items()]
+        if all(buffer.shape == value.shape for buffer, value in pairs):
+            for buffer, value in pairs:
+                buffer.detach().copy_(value)
+            return
     state = inventory.model.state_dict()
-    state.update({inventory.keys[name]: value for name, value in others.items()})
+    keys = {inventory.plain(key): key for key in state}
+    state.update({keys[name]: value for name, value in plan.others.items()})
     try:
         inventory.model.load_state_dict(state)
     except RuntimeError as error:
         raise MaskError(f"does not fit the model. {error}") from error
 
 
-def _set_values(ref: ParamRef, write: Write) -> None:
+def _set_values(ref: ParamRef, write: Write, release: Callable[[], None] | None) -> None:
     if write.sparse and ref.sparse:
         ref.sparse.set_pattern(write.sparse.pattern)
         ref.sparse.axis_names = write.sparse.names
-    current = local(ref.parameter)
-    for where, values in write.patches:
-        if where is None:
-            current.copy_(values)
-        else:
-            current[where.to(current.device)] = values.to(current.device, current.dtype)
-    if write.patches and (masks := masks_of(ref)):
-        masks.zero_pruned(ref.parameter)
+    for patch in write.patches:
+        patch.write(local(ref.parameter), release)

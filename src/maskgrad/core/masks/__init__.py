@@ -24,6 +24,7 @@ from maskgrad.core.masks.optimizer_state import check_optimizer, move_elements, 
 from maskgrad.core.masks.param_masks import warn_of_discarded
 from maskgrad.core.masks.replacing import is_quantized
 from maskgrad.core.masks.rewiring import adopt_pattern, checked_sources, rewire
+from maskgrad.core.masks.snapshots import MaskSnapshot, restore_snapshots
 from maskgrad.core.masks.statistics import frozen_statistics, has_statistics, set_frozen_statistics
 from maskgrad.core.masks.stepping import retire
 from maskgrad.core.masks.tensor_hooks import masks_on
@@ -34,6 +35,7 @@ __all__ = [
     "Bounds",
     "Limit",
     "MaskChange",
+    "MaskSnapshot",
     "MaskState",
     "Model",
     "Target",
@@ -64,6 +66,7 @@ __all__ = [
     "move_elements",
     "parameters_of",
     "prune",
+    "restore_snapshots",
     "retire",
     "rewind",
     "rewire",

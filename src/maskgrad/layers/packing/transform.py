@@ -33,6 +33,7 @@ from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
 from maskgrad.layer_types import WeightType
 from maskgrad.layers.packing.attention import stand_in
+from maskgrad.layers.packing.pretrained import adapt_transformers
 from maskgrad.layers.packing.shortcuts import SHORTCUTS
 from maskgrad.layers.packing.weight import PackedWeight
 
@@ -49,6 +50,7 @@ class PackTransform(WeightTransform):
 
     def attach(self, owner: Owner) -> None:
         self.weight.attach(*self._stored(owner))
+        adapt_transformers()
 
     def check_call(self, owner: Owner) -> None:
         if self.weight.pattern_in(*self._stored(owner)) is not self.weight.pattern:

@@ -116,7 +116,7 @@ def test_state_dicts_resume_in_any_order(kind):
     assert_close(outcome(alone), halfway, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("only", [None, "trainable", "masks"])
+@pytest.mark.parametrize("only", [None, "masks"])
 def test_a_file_brings_the_rewired_pattern(tmp_path, only):
     run, fresh, unpacked = start("SET", make_model()), make_model(1), make_model(1, False)
     expected, before = train(*run), outcome(fresh)
@@ -124,6 +124,16 @@ def test_a_file_brings_the_rewired_pattern(tmp_path, only):
     mg.load(unpacked, tmp_path / "file")
     with mg.load(fresh, tmp_path / "file"):
         assert_close(outcome(fresh), outcome(unpacked) if only else expected, atol=0, rtol=0)
+    assert_close(outcome(fresh), before, atol=0, rtol=0)
+
+
+def test_a_task_does_not_rewire_a_pruned_base(tmp_path):
+    run, fresh = start("SET", make_model()), make_model(1)
+    train(*run)
+    mg.save(run[0], tmp_path / "file", "trainable")
+    before = outcome(fresh)
+    with pytest.raises(mg.MaskError, match="packed with other masks"):
+        mg.load(fresh, tmp_path / "file")
     assert_close(outcome(fresh), before, atol=0, rtol=0)
 
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint docs install-check
+.PHONY: demo test lint docs install-check gpu-check
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ lint: .venv/dev.installed
 
 docs: .venv/dev.installed
 	$(BIN)/mkdocs build --strict
+
+gpu-check: .venv/check.installed
+	$(BIN)/python scripts/gpu_check.py
 
 install-check: | $(BIN)/python
 	$(BIN)/python scripts/check_install.py "$(TORCH)"

@@ -1,5 +1,6 @@
 """The cost of an AdamW step on a frozen or pruned Linear, and the memory that its masks keep."""
 
+import argparse
 import copy
 import gc
 
@@ -21,9 +22,10 @@ def tensor_bytes():
     return sum(storages.values())
 
 
-def measure(inputs, outputs, batch):
-    layer, x = nn.Linear(inputs, outputs), torch.randn(batch, inputs, requires_grad=True)
-    mask, other = torch.rand(2, outputs, inputs) < 0.5
+def measure(inputs, outputs, batch, device):
+    layer = nn.Linear(inputs, outputs, device=device)
+    x = torch.randn(batch, inputs, device=device, requires_grad=True)
+    mask, other = torch.rand(2, outputs, inputs, device=device) < 0.5
     maskers = {
         "unmasked": lambda m: m,
         "mg.freeze": lambda m: mg.freeze(m, mask),
@@ -39,6 +41,9 @@ def measure(inputs, outputs, batch):
         steps[name] = adamw_step(model, lambda model=model: model(x).sum())
         steps[name]()
         kept[name] = tensor_bytes() - before
+    if not x.is_cpu:
+        wait = torch.accelerator.synchronize
+        steps = {name: lambda step=step: (step(), wait()) for name, step in steps.items()}
     times = median_seconds(steps, seconds=12)
     assert torch.equal(models["mg.freeze"].weight[mask], layer.weight[mask])
     assert not models["mg.prune"].weight[mask].any()
@@ -54,6 +59,9 @@ def measure(inputs, outputs, batch):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
     torch.manual_seed(0)
     header = ("Layer", "Masked by", "Step time / unmasked", "Extra bytes per element")
-    print_table(header, [row for shape in SHAPES for row in measure(*shape)])
+    print_table(header, [row for shape in SHAPES for row in measure(*shape, device)])

@@ -33,7 +33,7 @@ _compat.install()
 # So that `torch.load` takes what `mg.masks` returns, also under the path that 0.1 gave it.
 torch.serialization.add_safe_globals([Masks, (Masks, "maskgrad.core.protocol.Masks")])
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Connections",

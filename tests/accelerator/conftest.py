@@ -16,7 +16,7 @@ else:
     # Importing it, as the search for docstring examples would, changes the process for good.
     collect_ignore = ["simulated_device.py", "test_log.py"]
     if not NAME:
-        collect_ignore.append("test_features.py")
+        collect_ignore += ["test_features.py", "test_held.py"]
 
 
 @pytest.fixture

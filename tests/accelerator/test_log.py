@@ -88,7 +88,7 @@ def test_autocast_lowers_the_products():
     assert [set(op.dtypes) for op in log.ops if op.name in PRODUCTS] == [{torch.bfloat16}]
 
 
-@pytest.mark.parametrize("name", COMPACT)
+@pytest.mark.parametrize("name", MODELS)
 def test_nothing_stays_on_the_device(name):
     gc.collect()
     before, (model, x) = device_bytes(), MODELS[name]()

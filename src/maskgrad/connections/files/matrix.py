@@ -7,7 +7,7 @@ import numpy as np
 
 from maskgrad.connections.edges import Axis, EdgeList, edges_of_cells, key_of, show
 from maskgrad.connections.files.decimals import TRUTH_VALUES, NumberColumn
-from maskgrad.connections.files.matrix_layout import MatrixLayout, check_remark, find_matrix_layout
+from maskgrad.connections.files.matrix_layout import MatrixFile, check_remark, find_matrix_layout
 from maskgrad.connections.files.options import ReadOptions
 from maskgrad.connections.files.rows import TableRow
 from maskgrad.connections.files.text import CELLS, TextFile
@@ -47,7 +47,7 @@ def read_matrix(text: TextFile, options: ReadOptions) -> EdgeList:
 class _RowOutline:
     """What the checks of the whole matrix need to know of a row. Its label counts as no cell."""
 
-    def __init__(self, row: TableRow, layout: MatrixLayout) -> None:
+    def __init__(self, row: TableRow, layout: MatrixFile) -> None:
         self.line = row.line
         self.label = row.cell(layout.indent - 1) if layout.has_row_names else ""
         self.length = len(row.cells) - layout.indent
@@ -58,7 +58,7 @@ class _RowOutline:
 class _NonZeroCells:
     """Parses the rows one by one. Each spelling of zero is parsed once, for its decimal mark."""
 
-    def __init__(self, layout: MatrixLayout, options: ReadOptions) -> None:
+    def __init__(self, layout: MatrixFile, options: ReadOptions) -> None:
         self.rows: list[_RowOutline] = []
         self.columns: list[np.ndarray] = []
         self.numbers = NumberColumn(options.decimal, layout.dialect.separator, _REMEDY)
@@ -92,7 +92,7 @@ class _NonZeroCells:
         self.columns.append(np.array(columns, np.int64))
 
 
-def _rows(text: TextFile, layout: MatrixLayout, options: ReadOptions) -> Iterator[TableRow]:
+def _rows(text: TextFile, layout: MatrixFile, options: ReadOptions) -> Iterator[TableRow]:
     for first, block in text:
         for row, comment in layout.dialect.rows(first, block, text):
             if comment is None:
@@ -101,7 +101,7 @@ def _rows(text: TextFile, layout: MatrixLayout, options: ReadOptions) -> Iterato
                 check_remark(row, comment, options)
 
 
-def _width(rows: list[_RowOutline], layout: MatrixLayout, *, writes_zeros: bool) -> int:
+def _width(rows: list[_RowOutline], layout: MatrixFile, *, writes_zeros: bool) -> int:
     """The number of columns, once every row is seen to have them."""
     if layout.header is not None:
         width, source = len(layout.header.cells), f"one for each label on line {layout.header.line}"

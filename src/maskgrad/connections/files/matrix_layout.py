@@ -22,7 +22,7 @@ _SAMPLED_CELLS = 50
 
 
 @dataclass(frozen=True)
-class MatrixLayout:
+class MatrixFile:
     """How to split the rows of a matrix, and what surrounds its numbers."""
 
     dialect: Dialect
@@ -33,7 +33,7 @@ class MatrixLayout:
     indent: int
 
 
-def find_matrix_layout(text: TextFile, options: ReadOptions) -> MatrixLayout:
+def find_matrix_layout(text: TextFile, options: ReadOptions) -> MatrixFile:
     """Work out the layout, and advance `text` past the titles and the header."""
     declared = declared_separator(text, options)
     head = text.head()
@@ -63,7 +63,7 @@ def find_matrix_layout(text: TextFile, options: ReadOptions) -> MatrixLayout:
         has_corner = has_row_names and not _is_short(header, body)
         header = TableRow(header.line, header.cells[has_corner : header.filled_width])
     text.skip_to(body[0].line)
-    return MatrixLayout(dialect, header, has_row_names, margin + has_row_names)
+    return MatrixFile(dialect, header, has_row_names, margin + has_row_names)
 
 
 def check_remark(row: TableRow, comment: str, options: ReadOptions) -> None:

@@ -1,14 +1,19 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
 BIN := .venv/bin
+# These compile kernels, start other processes or run whole frameworks.
+SLOW := $(addprefix tests/,accelerator distributed examples integrations kernels oneshot units)
 
-.PHONY: demo test lint docs install-check gpu-check
+.PHONY: demo test test-slow lint docs install-check gpu-check
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q $(addprefix --ignore=,$(SLOW))
+
+test-slow: .venv/dev.installed
+	$(BIN)/python -m pytest -q $(wildcard $(SLOW))
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -36,6 +36,9 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - Tutorial:
+      - tutorial.md
+      - which-call.md
   - Guides:
       - freezing.md
       - bounds.md
@@ -53,13 +56,13 @@ nav:
       - distributed.md
       - frameworks.md
       - Other tools: tools.md
-  - faq.md
-  - from-torch-prune.md
-  - api.md
-  - Measurements:
+      - faq.md
+      - from-torch-prune.md
+  - Reference:
+      - api.md
       - benchmarks.md
       - reproductions.md
-  - Contributing:
+  - Internals:
       - architecture.md
       - kernels.md
       - Convolutions and tiles: tile-kernels.md

@@ -3,6 +3,7 @@
 Run as `torchrun --nproc-per-node 2 examples/distributed.py`. It uses the CPU.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -69,6 +70,10 @@ def main():
         mg.save(model, path)
         if dist.get_rank() == 0:
             report(name, loss, path)
+    # Gloo can abort at exit if its threads still have work, or a model still holds the group.
+    dist.barrier()
+    del model
+    gc.collect()
     dist.destroy_process_group()
 
 

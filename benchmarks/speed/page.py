@@ -15,10 +15,12 @@ HEADERS = {
 }
 
 
-def table(title, rows):
-    """One of the tables, in Markdown."""
+def table(title, rows, *, targets=True):
+    """One of the tables, in Markdown. The targets are for contributors, and not for the page."""
     cells = {"models": _model_row, "peers": _peer_row, "shapes": _shape_row}.get(title, tuple)
     lines = (HEADERS[title], ["---"] * len(HEADERS[title]), *map(cells, rows))
+    if not targets and HEADERS[title][-1] == "Target":
+        lines = [line[:-1] for line in lines]
     return "\n".join(f"| {' | '.join(map(_escape, line))} |" for line in lines)
 
 
@@ -28,7 +30,7 @@ def write(tables):
     text = path.read_text(encoding="utf-8")
     for title, rows in tables.items():
         before, after = re.split(rf"<!-- {title} -->\n(?:\n(?:\|.*\n)+)?", text)
-        text = f"{before}<!-- {title} -->\n\n{table(title, rows)}\n{after}"
+        text = f"{before}<!-- {title} -->\n\n{table(title, rows, targets=False)}\n{after}"
     path.write_text(text, encoding="utf-8")
     _plot(tables["peers"]).savefig(DOCS / "benchmarks.png", dpi=110)
 

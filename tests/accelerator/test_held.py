@@ -109,9 +109,9 @@ def test_masks_leave_the_device_with_their_parameter(device):
     layer = held_layer(device)
     start = layer.weight.detach().cpu()
     stepper(layer, torch.ones(8, device=device))()
+    masks = masks_on(layer.weight)
     layer.cpu()
     gc.collect()
-    masks = masks_on(layer.weight)
     assert all(keep.is_cpu for keep in masks.keep_bits.values()) and not masks.clamp._limits
     stepper(layer, torch.ones(8))()
     assert_held(layer, start)

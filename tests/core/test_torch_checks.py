@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import maskgrad as mg
-from maskgrad._torch import autograd, checked_once, checks, compiler, modules, optimizers
+from maskgrad._torch import autograd, checked_once, checks, compiler, modules, optimizers, shared
 
 PROBES = [
     (autograd._check_gradient_hooks, autograd, "set_gradient_hooks"),
@@ -42,3 +42,9 @@ def test_a_step_that_the_stack_does_not_show_warns(monkeypatch):
     monkeypatch.setattr(optimizers, "running_calls", lambda *_: iter(()))
     with pytest.warns(mg.MaskWarning, match="may let frozen elements move"):
         torch.optim.SGD([weight]).step()
+
+
+def test_a_function_that_is_looked_for_on_the_stack_must_exist():
+    assert not list(shared.running_calls("torch.optim.optimizer", "wrapper"))
+    with pytest.warns(mg.MaskWarning, match=r"torch\.optim\.optimizer\.renamed goes unnoticed"):
+        list(shared.running_calls("torch.optim.optimizer", "renamed"))

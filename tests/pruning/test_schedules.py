@@ -185,6 +185,7 @@ def test_rigl_sees_the_gradient_through(wrapper, is_sparse):
 
 
 @pytest.mark.parametrize("kind", ["conv2d", "lstm", "attention", "tied", "listed"])
+@pytest.mark.filterwarnings("ignore:matrices.0, matrices.1. left out")
 def test_rigl_grows_at_the_largest_gradient_of_any_module(kind):
     model, x = tables.build(kind)
     optimizer = torch.optim.SGD(model.parameters())

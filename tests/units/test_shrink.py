@@ -11,6 +11,7 @@ from torch import nn
 
 import maskgrad as mg
 from maskgrad.pruning.units import resizing
+from tests.interrupts import default_handler
 from tests.storage.models import snapshot
 from tests.units.models import SEResNeXt, images, settled
 
@@ -221,7 +222,7 @@ def test_ctrl_c_leaves_it_whole(monkeypatch):
     model = mg.prune(mlp(), {"2.weight": mg.at[:, :3]})
     optimizer, expected = torch.optim.Adam(model.parameters()), model(X)
     monkeypatch.setattr(resizing, "retire", lambda *_: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
+    with default_handler(), pytest.raises(KeyboardInterrupt):
         mg.shrink(model, X, optimizer)
     torch.testing.assert_close(model(X), expected)
     assert optimizer.param_groups[0]["params"][0] is model[0].weight and len(model[0].weight) == 5

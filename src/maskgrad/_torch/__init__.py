@@ -41,8 +41,8 @@ from maskgrad._torch.compiler import (
     with_side_effects,
     without_compilation,
 )
-from maskgrad._torch.forward_hooks import forward_hook, set_forward_hooks
 from maskgrad._torch.guards import make_guard
+from maskgrad._torch.hook_pairs import forward_hook, set_forward_hooks
 from maskgrad._torch.layers import (
     convolve_with,
     has_stock_convolution,

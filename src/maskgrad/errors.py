@@ -7,11 +7,28 @@ from types import FrameType
 
 
 class MaskError(ValueError):
-    """A call was refused, and has changed nothing."""
+    """A call was refused, and has changed nothing.
+
+    >>> import torch, maskgrad as mg
+    >>> try:
+    ...     mg.freeze(torch.nn.Linear(2, 2), {"wieght": True})
+    ... except mg.MaskError as error:
+    ...     print("wieght" in str(error))
+    True
+    """
 
 
 class MaskWarning(UserWarning):
-    """A call went through, but discarded something the user may have wanted."""
+    """A call went through, but discarded something the user may have wanted.
+
+    >>> import warnings, maskgrad as mg
+    >>> wiring = mg.Connections(inputs=["a", "b"], outputs=["x", "x"])
+    >>> with warnings.catch_warnings(record=True) as caught:
+    ...     warnings.simplefilter("always")
+    ...     _ = wiring.align(inputs=["a"], missing="drop")
+    >>> caught[0].category is mg.MaskWarning
+    True
+    """
 
 
 def warn(message: str) -> None:

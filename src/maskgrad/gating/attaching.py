@@ -102,7 +102,14 @@ def add_gates(
 
 
 def remove_gates(model: Model) -> Model:
-    """Drop all gates without folding them into the weights. Returns `model`."""
+    """Drop all gates without folding them into the weights. Returns `model`.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = torch.nn.Linear(4, 2)
+    >>> _ = mg.add_gates(layer, lambda weight: mg.gates.TopK(weight, density=0.25))
+    >>> int(layer.weight.count_nonzero()), int(mg.remove_gates(layer).weight.count_nonzero())
+    (2, 8)
+    """
     with uninterrupted():
         for transform, readers in _gate_transforms(model).items():
             remove_transform(readers, transform)

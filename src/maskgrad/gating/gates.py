@@ -30,6 +30,11 @@ class HardConcrete(nn.Module):
         weight: The weight to gate.
         init: The starting logit. From about 2.4 up, the gate is fully open in `eval()`.
         per: The axis that gets one gate per slice.
+
+    >>> import torch, maskgrad as mg
+    >>> weight = torch.ones(2, 2)
+    >>> mg.gates.HardConcrete(weight, init=3.0).eval()(weight).tolist()
+    [[1.0, 1.0], [1.0, 1.0]]
     """
 
     def __init__(self, weight: Tensor, init: float = 2.4, *, per: int | None = None) -> None:
@@ -65,6 +70,11 @@ class Bernoulli(nn.Module):
         weight: The weight to gate.
         init: The starting logit.
         per: The axis that gets one gate per slice.
+
+    >>> import torch, maskgrad as mg
+    >>> weight = torch.ones(2, 2)
+    >>> mg.gates.Bernoulli(weight, init=-1.0).eval()(weight).tolist()
+    [[0.0, 0.0], [0.0, 0.0]]
     """
 
     def __init__(self, weight: Tensor, init: float = 0.0, *, per: int | None = None) -> None:
@@ -162,6 +172,12 @@ class Threshold(nn.Module):
         threshold: The score above which a gate is open.
         init: The starting score.
         per: The axis that gets one gate per slice.
+
+    >>> import torch, maskgrad as mg
+    >>> weight = torch.ones(2, 2)
+    >>> gate = mg.gates.Threshold(weight, threshold=0.5, init=1.0)
+    >>> gate(weight).tolist()
+    [[1.0, 1.0], [1.0, 1.0]]
     """
 
     def __init__(

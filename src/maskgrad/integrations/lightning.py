@@ -43,6 +43,12 @@ class MaskCallback(Callback):
 
     Attributes:
         schedule: What that function returned, or None.
+
+    >>> import lightning, maskgrad as mg
+    >>> def gradual(module, optimizer):
+    ...     return mg.schedules.Gradual(module, optimizer, sparsity=0.9, end=1000)
+    >>> callback = MaskCallback(schedule=gradual)
+    >>> trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=[callback])
     """
 
     def __init__(
@@ -107,6 +113,17 @@ def load_masks(module: nn.Module, checkpoint: Mapping[str, Any]) -> None:
     """Give `module` the masks in a loaded checkpoint: `load_from_checkpoint` runs no callback.
 
     A checkpoint made with `only="trainable"` brings its values too, so pass the base model.
+
+    >>> import lightning, torch, maskgrad as mg
+    >>> def build():
+    ...     module = lightning.LightningModule()
+    ...     module.layer = torch.nn.Linear(3, 1)
+    ...     return module
+    >>> pruned, checkpoint = mg.prune(build(), {"layer.weight": mg.at[:, 0]}), {}
+    >>> MaskCallback().on_save_checkpoint(None, pruned, checkpoint)  # as a Trainer does
+    >>> load_masks(fresh := build(), checkpoint)
+    >>> mg.masks(fresh)["layer.weight"].pruned
+    tensor([[ True, False, False]])
     """
     saved = checkpoint.get(_KEY) if isinstance(checkpoint, Mapping) else None
     if not (isinstance(saved, Mapping) and {"metadata", "tensors"} <= saved.keys()):

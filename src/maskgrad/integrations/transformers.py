@@ -51,6 +51,14 @@ class MaskCallback(TrainerCallback):
 
     Attributes:
         schedule: What that function returned, or None.
+
+    >>> import tempfile, torch, transformers, maskgrad as mg
+    >>> def gradual(model, optimizer):
+    ...     return mg.schedules.Gradual(model, optimizer, sparsity=0.9, end=1000)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     args = transformers.TrainingArguments(folder, use_cpu=True, report_to="none")
+    ...     callbacks = [MaskCallback(schedule=gradual)]
+    ...     trainer = transformers.Trainer(torch.nn.Linear(4, 4), args, callbacks=callbacks)
     """
 
     def __init__(

@@ -90,6 +90,12 @@ def set_masks(
         model: The module to change.
         masks: Pairs `(frozen, pruned)` by name, as `mg.masks` returns them.
         optimizer: Forgets its momentum and other state for the released elements.
+
+    >>> import torch, maskgrad as mg
+    >>> pruned = mg.prune(torch.nn.Linear(3, 1), {"weight": mg.at[:, 0]})
+    >>> fresh = mg.set_masks(torch.nn.Linear(3, 1), mg.masks(pruned))
+    >>> fresh.weight == 0
+    tensor([[ True, False, False]])
     """
     check_module(model)
     if not isinstance(masks, Mapping):
@@ -120,6 +126,11 @@ def rewind(
         model: The module to load into.
         state_dict: A *copy* of an earlier state, such as `copy.deepcopy(model.state_dict())`.
         optimizer: Forgets all its state for the parameters of `model`.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = mg.prune(torch.nn.Linear(3, 1, bias=False), {"weight": mg.at[:, 0]})
+    >>> mg.rewind(layer, {"weight": torch.ones(1, 3)}).weight.tolist()
+    [[0.0, 1.0, 1.0]]
     """
     check_module(model)
     check_optimizer(optimizer)

@@ -61,6 +61,11 @@ def unfreeze(
         target: A leaf tensor or a module.
         where: The elements to release; by default, all.
         optimizer: Forgets its momentum and other state for the released elements.
+
+    >>> import torch, maskgrad as mg
+    >>> weight = mg.freeze(torch.ones(3, requires_grad=True), mg.at[:2])
+    >>> mg.trainable(mg.unfreeze(weight, mg.at[0]))
+    tensor([ True, False,  True])
     """
     changes = []
     for ref, (mask, _, _) in resolve(target, where).items():
@@ -145,6 +150,11 @@ def unprune(
         target: A leaf tensor or a module.
         where: The elements to bring back; by default, all.
         optimizer: Forgets its momentum and other state for the released elements.
+
+    >>> import torch, maskgrad as mg
+    >>> weight = mg.prune(torch.ones(3, requires_grad=True), mg.at[:2])
+    >>> mg.unprune(weight, mg.at[0]).tolist(), mg.trainable(weight).tolist()
+    ([0.0, 0.0, 1.0], [True, False, True])
     """
     changes = []
     for ref, (mask, _, _) in resolve(target, where).items():

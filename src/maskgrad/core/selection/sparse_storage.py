@@ -22,7 +22,14 @@ _STORAGES = "_maskgrad_storages"
 
 
 class Masks(NamedTuple):
-    """Bool tensors shaped like one parameter. No element is True in both."""
+    """Bool tensors shaped like one parameter. No element is True in both.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = mg.prune(torch.nn.Linear(3, 1), {"weight": mg.at[:, 0]})
+    >>> masks: mg.Masks = mg.masks(layer)["weight"]
+    >>> masks.pruned
+    tensor([[ True, False, False]])
+    """
 
     frozen: Tensor
     pruned: Tensor

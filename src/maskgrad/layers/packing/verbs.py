@@ -78,6 +78,11 @@ def unpack(model: Model) -> Model:
     """Undo `pack`, with the current values and the same masks. Returns `model`.
 
     The weights are new parameters, so make a new optimizer afterwards.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = mg.pack(mg.train_only(torch.nn.Linear(8, 4), {"weight": mg.at[0]}))
+    >>> [(name, tuple(p.shape)) for name, p in sorted(mg.unpack(layer).named_parameters())]
+    [('bias', (4,)), ('weight', (4, 8))]
     """
     check_module(model)
     replicated = replica_groups(model)

@@ -41,6 +41,13 @@ class Schedule(ABC):
 
     Attributes:
         steps: How often `step()` has been called.
+
+    >>> import torch, maskgrad as mg
+    >>> schedule = mg.schedules.Gradual(torch.nn.Linear(4, 4), None, sparsity=0.75, end=2, every=1)
+    >>> for _ in range(2):
+    ...     schedule.step()
+    >>> isinstance(schedule, mg.schedules.Schedule), schedule.steps, schedule.density
+    (True, 2, 0.25)
     """
 
     _SAVED: tuple[str, ...] = ("steps",)

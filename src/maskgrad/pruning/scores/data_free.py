@@ -39,7 +39,14 @@ def random(
     generator: torch.Generator | None = None,
     process_group: Group = None,
 ) -> dict[str, Tensor]:
-    """Uniform numbers from 0 to 1, drawn from `generator` or else from torch's global one."""
+    """Uniform numbers from 0 to 1, drawn from `generator` or else from torch's global one.
+
+    >>> import torch, maskgrad as mg
+    >>> layer = torch.nn.Linear(5, 2)
+    >>> keep = mg.select(mg.scores.random(layer), sparsity=0.7)
+    >>> int(mg.prune(layer, keep=keep).weight.count_nonzero())
+    3
+    """
     scoring = Scoring(model, params, exclude, process_group)
     if generator is not None and not isinstance(generator, torch.Generator):
         raise MaskError(f"generator: got {generator!r}, expected a torch.Generator.")

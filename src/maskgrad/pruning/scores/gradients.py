@@ -58,6 +58,12 @@ def grasp(
 
     It is called like `snip`, and goes over the batches twice. The authors divide the logits by
     200, which is for `batch_loss` to do.
+
+    >>> import torch, maskgrad as mg
+    >>> layer, x = torch.nn.Linear(2, 1, bias=False), torch.tensor([1.0, 2.0])
+    >>> _ = torch.nn.init.ones_(layer.weight)
+    >>> mg.scores.grasp(layer, lambda batch: layer(batch).square().sum() / 2, [x])
+    {'weight': tensor([[15., 30.]])}
     """
     scoring = Scoring(model, params, exclude, process_group)
     check_data(batch_loss, batches)
@@ -94,6 +100,11 @@ def fisher(
 
     It is called like `snip`, but **pass single examples**: it squares the gradient of each item of
     `batches`, and the square of a batch's gradient is another quantity.
+
+    >>> import torch, maskgrad as mg
+    >>> layer, examples = torch.nn.Linear(2, 1), torch.tensor([[1.0, 2.0], [3.0, -2.0]])
+    >>> mg.scores.fisher(layer, lambda x: layer(x).sum(), examples.split(1))
+    {'weight': tensor([[5., 4.]])}
     """
     scoring = Scoring(model, params, exclude, process_group)
 

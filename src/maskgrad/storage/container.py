@@ -112,7 +112,7 @@ def read_file(path: Path) -> Contents:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
             _check_format(metadata)
-            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         tensors, release = releasable(path, tensors)
     except MaskError:
         raise

@@ -70,21 +70,24 @@ def releasable(
 ) -> tuple[dict[str, Tensor], Callable[[], None] | None]:
     """The same tensors, and a function that takes the pages read so far out of the process.
 
-    `tensors` are all those of the file, in its order, as safetensors has checked and mapped them.
+    `tensors` are all those of the file, as safetensors has checked and mapped them.
     """
     if not hasattr(mmap, "MADV_DONTNEED"):
         return tensors, None
     with path.open("rb") as file:
         start = _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if start + sum(t.nbytes for t in tensors.values()) != os.fstat(file.fileno()).st_size:
+        size = start + sum(tensor.nbytes for tensor in tensors.values())
+        is_same = size == os.fstat(file.fileno()).st_size
+        table = json.loads(file.read(start - _LENGTH_BYTES)) if is_same else {}
+        if not (is_same and tensors.keys() <= table.keys()):
             return tensors, None  # Another file has taken its place meanwhile.
         pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     mapped = dict(tensors)
     for key, tensor in tensors.items():
-        if tensor.numel() and start % tensor.itemsize == 0:
-            flat = torch.frombuffer(pages, dtype=tensor.dtype, count=tensor.numel(), offset=start)
+        offset = start + table[key]["data_offsets"][0]
+        if tensor.numel() and offset % tensor.itemsize == 0:
+            flat = torch.frombuffer(pages, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
             mapped[key] = flat.view(tensor.shape)
-        start += tensor.nbytes
     return mapped, functools.partial(pages.madvise, mmap.MADV_DONTNEED)
 
 

@@ -50,12 +50,12 @@ def inverted_top(data):
     return torch.cat([images.max() + images.min() - images[:, :280], images[:, 280:]], 1), labels
 
 
-def main():
+def main(dense_epochs=15, epochs=10, width=128):
     torch.manual_seed(0)
     train, held_out = digits.load()
     dense = digits.lenet()
     optimizer = adamw(dense)
-    digits.train(dense, optimizer, train, 15, "Train dense")
+    digits.train(dense, optimizer, train, dense_epochs, "Train dense")
 
     # Both copies go on with the optimizer that they had, momentum included.
     (pruned, optimizer), (hooked, hooked_optimizer) = (
@@ -65,8 +65,8 @@ def main():
     removed = {name: masks.pruned for name, masks in mg.masks(pruned).items()}
     zeroed = copy.deepcopy(pruned.state_dict())
     with_gradient_hooks(hooked, removed).load_state_dict(zeroed)
-    digits.train(pruned, optimizer, train, 10, "Prune 90% and fine-tune")
-    digits.train(hooked, hooked_optimizer, train, 10, "  the same with a gradient hook")
+    digits.train(pruned, optimizer, train, epochs, "Prune 90% and fine-tune")
+    digits.train(hooked, hooked_optimizer, train, epochs, "  the same with a gradient hook")
 
     sparse = nn.Sequential(
         *(mg.SparseLinear.from_dense(m) if isinstance(m, nn.Linear) else m for m in pruned)
@@ -77,8 +77,8 @@ def main():
     adapted = mg.train_only(copy.deepcopy(dense), {"0.weight": mg.at[:, :280]})
     frozen = {name: masks.frozen for name, masks in mg.masks(adapted).items()}
     rival = with_gradient_hooks(copy.deepcopy(dense), frozen)
-    digits.train(adapted, adamw(adapted), new_train, 10, "Adapt chosen weights")
-    digits.train(rival, adamw(rival), new_train, 10, "  the same with a gradient hook")
+    digits.train(adapted, adamw(adapted), new_train, epochs, "Adapt chosen weights")
+    digits.train(rival, adamw(rival), new_train, epochs, "  the same with a gradient hook")
 
     print("Timing steps; the first sparse one compiles the kernels, once per machine.")
     rows = [
@@ -105,7 +105,8 @@ def main():
     print(f"The sparse layers ran on {'the tuned kernels' if tuned else 'stock torch'}.")
 
     print("\nA whole model: one epoch dense, and one with 10% of its convolutions' weights.")
-    rigl_cnn.race(train, held_out, epochs=1)
+    rigl_cnn.race(train, held_out, epochs=1, width=width)
+    return {title: (digits.accuracy(model, data), count) for title, model, data, count in rows}
 
 
 if __name__ == "__main__":

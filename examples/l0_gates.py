@@ -7,10 +7,8 @@ from torch.nn.functional import cross_entropy
 
 import maskgrad as mg
 
-EPOCHS = 30
 
-
-def run(strength, train, held_out):
+def run(strength, train, held_out, epochs):
     """Held-out accuracy and the fraction of weights left, with this strength of penalty."""
     torch.manual_seed(0)
     model = digits.lenet()
@@ -25,15 +23,15 @@ def run(strength, train, held_out):
     def loss(images, labels):
         return cross_entropy(model(images), labels) + strength * mg.penalty(model)
 
-    digits.train(model, optimizer, train, EPOCHS, f"Penalty {strength:g}", loss)
+    digits.train(model, optimizer, train, epochs, f"Penalty {strength:g}", loss)
     weights = [layer.weight for layer in mg.bake(model)[::2]]
     left = sum(int(w.count_nonzero()) for w in weights) / sum(w.numel() for w in weights)
     return digits.accuracy(model, held_out), 100 * left
 
 
-def main():
+def main(strengths=(0, 1e-6, 3e-6, 1e-5, 3e-5), epochs=30):
     train, held_out = digits.load()
-    results = {strength: run(strength, train, held_out) for strength in (0, 1e-6, 3e-6, 1e-5, 3e-5)}
+    results = {strength: run(strength, train, held_out, epochs) for strength in strengths}
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     for strength, (accuracy, left) in results.items():
@@ -43,6 +41,7 @@ def main():
     axes.set(xlabel="weights left (%)", ylabel="held-out accuracy (%)", xlim=(0, 105))
     axes.legend()
     digits.save_plot(figure, "l0_gates")
+    return results
 
 
 if __name__ == "__main__":

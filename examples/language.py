@@ -13,12 +13,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def load(description, length, count):
+def load(description, length, count, arguments=None):
     """Return the model that the command line names, and `count` shuffled rows of tokens."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 file; by default, Python's reference")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     try:
         text = options.text.read_text("utf-8") if options.text else _reference()
     except (OSError, UnicodeDecodeError) as error:

@@ -36,7 +36,7 @@ def as_task(task, images, labels):
     return images.view(-1, 28, 28).rot90(task, (1, 2)).flatten(1), (labels + task) % 10
 
 
-def main():
+def main(epochs=12):
     torch.manual_seed(0)
     train, held_out = digits.load()
     model = digits.lenet()
@@ -51,7 +51,7 @@ def main():
     def loss(*batch):
         return sum(task_loss(task, *batch) for task in range(TASKS))
 
-    digits.train(model, optimizer, train, 12, "Train both networks", loss)
+    digits.train(model, optimizer, train, epochs, "Train both networks", loss)
 
     table = torch.zeros(TASKS, TASKS)
     for mask in range(TASKS):
@@ -65,15 +65,16 @@ def main():
 
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     grid, units = figure.subplots(1, 2, width_ratios=(1, 2))
-    figure.colorbar(grid.imshow(table, vmin=0, vmax=100))
+    figure.colorbar(grid.imshow(table.numpy(), vmin=0, vmax=100))
     ticks = range(TASKS)
     grid.set(
         xlabel="task", ylabel="mask", xticks=ticks, yticks=ticks, title="Held-out accuracy (%)"
     )
     rows = torch.stack([generator(task)["2.weight"].detach().mean(1) for task in ticks])
-    figure.colorbar(units.imshow(rows, aspect="auto", interpolation="nearest"))
+    figure.colorbar(units.imshow(rows.numpy(), aspect="auto", interpolation="nearest"))
     units.set(xlabel="unit of the second layer", ylabel="mask", yticks=ticks, title="Mean mask")
     digits.save_plot(figure, "mask_generator")
+    return table
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import maskgrad as mg
 
-MODEL = "distilbert/distilgpt2"
 SENTENCES = {
     "<fruit>": " is sweet, red and grows on trees.",
     "<city>": " lies on the coast and has a busy harbour.",
@@ -14,12 +13,10 @@ SENTENCES = {
 }
 
 
-def main():
+def main(name="distilbert/distilgpt2", steps=60):
     torch.manual_seed(0)
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(MODEL),
-        AutoModelForCausalLM.from_pretrained(MODEL),
-    )
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name)
     old_tokens = len(tokenizer)
     tokenizer.add_tokens(list(SENTENCES))
     tokenizer.pad_token = tokenizer.eos_token
@@ -37,7 +34,7 @@ def main():
     labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
     optimizer = torch.optim.AdamW(trainable, lr=0.02, weight_decay=0.1)
     losses = []
-    for _ in track(range(60), "Train three rows"):
+    for _ in track(range(steps), "Train three rows"):
         optimizer.zero_grad()
         loss = model(**batch, labels=labels).loss
         loss.backward()
@@ -53,6 +50,7 @@ def main():
         prompt = tokenizer(f"The {token}", return_tensors="pt")
         output = model.generate(**prompt, max_new_tokens=10, pad_token_id=tokenizer.eos_token_id)
         print(tokenizer.decode(output[0]))
+    return losses
 
 
 if __name__ == "__main__":

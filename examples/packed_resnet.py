@@ -24,10 +24,10 @@ def photograph():
     return torch.nn.functional.interpolate(pixels.permute(2, 0, 1)[None], 224, mode="area")
 
 
-def milliseconds(models, x):
+def milliseconds(models, x, repeats):
     """The median time of each model, taking turns."""
     times = [[] for _ in models]
-    for _ in range(20):
+    for _ in range(repeats):
         for model, own in zip(models, times, strict=True):
             start = time.perf_counter()
             model(x)
@@ -39,8 +39,8 @@ def megabytes(model):
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 1e6
 
 
-def main():
-    dense = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+def main(name="microsoft/resnet-50", repeats=20):
+    dense = AutoModelForImageClassification.from_pretrained(name).eval()
     # The faster memory format for dense and packed models alike. Choose it before packing.
     dense.to(memory_format=torch.channels_last)
     keep = mg.select(mg.scores.magnitude(dense), sparsity=0.9, scope="layer")
@@ -50,7 +50,7 @@ def main():
     models, x = {"Dense": dense, "Pruned": pruned, "Pruned and packed": packed}, photograph()
     with torch.no_grad():
         expected, got = pruned(x).logits, packed(x).logits
-        times = milliseconds(models.values(), x)
+        times = milliseconds(models.values(), x, repeats)
     table = Table("ResNet-50", "One image", "Speed-up", "Parameters and buffers")
     for (title, model), own in zip(models.items(), times, strict=True):
         table.add_row(title, f"{own:.0f} ms", f"{times[0] / own:.2f}", f"{megabytes(model):.1f} MB")
@@ -61,6 +61,7 @@ def main():
         f"norm, and {'keeps' if same else 'changes'} the five best classes."
     )
     print("Pruning this much at once ruins the accuracy: fine-tune the packed model to regain it.")
+    return pruned, packed
 
 
 if __name__ == "__main__":

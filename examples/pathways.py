@@ -96,11 +96,11 @@ def compare_with_dense(members, batch):
         print(f"{name:<18}{1000 * statistics.median(seconds):>7.1f} ms{megabytes:>31.1f} MB")
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pathways", help="ReactomePathways.gmt, plain or gzipped")
     parser.add_argument("relations", help="ReactomePathwaysRelation.txt, plain or gzipped")
-    paths = parser.parse_args()
+    paths = parser.parse_args(arguments)
     torch.manual_seed(0)
     warnings.showwarning = lambda message, *_: print(f"  {message}")
 

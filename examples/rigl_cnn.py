@@ -13,7 +13,7 @@ from torch import nn
 import maskgrad as mg
 
 
-def cnn():
+def cnn(width):
     def block(inputs, outputs, size=3, stride=1):
         convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
         return convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
@@ -21,12 +21,12 @@ def cnn():
     return nn.Sequential(
         nn.Unflatten(1, (1, 28, 28)),
         *block(1, 32, size=5, stride=2),
-        *block(32, 128, stride=2),
-        *block(128, 128),
-        *block(128, 128),
+        *block(32, width, stride=2),
+        *block(width, width),
+        *block(width, width),
         nn.MaxPool2d(2),
         nn.Flatten(),
-        nn.Linear(128 * 3 * 3, 10),
+        nn.Linear(width * 3 * 3, 10),
     ).to(memory_format=torch.channels_last)
 
 
@@ -44,7 +44,8 @@ def seconds_to_train(model, data, epochs, title, rewires):
     rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(steps))
     start, schedules = time.perf_counter(), [rates]
     if rewires:
-        schedules.append(mg.schedules.RigL(model, optimizer, end=len(steps) * 3 // 4, every=20))
+        end = len(steps) * 3 // 4
+        schedules.append(mg.schedules.RigL(model, optimizer, end=end, every=min(20, end // 2)))
     for images, labels in track(steps, f"{title:<34}"):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
@@ -54,9 +55,9 @@ def seconds_to_train(model, data, epochs, title, rewires):
     return time.perf_counter() - start
 
 
-def race(train, held_out, epochs):
+def race(train, held_out, epochs, width):
     """Train both from the same first weights, and print what each took and reached."""
-    dense = cnn()
+    dense = cnn(width)
     models = {"Dense CNN": dense, "RigL on packed weights": make_sparse(copy.deepcopy(dense))}
     times = [
         seconds_to_train(model, train, epochs, title, rewires=model is not dense)
@@ -68,8 +69,13 @@ def race(train, held_out, epochs):
         accuracy, speed_up = digits.accuracy(model, held_out), times[0] / seconds
         table.add_row(title, f"{size:,}", f"{accuracy:.1f}%", f"{seconds:.1f} s", f"{speed_up:.1f}")
     print(table)
+    return models.values()
+
+
+def main(epochs=3, width=128):
+    torch.manual_seed(0)
+    return race(*digits.load(), epochs, width)
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    race(*digits.load(), epochs=3)
+    main()

@@ -6,10 +6,10 @@ own losses gives them the same say as the background, and so does a Dice loss.
 
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
 from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
 from torch import nn
 
 import maskgrad as mg
@@ -18,7 +18,6 @@ CLASSES = ["background", "disc", "square", "dot"]
 COLOURS = ["#9aa0a6", "#1f77b4", "#2ca02c", "#d62728"]
 IGNORE = 255
 SIZE = 32
-STEPS = 300
 
 
 def draw(count):
@@ -68,7 +67,7 @@ def cross_entropy_and_dice(logits, labels):
     return mean_over_pixels(logits, labels) + 1 - scores.mean()
 
 
-def train(criterion):
+def train(criterion, steps):
     """Return the trained model and the loss of each class at each step."""
     torch.manual_seed(0)
     model = build()
@@ -81,7 +80,7 @@ def train(criterion):
 
     print(mg.audit(model, audited_step, optimizer))
     history = []
-    for _ in range(STEPS):
+    for _ in range(steps):
         images, labels, _ = draw(8)
         logits = model(images)
         optimizer.zero_grad()
@@ -93,22 +92,25 @@ def train(criterion):
 
 def show_labels(axis, labels, title):
     palette = ListedColormap(COLOURS).with_extremes(over="white")
-    axis.imshow(labels, cmap=palette, vmin=0, vmax=len(CLASSES) - 1, interpolation="nearest")
+    last = len(CLASSES) - 1
+    axis.imshow(labels.numpy(), cmap=palette, vmin=0, vmax=last, interpolation="nearest")
     axis.set(title=title, xticks=[], yticks=[])
 
 
-def main():
+def main(steps=300, held_out=200):
     torch.manual_seed(1)
-    images, labels, truth = draw(200)
+    images, labels, truth = draw(held_out)
     criteria = [mean_over_pixels, mean_over_classes, cross_entropy_and_dice]
-    figure, axes = plt.subplots(2, 1 + len(criteria), figsize=(14, 7), layout="constrained")
-    axes[0, 0].imshow(images[0].movedim(0, -1).clamp(0, 1))
+    figure = Figure(figsize=(14, 7), layout="constrained")
+    axes = figure.subplots(2, 1 + len(criteria))
+    axes[0, 0].imshow(images[0].movedim(0, -1).clamp(0, 1).numpy())
     axes[0, 0].set(title="A held-out image", xticks=[], yticks=[])
     show_labels(axes[1, 0], labels[0], "Its labels (white: ignored)")
+    recalls = {}
     for column, criterion in enumerate(criteria, start=1):
         title = criterion.__name__.replace("_", " ").capitalize()
         print(f"\n{title}")
-        model, history = train(criterion)
+        model, history = train(criterion, steps)
         with torch.no_grad():
             predicted = model(images).argmax(1)
         for label, name in enumerate(CLASSES):
@@ -116,6 +118,7 @@ def main():
             hits = (said & real).sum()
             recall, precision = hits / real.sum(), hits / said.sum().clamp(min=1)
             print(f"  {name:<10}  recall {recall:6.1%}  precision {precision:6.1%}")
+            recalls[criterion.__name__, name] = recall.item()
             axes[0, column].plot(history[:, label], color=COLOURS[label], label=name, linewidth=1)
         axes[0, column].set(title=title, xlabel="step", ylabel="loss of the class", ylim=(0, 3))
         axes[0, column].legend()
@@ -124,6 +127,7 @@ def main():
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path, dpi=100)
     print(f"\nWrote {path}")
+    return recalls
 
 
 if __name__ == "__main__":

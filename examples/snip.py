@@ -4,18 +4,26 @@ import copy
 from functools import partial
 
 import digits
-import lenet
 import torch
 
 import maskgrad as mg
 
-torch.manual_seed(0)
-train, held_out = digits.load()
-start = lenet.make()
-candidates = {
-    "SNIP": mg.scores.snip(start, partial(lenet.loss, start), digits.batches(train)),
-    "random": mg.scores.random(start),
-}
-for name, scores in candidates.items():
-    model = mg.prune(copy.deepcopy(start), keep=mg.select(scores, sparsity=0.98))
-    print(f"{name:6}  {digits.accuracy(lenet.train(model, train, epochs=10), held_out):.1f}%")
+
+def main(epochs=10):
+    torch.manual_seed(0)
+    train, held_out = digits.load()
+    start = digits.lenet()
+    candidates = {
+        "SNIP": mg.scores.snip(start, partial(digits.batch_loss, start), digits.batches(train)),
+        "random": mg.scores.random(start),
+    }
+    accuracies = {}
+    for name, scores in candidates.items():
+        model = mg.prune(copy.deepcopy(start), keep=mg.select(scores, sparsity=0.98))
+        accuracies[name] = digits.accuracy(digits.trained(model, train, epochs), held_out)
+        print(f"{name:6}  {accuracies[name]:.1f}%")
+    return accuracies
+
+
+if __name__ == "__main__":
+    main()

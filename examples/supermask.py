@@ -6,10 +6,8 @@ from matplotlib.figure import Figure
 
 import maskgrad as mg
 
-EPOCHS = 30
 
-
-def main():
+def main(epochs=30):
     torch.manual_seed(0)
     train, held_out = digits.load()
     model = digits.lenet(bias=False)
@@ -20,9 +18,9 @@ def main():
     mg.freeze(model)
     gates = mg.add_gates(model, lambda weight: mg.gates.TopK(weight, density=0.5))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     accuracies = [digits.accuracy(model, held_out)]
-    for _ in digits.fit(model, optimizer, train, EPOCHS, "Learn the mask"):
+    for _ in digits.fit(model, optimizer, train, epochs, "Learn the mask"):
         schedule.step()
         accuracies.append(digits.accuracy(model, held_out))
 
@@ -36,9 +34,10 @@ def main():
     curve.plot(accuracies)
     curve.set(xlabel="epoch", ylabel="held-out accuracy (%)", title="Only the mask is trained")
     kept = gates["0.weight"](initial["0.weight"]).detach().mean(0).view(28, 28)
-    figure.colorbar(picture.imshow(kept))
+    figure.colorbar(picture.imshow(kept.numpy()))
     picture.set(title="Fraction of each pixel's weights kept", xticks=[], yticks=[])
     digits.save_plot(figure, "supermask")
+    return accuracies, unchanged
 
 
 if __name__ == "__main__":

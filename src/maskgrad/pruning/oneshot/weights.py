@@ -106,7 +106,7 @@ def _heads_and_routers(model: nn.Module, refs: list[ParamRef]) -> set[nn.Module]
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     spared.update(tables)  # With them goes a head that is tied to one.
     last = refs[-1].readers[0][0]
-    if any(getattr(last, "out_features", None) == table.num_embeddings for table in tables):
+    if tables and getattr(last, "out_features", None) == max(t.num_embeddings for t in tables):
         spared.add(last)
     for module in model.modules():
         find_head = getattr(module, "get_output_embeddings", None)

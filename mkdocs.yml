@@ -48,6 +48,7 @@ nav:
       - connections.md
       - edge-files.md
       - pruning.md
+      - language-models.md
       - units.md
       - losses.md
       - audit.md

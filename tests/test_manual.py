@@ -63,10 +63,21 @@ def units_names():
     }
 
 
+def language_names():
+    from tests.oneshot.models import IDS, language_model
+
+    model = language_model("gpt2", num_hidden_layers=1)
+    return {
+        "AutoModelForCausalLM": SimpleNamespace(from_pretrained=lambda name: model),
+        "batches": IDS,
+    }
+
+
 # What these pages take the reader to have.
 READERS_NAMES = {
     "distributed.md": distributed_names,
     "frameworks.md": framework_names,
+    "language-models.md": language_names,
     "units.md": units_names,
 }
 

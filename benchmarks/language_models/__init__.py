@@ -1,0 +1,1 @@
+"""Pruning pretrained language models without retraining, and recovering them with LoRA."""

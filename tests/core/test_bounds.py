@@ -210,3 +210,24 @@ def test_a_refused_call_changes_nothing(kind, options, message):
         mg.bound(layer, **{"where": True, **options})
     assert same_bits(weight_of(layer), weight)
     torch.testing.assert_close(mg.bounds(layer), bounds)
+
+
+def test_the_bare_values_of_a_sparse_or_packed_layer_are_refused():
+    sparse = mg.SparseLinear(3, 3, connections=torch.eye(3, dtype=torch.bool))
+    packed = mg.pack(mg.prune(nn.Linear(30, 30), mg.at[1:]))
+    for layer in (sparse, packed):
+        values = next(p for name, p in layer.named_parameters() if name != "bias")
+        with pytest.raises(mg.MaskError, match="Pass the layer"):
+            mg.bound(values, min=0)
+        assert not mg.bounds(layer)
+    mg.bound(sparse, {"values": torch.tensor([True, False, True])}, min=2)
+    assert sparse.values.eq(2).tolist() == [True, False, True]
+
+
+def test_a_mask_that_fits_both_the_columns_and_the_connections_warns():
+    layer = mg.SparseLinear(3, 3, connections=torch.eye(3, dtype=torch.bool).flip(0))
+    first = torch.tensor([True, False, False])
+    with pytest.warns(mg.MaskWarning, match="one per connection"):
+        mg.bound(layer, first, min=2)
+    mg.bound(layer, first[None], min=3)
+    assert layer.values.eq(3).tolist() == [False, False, True]

@@ -126,3 +126,12 @@ def test_statistics_that_cannot_be_frozen_are_named():
         mg.freeze(model, statistics=True)
     with pytest.raises(mg.MaskError, match="expected a module"):
         mg.freeze(model[0].weight, statistics=True)
+
+
+@pytest.mark.parametrize("channels", [FROZEN, torch.ones(4, dtype=torch.bool)])
+def test_they_stay_frozen_in_a_converted_sync_batch_norm(channels):
+    model = mg.freeze(nn.Sequential(nn.BatchNorm1d(4)), {"*": channels}, statistics=True)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    model(torch.randn(8, 4) + 3)
+    assert isinstance(model[0], nn.SyncBatchNorm)
+    assert model[0].running_mean.eq(0).equal(channels)

@@ -108,3 +108,20 @@ def test_what_cannot_be_masked_is_refused():
     config = peft.IA3Config(target_modules=["0"], feedforward_modules=[])
     with pytest.raises(mg.MaskError, match=r"is a peft\.tuners\.ia3"):
         mask_adapters(peft.get_peft_model(adapted()[0].unload(), config))
+
+
+def masked_embedding_adapter():
+    base = mg.prune(torch.nn.Sequential(torch.nn.Embedding(4, 4)), {"0.weight": mg.at[:, :2]})
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    return mask_adapters(peft.get_peft_model(base, config)).eval()
+
+
+def test_an_adapter_whose_base_was_baked_warns():
+    model = mg.bake(masked_embedding_adapter())
+    with pytest.warns(mg.MaskWarning, match="all of its update acts"):
+        model(torch.tensor([1]))
+
+
+def test_a_mixed_batch_through_a_masked_embedding_is_refused():
+    with pytest.raises(mg.MaskError, match="mixed batch"):
+        masked_embedding_adapter()(torch.tensor([1, 2]), adapter_names=["default", "__base__"])

@@ -81,3 +81,13 @@ def test_density_is_reported_and_the_best_model_comes_with_its_own_masks(tmp_pat
     assert witness.densities[-1] == pytest.approx(1 - 0.875 * 2 * 8 * 32 / total)
     assert witness.densities == [e["density"] for e in trainer.state.log_history if "loss" in e]
     assert torch.tensor(witness.densities).diff().le(0).all()
+
+
+def test_a_removed_callback_no_longer_acts(tmp_path):
+    model = build("masked")
+    trainer = make_trainer("masked", model, tmp_path, callbacks=[MaskCallback(only="trainable")])
+    trainer.remove_callback(MaskCallback)
+    trainer.train()
+    files = {path.name for path in (tmp_path / f"checkpoint-{STEPS}").iterdir()}
+    assert "model.safetensors" in files
+    assert not any(name.startswith("maskgrad") for name in files)

@@ -1,4 +1,4 @@
-"""What the library remembers outside models and tensors. Nothing here keeps a model alive."""
+"""What several parts remember outside models and tensors. Nothing here keeps a model alive."""
 
 import threading
 from collections.abc import Callable, Sequence

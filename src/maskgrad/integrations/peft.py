@@ -10,9 +10,9 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from maskgrad.core.masks import Model, is_empty, mask_state, uninterrupted
+from maskgrad.core.masks import Model, is_empty, mask_state, masks_of, uninterrupted
 from maskgrad.core.selection import check_module, param_refs
-from maskgrad.errors import MaskError
+from maskgrad.errors import MaskError, warn
 
 __all__ = ["mask_adapters"]
 
@@ -60,7 +60,18 @@ def mask_adapters(model: Model) -> Model:
     with uninterrupted():
         for layer in cast(list[lora.LoraLayer], layers.values()):
             layer.lora_variant.update(dict.fromkeys(layer.r, MaskedLora()))
+            if isinstance(layer, lora.Embedding):
+                # PEFT's own method for such batches passes over an embedding's variants.
+                vars(layer)["_mixed_batch_forward"] = refuse_mixed_batch
     return model
+
+
+def refuse_mixed_batch(*_: object, **__: object) -> None:
+    """Raise. Pickles name this function."""
+    raise MaskError(
+        "adapter_names: a masked adapter of an embedding cannot serve a mixed batch. Call "
+        "set_adapter, and run each adapter's samples by themselves."
+    )
 
 
 def _check(name: str, layer: BaseTunerLayer) -> None:
@@ -115,6 +126,11 @@ class MaskedLora(lora.LoraVariant):
 def _update(layer: lora.LoraLayer, adapter: str) -> Tensor:
     """The masked change to the base weight."""
     (ref,) = (ref for ref in param_refs(layer.get_base_layer()) if "weight" in ref.aliases)
+    if not ref.has_fixed_masks and masks_of(ref) is None:
+        warn(
+            f"{adapter}: this adapter was masked, but its base weight has no masks now, so all of "
+            "its update acts. Merge adapters before mg.bake, or load the masks again."
+        )
     update = cast(lora.Linear, layer).get_delta_weight(adapter)
     return update.masked_fill(mask_state(ref).pruned.to(update.device), 0)
 

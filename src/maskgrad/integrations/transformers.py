@@ -19,7 +19,6 @@ from maskgrad.integrations.common import (
     checked_maker,
     checked_scope,
     run_around,
-    run_before,
     start_schedule,
 )
 from maskgrad.storage import Inventory, capture, resume, write_file
@@ -109,11 +108,28 @@ class MaskCallback(TrainerCallback):
         of older checkpoints, and `on_log` reaches the reporters first.
         """
         self._trainer = trainer
-        run_around(trainer, "_load_from_checkpoint", self._load)
-        run_around(trainer, "_load_best_model", self._load_best)
-        run_around(trainer, "_save_checkpoint", self._save_checkpoint)
-        run_around(trainer, "save_model", self._save_model)
-        run_before(trainer, "log", self._add_density)
+        actions: dict[str, Callable[..., None]] = {
+            "_load_from_checkpoint": self._load,
+            "_load_best_model": self._load_best,
+            "_save_checkpoint": self._save_checkpoint,
+            "save_model": self._save_model,
+            "log": self._log,
+        }
+        for name, action in actions.items():
+            run_around(trainer, name, functools.partial(self._unless_removed, action))
+
+    def _unless_removed(
+        self,
+        action: Callable[..., None],
+        method: Callable[..., None],
+        /,
+        *arguments: object,
+        **keywords: object,
+    ) -> None:
+        if self in self._trainer.callback_handler.callbacks:
+            action(method, *arguments, **keywords)
+        else:
+            method(*arguments, **keywords)
 
     def _load(
         self, load: Callable[..., None], resume_from_checkpoint: str, *rest: object, **more: object
@@ -167,9 +183,12 @@ class MaskCallback(TrainerCallback):
             if schedule is not None and not trainer.args.save_only_model:
                 torch.save(schedule, folder / SCHEDULE_FILE)
 
-    def _add_density(self, logs: dict[str, float], *_: object, **__: object) -> None:
+    def _log(
+        self, log: Callable[..., None], logs: dict[str, float], *rest: object, **more: object
+    ) -> None:
         if "loss" in logs:
             logs["density"] = summary(self._model).density
+        log(logs, *rest, **more)
 
 
 def _running_trainer() -> tuple[Trainer, str | None]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from maskgrad.core import state
 from maskgrad.core.distributed import check_same_on_all_ranks, replica_groups, shard_groups, whole
 from maskgrad.core.masks import stepping
 from maskgrad.core.masks.clamping import Clamp
@@ -22,6 +23,7 @@ from maskgrad.core.selection import (
     PositionSelection,
     Selected,
     Selections,
+    SparseStorage,
     as_tensor,
     broadcast,
     check_module,
@@ -64,6 +66,8 @@ def bound(
     """
     if min is None and max is None:
         min, max = -math.inf, math.inf
+    if isinstance(target, Tensor):
+        _check_not_sparse_values(target)
     groups, changed = replica_groups(target), {}
     for ref, selected in resolve(target, where).items():
         new = bounds_of(ref) or Bounds(ref.shape)
@@ -142,6 +146,17 @@ def set_bounds(ref: ParamRef, new: Bounds | None) -> None:
     masks.clamp = Clamp(new, tuple(dict.fromkeys(filter(None, (ref.sparse, ref.storage)))))
     attach_masks(ref.parameter, masks, ref.owners)
     masks.clamp_trainable(ref.parameter)
+
+
+def _check_not_sparse_values(tensor: Tensor) -> None:
+    """Bounds belong to places in the dense weight, which the bare values know nothing of."""
+    storages = [each for each in list(state.users) if isinstance(each, SparseStorage)]
+    for module, name in (owner for storage in storages for owner in storage.owners()):
+        if getattr(module, name, None) is tensor:
+            raise MaskError(
+                f"tensor: is the {name!r} of a {type(module).__name__}, whose bounds belong to "
+                f"places in its weight. Pass the layer: mg.bound(layer, {{{name!r}: where}}, ...)."
+            )
 
 
 def _checked(given: object, side: str, ref: ParamRef) -> Tensor:

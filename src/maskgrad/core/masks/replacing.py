@@ -9,6 +9,7 @@ from torch.nn.utils import parametrize
 from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded
 from maskgrad.core.masks.param_masks import ParamMasks
+from maskgrad.core.masks.statistics import pass_on_statistics
 from maskgrad.core.masks.tensor_hooks import masks_on
 from maskgrad.core.selection import ParamRef, param_refs
 from maskgrad.errors import MaskError, warn
@@ -124,11 +125,12 @@ def _held_through(module: nn.Module, name: str, original: Tensor, masks: ParamMa
 
 
 def on_replacing_child(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    """Warn if a masked layer gives way to a resized copy without masks. This is a global hook."""
+    """A global hook: pass on frozen statistics, and warn of a resized copy without masks."""
     old = _torch.own_children(parent).get(name)
-    if old is None or new is None or old is new or type(new).__name__ != type(old).__name__:
+    if old is None or new is None or old is new:
         return
-    if any(child is old for child in new.modules()):
+    pass_on_statistics(old, new)
+    if type(new).__name__ != type(old).__name__ or any(child is old for child in new.modules()):
         return
     copies = {ref.name: ref for ref in param_refs(new)}
     for ref in param_refs(old):

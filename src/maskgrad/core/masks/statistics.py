@@ -87,6 +87,13 @@ def set_frozen_statistics(norm: nn.Module, channels: Tensor | None) -> None:
         norm.training = norm.training is not False
 
 
+def pass_on_statistics(old: nn.Module, new: nn.Module) -> None:
+    """Keep them frozen in a layer that took over the buffers, as a converted SyncBatchNorm does."""
+    channels = frozen_statistics(old)
+    if channels is not None and has_statistics(new) and new.running_mean is old.running_mean:
+        set_frozen_statistics(new, channels)
+
+
 def _on_copies(
     norm: nn.Module, arguments: tuple[Tensor, ...], keywords: dict[str, Tensor]
 ) -> tuple[Tensor, dict[str, Tensor]]:

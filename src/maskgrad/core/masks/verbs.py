@@ -1,4 +1,4 @@
-"""Freezing and pruning."""
+"""Freezing and pruning. `docs/architecture.md` follows one call from here to the step."""
 
 from dataclasses import replace
 from typing import TypeVar
@@ -22,7 +22,7 @@ def freeze(
     value: object = None,
     statistics: bool = False,
 ) -> Target:
-    """ParamMasks the selected elements at their values, under any optimizer. Returns `target`.
+    """Hold the selected elements at their values, under any optimizer. Returns `target`.
 
     Args:
         target: A leaf tensor or a module.

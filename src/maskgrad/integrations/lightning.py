@@ -51,6 +51,9 @@ class MaskCallback(Callback):
     >>> trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=[callback])
     """
 
+    # For callbacks that 0.1.0 pickled.
+    _scope = checked_scope(None)
+
     def __init__(
         self, schedule: MakeSchedule | None = None, only: Literal["trainable"] | None = None
     ) -> None:

@@ -60,11 +60,14 @@ class MaskCallback(TrainerCallback):
     ...     trainer = transformers.Trainer(torch.nn.Linear(4, 4), args, callbacks=callbacks)
     """
 
+    # For callbacks that 0.1.0 pickled.
+    _scope = checked_scope(None)
+    _omits_weights = False
+
     def __init__(
         self, schedule: MakeSchedule | None = None, only: Literal["trainable"] | None = None
     ) -> None:
         self._scope = checked_scope(only)
-        self._omits_weights = False
         self._make = checked_maker(schedule)
         self.schedule: Steppable | None = None
         self._trainer: Trainer

@@ -5,6 +5,7 @@ import torch
 from transformers import TrainerCallback
 
 import maskgrad as mg
+from maskgrad.integrations.common import run_before
 from maskgrad.integrations.transformers import MaskCallback
 from tests.integrations.runs import STEPS, outcome
 from tests.integrations.transformers_runs import WEIGHT, build, make_trainer
@@ -91,3 +92,20 @@ def test_a_removed_callback_no_longer_acts(tmp_path):
     files = {path.name for path in (tmp_path / f"checkpoint-{STEPS}").iterdir()}
     assert "model.safetensors" in files
     assert not any(name.startswith("maskgrad") for name in files)
+
+
+def test_a_trainer_wired_as_in_a_pickle_of_the_first_release_saves_and_resumes(tmp_path):
+    def wired(model):
+        trainer, callback = make_trainer("masked", model, tmp_path, callbacks=[]), MaskCallback()
+        callback._trainer = trainer
+        trainer.add_callback(callback)
+        run_before(trainer, "_load_from_checkpoint", callback._restore)
+        run_before(trainer, "_load_best_model", callback._restore_best)
+        run_before(trainer, "_save_checkpoint", callback._save)
+        run_before(trainer, "log", callback._add_density)
+        return trainer
+
+    model, resumed = build("masked"), build("masked", seed=1)
+    wired(model).train()
+    wired(resumed).train(resume_from_checkpoint=str(tmp_path / "checkpoint-6"))
+    assert outcome(resumed) == outcome(model)

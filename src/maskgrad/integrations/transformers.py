@@ -60,7 +60,8 @@ class MaskCallback(TrainerCallback):
     ...     trainer = transformers.Trainer(torch.nn.Linear(4, 4), args, callbacks=callbacks)
     """
 
-    # For callbacks that 0.1.0 pickled.
+    # For callbacks that 0.1.0 pickled. A Trainer pickled with one also calls `_restore`,
+    # `_restore_best`, `_save` and `_add_density`, with the arguments of its own methods.
     _scope = checked_scope(None)
     _omits_weights = False
 
@@ -137,15 +138,19 @@ class MaskCallback(TrainerCallback):
     def _load(
         self, load: Callable[..., None], resume_from_checkpoint: str, *rest: object, **more: object
     ) -> None:
-        if not self._restore(Path(resume_from_checkpoint)):
+        if not self._restore(resume_from_checkpoint):
             load(resume_from_checkpoint, *rest, **more)
 
     def _load_best(self, load: Callable[[], None]) -> None:
-        if not self._restore(Path(str(self._trainer.state.best_model_checkpoint))):
+        if not self._restore_best():
             load()
 
-    def _restore(self, folder: Path) -> bool:
+    def _restore_best(self) -> bool:
+        return self._restore(str(self._trainer.state.best_model_checkpoint))
+
+    def _restore(self, resume_from_checkpoint: str, *_: object, **__: object) -> bool:
         """Load a checkpoint's masks. Returns whether the weights came with them."""
+        folder = Path(resume_from_checkpoint)
         for name in (TRAINABLE_FILE, MASKS_FILE):
             if (folder / name).exists():
                 resume(self._model, folder / name)
@@ -164,14 +169,14 @@ class MaskCallback(TrainerCallback):
     def _save_checkpoint(
         self, save: Callable[..., None], model: object, trial: object = None, **more: object
     ) -> None:
-        self._save_own_files(trial)
+        self._save(model, trial)
         self._omits_weights = self._scope == "trainable"
         try:
             save(model, trial, **more)
         finally:
             self._omits_weights = False
 
-    def _save_own_files(self, trial: object) -> None:
+    def _save(self, model: object, trial: object = None, *_: object, **__: object) -> None:
         trainer = self._trainer
         draft = capture(Inventory(self._model), self._scope)
         schedule = None if self.schedule is None else self.schedule.state_dict()
@@ -189,9 +194,12 @@ class MaskCallback(TrainerCallback):
     def _log(
         self, log: Callable[..., None], logs: dict[str, float], *rest: object, **more: object
     ) -> None:
+        self._add_density(logs)
+        log(logs, *rest, **more)
+
+    def _add_density(self, logs: dict[str, float], *_: object, **__: object) -> None:
         if "loss" in logs:
             logs["density"] = summary(self._model).density
-        log(logs, *rest, **more)
 
 
 def _running_trainer() -> tuple[Trainer, str | None]:

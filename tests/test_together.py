@@ -24,17 +24,22 @@ from tests.oracle import COPIERS, loss_of, train
 
 IDS = torch.tensor([[0, 1, 2], [3, 4, 1]])
 WIRING = torch.ones(4, 4).tril().bool()
+WIRINGS = [
+    WIRING,
+    mg.Connections.from_matrix(WIRING, rows="outputs"),
+    mg.Connections.from_matrix(WIRING.T.numpy(), rows="inputs"),
+]
 NAMES = ["embed.weight", "dense.weight", "dense.bias", "norm.weight", "sparse.values"]
 SELECTIONS = st.tuples(st.sampled_from(NAMES), st.sampled_from([0.0, 0.3, 0.7, 1.0]))
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, wiring=WIRING):
         super().__init__()
         self.embed = nn.Embedding(5, 4)
         self.dense = nn.Linear(4, 4)
         self.norm = nn.LayerNorm(4, eps=0.1, bias=False)
-        self.sparse = mg.SparseLinear(4, 4, WIRING, bias=False)
+        self.sparse = mg.SparseLinear(4, 4, wiring, bias=False)
         self.head = nn.Linear(4, 5, bias=False)
         self.head.weight = self.embed.weight
 
@@ -121,10 +126,10 @@ def described(model):
 
 
 class Together(RuleBasedStateMachine):
-    @initialize(seed=st.integers(0, 999))
-    def start(self, seed):
+    @initialize(seed=st.integers(0, 999), wiring=st.sampled_from(WIRINGS))
+    def start(self, seed, wiring):
         torch.manual_seed(seed)
-        self.model, self.reference = Model(), Reference({})
+        self.model, self.reference = Model(wiring), Reference({})
         for name, parameter in self.model.named_parameters():
             self.reference.add(name, parameter)
         self.folder = tempfile.TemporaryDirectory()
@@ -337,6 +342,50 @@ class Together(RuleBasedStateMachine):
         if result.requires_grad:
             result.backward()
             assert all(p.grad is None or p.grad.isfinite().all() for p in model.parameters())
+
+    @precondition(lambda self: not self.reference.gates())
+    @rule(schedule=st.sampled_from([mg.schedules.SET, mg.schedules.RigL]))
+    def rewire_among(self, schedule):
+        """On a copy, since the reference's wiring is fixed."""
+        frozen, pruned = (m["dense.weight"] for m in (self.reference.frozen, self.reference.pruned))
+        if (frozen | pruned).all() or not (pruned & ~frozen).any():
+            return
+        among = ~pruned | (torch.rand(4, 4) < 0.5)
+        model, optimizer = copy.deepcopy((self.model, self.optimizer))
+        options = {"params": "dense.weight", "among": {"dense.weight": among}, "fraction": 0.9}
+        rewiring = schedule(model, optimizer, end=99, every=1, **options)
+        train(model, IDS, optimizer, 1)
+        rewiring.step()
+        now = mg.masks(model)["dense.weight"].pruned
+        assert now[~among].all() and now.sum() == pruned.sum()
+        assert not model.dense.weight[now].any()
+        assert model.dense.weight[frozen & ~pruned].equal(self.model.dense.weight[frozen & ~pruned])
+
+    @precondition(lambda self: not self.reference.gates())
+    @rule(method=st.sampled_from(["admm", "sparsegpt", "wanda"]))
+    def prune_oneshot(self, method):
+        """On a copy, since the reference does not refit."""
+        frozen, pruned = (m["dense.weight"] for m in (self.reference.frozen, self.reference.pruned))
+        if (frozen.sum(1) > 2).any() or not self.model.embed(IDS).any():
+            return
+        model = mg.unpack(copy.deepcopy(self.model))
+        mg.prune_oneshot(model, model, [IDS], 0.5, method, "dense.weight", progress=False)
+        weight, now = model.dense.weight, mg.masks(model)["dense.weight"].pruned
+        assert now.sum() >= 8 and now[pruned].all() and not weight[now].any()
+        assert weight[frozen].equal(self.model.dense.weight[frozen])
+        assert (weight <= self.reference.most["dense.weight"])[~frozen & ~now].all()
+
+    @precondition(lambda self: not self.reference.gates())
+    @rule(dead=st.integers(1, 2))
+    def shrink(self, dead):
+        """Of two layers behind the model, whose own units a norm or the outputs keep."""
+        layers = nn.Sequential(nn.Linear(5, 3), nn.ReLU(), nn.Linear(3, 2))
+        both = nn.Sequential(mg.unpack(copy.deepcopy(self.model)), layers)
+        mg.prune(both.to(self.model.dense.bias.dtype), {"1.2.weight": mg.at[:, :dead]})
+        expected = layers(self.reference(IDS.flip(0)))
+        mg.shrink(both, IDS)
+        assert layers[2].in_features <= 3 - dead  # Fewer if the model's outputs are constant.
+        torch.testing.assert_close(both(IDS.flip(0)), expected, rtol=1e-4, atol=1e-4)
 
     @invariant()
     def matches_the_reference(self):

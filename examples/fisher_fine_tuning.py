@@ -14,7 +14,7 @@ def main(arguments=None, density=0.001):
     torch.manual_seed(0)
     pretrained, rows = language.load(__doc__, length=64, count=96, arguments=arguments)
     train, held_out = rows[:80], rows[80:]
-    names = [name for block in language.block_weights(pretrained) for name in block]
+    names = language.block_weights(pretrained)
     perplexities = {"pretrained": language.perplexity(pretrained, held_out)}
     print(f"pretrained   perplexity {perplexities['pretrained']:.1f}")
 

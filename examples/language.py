@@ -1,4 +1,4 @@
-"""A pretrained language model and real text, for the Wanda and Fisher recipes.
+"""A pretrained language model and real text, for the examples that prune or fine-tune one.
 
 The default text is the language reference that Python ships for `help()`, by the Python Software
 Foundation under the PSF licence.
@@ -33,16 +33,13 @@ def load(description, length, count, arguments=None):
 
 
 def block_weights(model):
-    """The names of the matrices in each transformer block."""
+    """The names of the matrices in the transformer blocks."""
     path, blocks = next(
         (path, module)
         for path, module in model.named_modules()
         if isinstance(module, torch.nn.ModuleList)
     )
-    return [
-        [name for name, weight in block.named_parameters(f"{path}.{index}") if weight.ndim == 2]
-        for index, block in enumerate(blocks)
-    ]
+    return [name for name, weight in blocks.named_parameters(path) if weight.ndim == 2]
 
 
 def loss(model, tokens):

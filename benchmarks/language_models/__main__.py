@@ -30,9 +30,9 @@ def prune(model, corpus, method, amount, damping=None):
 
 def measure(name, corpus, method, amount, damping, folder):
     model = load_model(name)
-    wall, cpu = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
     prune(model, corpus, method, amount, damping)
-    times = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
+    times = {"seconds": time.perf_counter() - start}
     if folder:
         mg.save(
             model, folder / f"{name}-{method}-{amount}-{damping}.safetensors".replace(":", "of")
@@ -44,11 +44,11 @@ def print_table(name, cells):
     def shown(cell):
         return f"{cell['reference']:,.1f} / {cell['news']:,.1f}" if cell else ""
 
-    print(f"\n| {name} | {' | '.join(AMOUNTS)} | CPU seconds |\n|---|---|---|---|---|")
+    print(f"\n| {name} | {' | '.join(AMOUNTS)} | Seconds |\n|---|---|---|---|---|")
     print(f"| dense | {shown(cells.get((name, 'dense', '')))} | | | |")
     for method in dict.fromkeys([*METHODS, *(m for _, m, amount in cells if amount)]):
         row = [cells.get((name, method, amount)) for amount in AMOUNTS]
-        if times := [cell["cpu_seconds"] for cell in row if cell]:
+        if times := [cell["seconds"] for cell in row if cell]:
             span = f"{min(times):.0f}-{max(times):.0f}"
             print(f"| {method} | {' | '.join(map(shown, row))} | {span} |")
 

@@ -8,6 +8,8 @@ import tokenizers
 import torch
 import transformers
 
+import maskgrad as mg
+
 WORDS = ["The", "sweet,", "red", "grows", "on", "trees.", "coast", "busy", "harbour", "legs"]
 
 
@@ -51,10 +53,10 @@ def arguments(folder, text):
 
 
 def test_pruning_half_of_a_language_model_costs_a_little(example, folder):
-    perplexities = example("wanda").main(arguments(folder, TEXT))
-    dense = perplexities.pop("dense")
-    assert len(set(perplexities.values())) == 4
-    assert all(dense < pruned < 2 * dense for pruned in perplexities.values())
+    perplexities = example("prune_language_model").main(arguments(folder, TEXT))
+    dense, refitted = perplexities.pop("dense"), perplexities.pop("admm")
+    assert len(set(perplexities.values())) == 2
+    assert all(max(dense, refitted) < pruned < 2 * dense for pruned in perplexities.values())
 
 
 def test_a_fisher_mask_learns_more_than_a_random_one(example, folder):
@@ -72,13 +74,27 @@ def test_new_tokens_train_their_own_rows_alone(example, folder, capsys):
     assert "Output head still tied: True" in lines
 
 
-def test_a_packed_resnet_is_smaller_and_computes_the_same(example, tmp_path):
+@pytest.fixture
+def resnet(tmp_path):
     config = transformers.ResNetConfig(
         embedding_size=16, hidden_sizes=[64, 128], depths=[1, 1], num_labels=10
     )
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_a_shrunk_resnet_loads_smaller_and_computes_the_same(example, resnet):
+    with pytest.warns(mg.MaskWarning, match="Use mg.save"):
+        masked, loaded = example("shrunk_resnet").main(resnet, repeats=1)
+    assert loaded.num_parameters() < 0.75 * masked.num_parameters()
+    with torch.no_grad():
+        x = torch.randn(2, 3, 64, 64)
+        torch.testing.assert_close(loaded(x).logits, masked(x).logits)
+
+
+def test_a_packed_resnet_is_smaller_and_computes_the_same(example, resnet):
     packed_resnet = example("packed_resnet")
-    pruned, packed = packed_resnet.main(tmp_path, repeats=1)
+    pruned, packed = packed_resnet.main(resnet, repeats=1)
     assert packed_resnet.megabytes(packed) < packed_resnet.megabytes(pruned) / 2
     with torch.no_grad():
         x = packed_resnet.photograph()

@@ -20,7 +20,7 @@ from maskgrad.kernels.interfaces import BLOCKS, LINEAR, BlockKernels, Direction,
 
 # Up to each number of samples, the density below which indices are the fastest.
 _FORWARD_CROSSOVERS = ((4, 0.28), (8, 0.4), (math.inf, 0.55))
-_BACKWARD_CROSSOVERS = ((8, 0.33), (64, 0.4), (math.inf, 0.47))
+_BACKWARD_CROSSOVERS = ((1, 0.33), (16, 0.47), (64, 0.4), (math.inf, 0.47))
 _HALF_FACTOR = 0.65  # With a few samples, the bitmap kernels gain more from half-precision values.
 _SURELY_SPARSE = 0.1  # Up to here they are so for any call, and fit, which saves asking.
 # Values and indices may take this share of the dense bytes, which leaves room for all the rest.

@@ -159,7 +159,8 @@ def choose_blocking(
     # With two multiply-adds for each load, longer segments count for more than the nearest cache.
     near = _NEAR_CACHE_BYTES * (2 if mode == PRODUCT | SAMPLED else 1)
     blocks = divide_up(channels * read_bytes, near)
-    if blocks > most:
+    # A scatter writes each entry's result in place, which short segments would make slow.
+    if blocks > most or mode & SCATTERED:
         blocks = min(divide_up(channels * read_bytes, cache), most)
     return Blocking(
         ranges=split.ranges,

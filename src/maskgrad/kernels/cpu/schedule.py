@@ -87,16 +87,16 @@ def _divide_scratch(
 ) -> Scratch:
     """Each buffer begins at a cache line, and takes no room unless the mode uses it."""
     columns, rows = channels * panel.gathered.pitch, split.tiles * panel.tile_pitch
-    entries, is_sampled = visits.range_entries, bool(mode & SAMPLED)
+    entries, has_dots = visits.range_entries, bool(mode & SAMPLED and not mode & SCATTERED)
     sizes = [
         2 * split.lanes,
         columns * (mode != SCATTERED),
         columns * bool(mode & SCATTERED),
         rows * (mode != PRODUCT),
         rows * bool(mode & PRODUCT),
-        (DOT_BATCH + min(blocking.block_columns, entries)) * split.lanes * is_sampled,
+        (DOT_BATCH + min(blocking.block_columns, entries)) * split.lanes * has_dots,
         entries * is_transposed,
-        entries * (is_sampled and not visits.is_in_order),
+        entries * (has_dots and not visits.is_in_order),
         2 * count_located(panel.gathered.length, split.lanes),
         2 * count_located(panel.paired.length, split.lanes),
     ]

@@ -126,7 +126,8 @@ def _run_task(plan: Tiling, data: Operands, task: int, lanes: int) -> None:
         values = advance(spare, plan.scratch.values - first_entry)
         for entry in range(first_entry, end_entry):
             values[entry] = data.values[plan.order[entry]]
-    sampled = results if visits.is_in_order else advance(spare, plan.scratch.sampled - first_entry)
+    is_in_order = visits.is_in_order != 0 or mode & SCATTERED != 0
+    sampled = results if is_in_order else advance(spare, plan.scratch.sampled - first_entry)
 
     all_inputs = (int64(0), inputs.channels)
     first_panel = plan.panels * group // plan.groups
@@ -145,6 +146,7 @@ def _run_task(plan: Tiling, data: Operands, task: int, lanes: int) -> None:
                 move(rows, data.paired, channels, row_pixels, paired, spare, lanes, 1)
             for block in range(chunk * visits.blocks, (chunk + 1) * visits.blocks):
                 segment = visits.block_segments[block]
+                visited = 0 if mode & SCATTERED else visits.block_entries[block]
                 for tile in range(plan.tiles):
                     visit = Visit(
                         segments=advance(visits.segments, 3 * segment),
@@ -160,7 +162,7 @@ def _run_task(plan: Tiling, data: Operands, task: int, lanes: int) -> None:
                         sums=advance(sums, tile * plan.tile_pitch),
                         has_sums=block - chunk * visits.blocks,
                         dots=advance(spare, plan.scratch.dots),
-                        sampled=advance(sampled, visits.block_entries[block]),
+                        sampled=advance(sampled, visited),
                         has_sampled=panel - first_panel + tile,
                     )
                     call_kernel(plan.walk, visit)
@@ -171,7 +173,7 @@ def _run_task(plan: Tiling, data: Operands, task: int, lanes: int) -> None:
             target = advance(data.product, part * size)
             move(inputs, target, all_inputs, input_pixels, scattered, spare, lanes, 0)
 
-    if mode & SAMPLED and not visits.is_in_order:
+    if mode & SAMPLED and not is_in_order:
         _restore_order(plan, first_chunk, end_chunk, advance(sampled, first_entry), results)
 
 

@@ -3,11 +3,19 @@
 from llvmlite import ir
 from numba import types
 from numba.core.base import BaseContext
+from numba.core.cgutils import unpack_tuple
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
 from maskgrad.kernels.cpu.pointers import Builder, Intrinsic, Values, emit_prefetch
-from maskgrad.kernels.cpu.vectors import Vector, emit_load, emit_shuffle, emit_split, emit_store
+from maskgrad.kernels.cpu.vectors import (
+    Vector,
+    emit_fold,
+    emit_load,
+    emit_shuffle,
+    emit_split,
+    emit_store,
+)
 
 _INT64 = ir.IntType(64)
 
@@ -69,6 +77,16 @@ def totals(_: Context, pointer: types.Type, lanes: types.Type) -> Intrinsic:
         return _emit_totals(builder, rows)
 
     return Vector(size)(pointer, lanes), emit
+
+
+@intrinsic
+def four_totals(_: Context, vectors: types.Type) -> Intrinsic:
+    """A vector of the sums of a tuple of four vectors."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        return emit_fold(builder, _emit_totals(builder, unpack_tuple(builder, arguments[0])), 4)
+
+    return Vector(4)(vectors), emit
 
 
 @intrinsic(prefer_literal=True)

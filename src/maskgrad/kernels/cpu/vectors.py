@@ -73,7 +73,7 @@ def emit_split(builder: Builder, vector: ir.Value, lanes: int) -> list[ir.Value]
     return [emit_shuffle(builder, vector, vector, range(at, at + lanes)) for at in starts]
 
 
-def _emit_fold(builder: Builder, vector: ir.Value, lanes: int) -> ir.Value:
+def emit_fold(builder: Builder, vector: ir.Value, lanes: int) -> ir.Value:
     """Add the halves of `vector` to each other until `lanes` are left."""
     while vector.type.count > lanes:
         vector = builder.fadd(*emit_split(builder, vector, vector.type.count // 2))
@@ -146,6 +146,6 @@ def total(_: Context, vector: types.Type) -> Intrinsic:
     """The sum of the lanes."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        return builder.extract_element(_emit_fold(builder, arguments[0], 1), _INT32(0))
+        return builder.extract_element(emit_fold(builder, arguments[0], 1), _INT32(0))
 
     return types.float32(vector), emit

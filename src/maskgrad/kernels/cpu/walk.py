@@ -37,8 +37,8 @@ from maskgrad.kernels.cpu.tiles import (
     repeat,
     store_tile,
 )
-from maskgrad.kernels.cpu.transposes import totals
-from maskgrad.kernels.cpu.vectors import add, broadcast, load, store, total
+from maskgrad.kernels.cpu.transposes import four_totals, totals
+from maskgrad.kernels.cpu.vectors import Vector, add, broadcast, load, store, total
 
 PRODUCT, SAMPLED, SCATTERED = 1, 2, 4  # Bits of a kernel's mode.
 
@@ -62,7 +62,7 @@ class Visit(NamedTuple):
     sums: Floats
     has_sums: int  # Whether an earlier block has begun the sums.
     dots: Floats  # Room for dot products that have yet to be summed across lanes.
-    sampled: Floats  # In the order of the visit.
+    sampled: Floats  # In the order of the visit, or of the values if it scatters.
     has_sampled: int  # Whether an earlier tile has begun them.
 
 
@@ -92,6 +92,9 @@ def walk_kernel(
             paired, own = advance(visit.paired, row * tile), repeat(zero, held)
             if mode != PRODUCT:
                 own = load_tile(paired, 0, own)
+            if mode & SCATTERED:
+                _scatter_row(visit, columns, entry, end, own, lanes, mode)
+                continue
             result = other = zeros
             while is_narrow and entry + 2 <= end:
                 keep_rolled()
@@ -107,14 +110,11 @@ def walk_kernel(
                     result, dot = add_scaled_and_dot(result, value, source, own, paired)
                 elif mode == PRODUCT:
                     result = add_scaled(result, value, load_tile(source, 0, zeros))
-                elif mode & SAMPLED:
+                else:
                     dot = partial_dot(own, load_tile(source, 0, own))
                 if mode & SAMPLED:
                     store(visit.dots, waiting * lanes, dot)
                     waiting += 1
-                if mode & SCATTERED:
-                    so_far = load_tile(visit.scattered, offset, own)
-                    store_tile(visit.scattered, offset, add_scaled(so_far, value, own))
                 entry += 1
             if mode & PRODUCT:
                 result = add_tiles(result, other) if is_narrow else result
@@ -141,6 +141,45 @@ def _add_entry(
 ) -> Tile:
     gathered = load_tile(visit.gathered, _find_offset(visit, column, has_offsets), result)
     return add_scaled(result, broadcast(visit.values[entry], lanes), gathered)
+
+
+@inlined
+def _scatter_row(
+    visit: Visit, columns: Pointer[int], entry: int, end: int, own: Tile, lanes: int, mode: int
+) -> None:
+    """Its stores are what limits it, so the dot products are summed without waiting in memory."""
+    while entry + 4 <= end:
+        keep_rolled()
+        dots = (
+            _scatter_entry(visit, columns, entry, own, lanes),
+            _scatter_entry(visit, columns, entry + 1, own, lanes),
+            _scatter_entry(visit, columns, entry + 2, own, lanes),
+            _scatter_entry(visit, columns, entry + 3, own, lanes),
+        )
+        if mode & SAMPLED:
+            sums = four_totals(dots)
+            if visit.has_sampled:
+                sums = add(sums, load(visit.sampled, entry, 4))
+            store(visit.sampled, entry, sums)
+        entry += 4
+    while entry < end:
+        keep_rolled()
+        dot = total(_scatter_entry(visit, columns, entry, own, lanes))
+        if mode & SAMPLED:
+            visit.sampled[entry] = dot + visit.sampled[entry] if visit.has_sampled else dot
+        entry += 1
+
+
+@inlined
+def _scatter_entry(
+    visit: Visit, columns: Pointer[int], entry: int, own: Tile, lanes: int
+) -> Vector:
+    """Returns its dot product, which LLVM drops together with the loads where that is unused."""
+    offset, value = columns[entry] * visit.pitch, broadcast(visit.values[entry], lanes)
+    dot = partial_dot(own, load_tile(visit.gathered, offset, own))
+    so_far = load_tile(visit.scattered, offset, own)
+    store_tile(visit.scattered, offset, add_scaled(so_far, value, own))
+    return dot
 
 
 @inlined

@@ -218,7 +218,7 @@ def test_a_router_a_handmade_head_and_an_idle_expert():
 
 def test_a_terminal_shows_progress_and_errors(monkeypatch, capsys):
     monkeypatch.setattr("maskgrad.pruning.scores.progress._QUIET_SECONDS", 0)
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     layer = nn.Linear(4, 4)
     mg.prune_oneshot(layer, layer, [torch.randn(8, 4)], 0.5)

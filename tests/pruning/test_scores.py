@@ -244,14 +244,14 @@ def test_random_follows_its_generator():
     assert draws[0].equal(draws[1]) and not draws[0].equal(draws[2])
 
 
-@pytest.mark.parametrize(("terminal", "progress"), [("1", True), ("1", False), ("0", True)])
+@pytest.mark.parametrize(("terminal", "progress"), [(True, True), (True, False), (False, True)])
 def test_a_long_pass_shows_progress_on_a_terminal(terminal, progress, monkeypatch, capsys):
     monkeypatch.setattr("maskgrad.pruning.scores.progress._QUIET_SECONDS", 0)
-    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
     score("fisher", small_network(), progress=progress)
     printed = capsys.readouterr()
-    shown = terminal == "1" and progress
+    shown = terminal and progress
     assert ("Fisher" in printed.err and "3/3" in printed.err) if shown else not printed.err
     assert not printed.out
 

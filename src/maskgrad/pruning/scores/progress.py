@@ -20,7 +20,10 @@ def progress_bar(label: str | None, total: int | None) -> Iterator[Callable[[int
     def show(count: int, remark: str) -> None:
         nonlocal bar
         if label and bar is None and time.monotonic() - start >= _QUIET_SECONDS:
-            bar = stack.enter_context(_new_bar())
+            bar = _new_bar()
+            # Older versions of rich print an empty line when they stop a disabled bar.
+            if not bar.disable:
+                stack.enter_context(bar)
             bar.add_task(label, total=total)
         if bar is not None:
             bar.update(bar.task_ids[0], completed=count, description=f"{label} {remark}".strip())

@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import tempfile
+import warnings
 import weakref
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -302,7 +303,10 @@ class Together(RuleBasedStateMachine):
         before = mg.unpack(copy.deepcopy(model)).state_dict()
         loss_of(model, IDS).backward()
         interrupted(at_operation, number, optimizer.step)
-        model(IDS)
+        with warnings.catch_warnings():
+            # Given if the step had moved them far, as clamping to a bound does.
+            warnings.filterwarnings("ignore", ".*a step was interrupted")
+            model(IDS)
         after = mg.unpack(model).state_dict()
         for name, frozen in self.reference.frozen.items():
             held = frozen | self.reference.pruned[name]
@@ -344,14 +348,16 @@ class Together(RuleBasedStateMachine):
             assert all(p.grad is None or p.grad.isfinite().all() for p in model.parameters())
 
     @precondition(lambda self: not self.reference.gates())
-    @rule(schedule=st.sampled_from([mg.schedules.SET, mg.schedules.RigL]))
-    def rewire_among(self, schedule):
+    @rule(schedule=st.sampled_from([mg.schedules.SET, mg.schedules.RigL]), packs=st.booleans())
+    def rewire_among(self, schedule, packs):
         """On a copy, since the reference's wiring is fixed."""
         frozen, pruned = (m["dense.weight"] for m in (self.reference.frozen, self.reference.pruned))
+        pruned = pruned | (~frozen & (torch.rand(4, 4) < 0.5))
         if (frozen | pruned).all() or not (pruned & ~frozen).any():
             return
+        model = mg.prune(mg.unpack(copy.deepcopy(self.model)), {"dense.weight": pruned})
+        optimizer = new_optimizer((mg.pack(model) if packs else model).parameters())
         among = ~pruned | (torch.rand(4, 4) < 0.5)
-        model, optimizer = copy.deepcopy((self.model, self.optimizer))
         options = {"params": "dense.weight", "among": {"dense.weight": among}, "fraction": 0.9}
         rewiring = schedule(model, optimizer, end=99, every=1, **options)
         train(model, IDS, optimizer, 1)

@@ -175,7 +175,8 @@ def _scatter_entry(
     visit: Visit, columns: Pointer[int], entry: int, own: Tile, lanes: int
 ) -> Vector:
     """Returns its dot product, which LLVM drops together with the loads where that is unused."""
-    offset, value = columns[entry] * visit.pitch, broadcast(visit.values[entry], lanes)
+    offset = _find_offset(visit, columns[entry], 0)  # Only pointwise layers scatter.
+    value = broadcast(visit.values[entry], lanes)
     dot = partial_dot(own, load_tile(visit.gathered, offset, own))
     so_far = load_tile(visit.scattered, offset, own)
     store_tile(visit.scattered, offset, add_scaled(so_far, value, own))

@@ -54,8 +54,9 @@ def arguments(folder, text):
 
 def test_pruning_half_of_a_language_model_costs_a_little(example, folder):
     perplexities = example("prune_language_model").main(arguments(folder, TEXT))
+    assert len(set(perplexities.values())) == 4
     dense, refitted = perplexities.pop("dense"), perplexities.pop("admm")
-    assert len(set(perplexities.values())) == 2
+    assert refitted == pytest.approx(dense, rel=0.02)
     assert all(max(dense, refitted) < pruned < 2 * dense for pruned in perplexities.values())
 
 

@@ -1,4 +1,4 @@
-"""How `tests/data/0.1` was made. This ran on release 0.1.0, and its outputs are never regenerated.
+"""How the newest folder of `tests/data` was made, on its release. None is ever regenerated.
 
 They stand for files that users have. If a test of them fails, the library has to change. A later
 release adds a folder of its own.
@@ -12,17 +12,18 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import peft
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import maskgrad as mg
 from maskgrad.integrations import lightning, transformers
-from tests.compatibility import models, trainers
+from maskgrad.integrations.peft import mask_adapters
+from tests.compatibility import models, results, trainers
 from tests.compatibility.models import IDS, X, every, mix
 from tests.compatibility.pickles import USES
 from tests.compatibility.results import (
-    DATA,
     flat,
     numbers,
     optimizer_for,
@@ -32,6 +33,8 @@ from tests.compatibility.results import (
 )
 from tests.compatibility.test_pickles import load, paths_in
 
+RELEASE = "0.2"
+DATA = results.DATA / RELEASE
 EXPECTED = {}
 
 
@@ -45,17 +48,18 @@ def started(model, x, make_schedule=None, steps=2):
 
 def store_pickle(name, thing):
     torch.save(thing, DATA / "pickles" / f"{name}.pt")
-    EXPECTED[f"pickles/{name}"] = flat(USES[name](load(name)))
+    EXPECTED[f"pickles/{name}"] = flat(USES[name](load(RELEASE, name)))
 
 
 def store_run(name, run):
-    """As a pickle and as state dicts. The latter are held to the run that was never stopped."""
+    """As a pickle and as state dicts. Both are held to the run that was never stopped."""
     store_pickle(name, run)
     states = {key: part.state_dict() for key, part in run.items() if key != "x"}
     torch.save(states, DATA / "state_dicts" / f"{name}.pt")
     if "schedule" not in run:
         mg.save(run["model"], DATA / "saved" / f"{name}.safetensors")
     EXPECTED[f"state_dicts/{name}"] = flat(trained_on(**run))
+    EXPECTED[f"pickles/{name}"] |= EXPECTED[f"state_dicts/{name}"]
 
 
 def store_models():
@@ -79,9 +83,9 @@ def store_models():
 
 
 def store_schedules():
-    for name, make in models.SCHEDULES.items():
+    for name, (build, make) in models.RUNS.items():
         # On other data at first, or RigL's next update would grow back just what it drops.
-        run = started(models.scheduled(), -X.flip(1), make, steps=4)
+        run = started(build(), -X.flip(1), make, steps=4)
         store_run(name, {**run, "x": X})
     # One step before an update, when RigL's hooks are collecting.
     run = started(models.scheduled(), X, models.SCHEDULES["rigl"])
@@ -133,10 +137,23 @@ def store_values():
 
     store_pickle("report", mg.audit(faulty, closure))
 
-    model = models.scheduled()
-    mg.save(mix(models.scheduled(), "2.weight"), "weights.safetensors")
-    handle = mg.load(model, "weights.safetensors")
-    store_pickle("load_handle", {"handle": handle, "model": model, "x": X})
+    model = models.mlp()
+    store_pickle("units", (model, mg.Units(model, X)))
+    base = mg.prune(models.mlp(), {"0.weight": every(3, 5, 4)})
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False)
+    adapted = mask_adapters(peft.inject_adapter_in_model(config, base))
+    store_pickle("adapted", {"model": adapted, "x": X})
+
+
+def store_tasks():
+    """Files of the other two scopes, which need their base."""
+    base = models.mlp()
+    torch.save(base.state_dict(), DATA / "base.pt")
+    task = mg.bound(mg.train_only(base, {"2.weight": mg.at[0]}), {"2.weight": mg.at[0]}, min=0)
+    train(task, X, optimizer_for(task.parameters()))
+    for only in ("trainable", "masks"):
+        mg.save(task, DATA / f"{only}.safetensors", only=only)
+    EXPECTED["task"] = snapshot(task, X)
 
 
 def store_checkpoints():
@@ -165,11 +182,13 @@ class Exported(nn.Module):
             models.scheduled(),
             models.packed(),
         )
+        self.image, self.bitmap = models.packed_image(), models.packed_bitmap()
         self.pattern = mg.kernels.Pattern(torch.tensor([1, 3, 6]), (2, 4))
 
     def forward(self, ids):
         x = self.table(ids).flatten(1)
-        y = self.net(x) + self.packed(x)
+        y = self.net(x) + self.packed(x) + self.bitmap(x)[:, :2]
+        y = y + self.image(x.view(-1, 1, 2, 2).expand(-1, 2, 2, 2)).flatten(1)
         return torch.cat([y.flatten(), mg.kernels.sampled_product(x, y, self.pattern)])
 
 
@@ -192,7 +211,7 @@ def write_lines(name, lines):
 
 
 def main():
-    assert mg.__version__ == "0.1.0"
+    assert mg.__version__ == f"{RELEASE}.0"
     DATA.mkdir()
     for folder in ("pickles", "state_dicts", "saved"):
         (DATA / folder).mkdir()
@@ -202,6 +221,7 @@ def main():
         store_models()
         store_schedules()
         store_values()
+        store_tasks()
         store_checkpoints()
         store_operators()
     files = (DATA / "pickles").iterdir()

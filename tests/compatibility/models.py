@@ -90,6 +90,41 @@ def sparse_embedding():
     return mg.SparseEmbedding(5, (2, 2), ~every(3, 5, 2, 2))
 
 
+def bounded():
+    model = mg.bound(masked(), {"0.weight": mg.at[:, :2]}, min=0)
+    return mg.bound(model, {"2.weight": True}, max=numbers(5).abs() / 4)
+
+
+def bounded_sparse():
+    return mg.bound(packed_sparse(), {"0.weight": mg.at[1:3]}, min=-0.1, max=0.1)
+
+
+def statistics():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    model(X)
+    return mg.freeze(model, {"1.*": mg.at[:2]}, statistics=True)
+
+
+def shrunk():
+    model = mg.freeze(mlp(), {"0.weight": mg.at[:, 0]})
+    return mg.shrink(mg.prune(model, {"2.weight": mg.at[:, 1:3]}), X)
+
+
+def packed_bitmap():
+    model = nn.Sequential(nn.Linear(4, 70), nn.Tanh(), nn.Linear(70, 6))
+    return mg.pack(mg.prune(model, {"2.weight": every(3, 6, 70)}))
+
+
+def packed_image():
+    model = nn.Sequential(nn.Conv2d(2, 4, 2), nn.Tanh(), mix(nn.Conv2d(4, 2, 1)))
+    return mg.pack(mg.prune(model, {"0.weight": every(3, 4, 2, 2, 2)}))
+
+
+def packed_attention():
+    layer = nn.TransformerEncoderLayer(4, 2, 6, dropout=0)
+    return mg.pack(mix(mix(layer, "self_attn.in_proj_weight"), "self_attn.out_proj.weight"))
+
+
 MODELS = {
     "masked": (masked, X),
     "tied": (tied, IDS),
@@ -101,6 +136,13 @@ MODELS = {
     "packed_gated": (packed_gated, X),
     "packed_sparse": (packed_sparse, X),
     "packed_tied": (lambda: mg.pack(tied()), IDS),
+    "bounded": (bounded, X),
+    "bounded_sparse": (bounded_sparse, X),
+    "statistics": (statistics, X),
+    "shrunk": (shrunk, X),
+    "packed_bitmap": (packed_bitmap, X),
+    "packed_image": (packed_image, numbers(3, 2, 3, 3)),
+    "packed_attention": (packed_attention, X),
 }
 
 gradual = functools.partial(mg.schedules.Gradual, sparsity=0.6, end=8, every=2)
@@ -116,3 +158,20 @@ SCHEDULES = {
 def scheduled():
     """A sparse layer and a dense one, since schedules treat them differently."""
     return mlp(mg.SparseLinear(4, 5, every(2, 5, 4) ^ every(2, 5, 1)))
+
+
+def half_packed():
+    return mg.pack(mg.prune(mlp(), {"0.weight": every(2, 5, 4), "2.weight": every(2, 2, 5)}))
+
+
+def gradual_units(model, optimizer):
+    return gradual(model, optimizer, units=mg.Units(model, X), scope="layer")
+
+
+# Since 0.2, with the model that each runs on.
+LATER_SCHEDULES = {
+    "packed_set": (half_packed, functools.partial(mg.schedules.SET, every=3, seed=1)),
+    "packed_rigl": (half_packed, functools.partial(mg.schedules.RigL, end=40, every=3, seed=1)),
+    "gradual_units": (mlp, gradual_units),
+}
+RUNS = {**{name: (scheduled, make) for name, make in SCHEDULES.items()}, **LATER_SCHEDULES}

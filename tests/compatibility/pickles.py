@@ -30,6 +30,15 @@ def run_by_name(stored):
     return {**run(stored), **names}
 
 
+def run_with_bounds(stored):
+    return {**run(stored), "bounds": mg.bounds(stored["model"])}
+
+
+def units(stored):
+    model, found = stored
+    return {"macs": found.macs, "kept": found.select(mg.scores.magnitude(model), sparsity=0.4)}
+
+
 def bare(stored):
     tensor, optimizer = stored
     (tensor * numbers(2, 3)).sum().backward()
@@ -135,7 +144,7 @@ def lightning_callback(stored):
     from tests.compatibility.trainers import fit_with_lightning
 
     net = models.mlp()
-    fit_with_lightning(net, stored, DATA / "lightning.ckpt")
+    fit_with_lightning(net, stored, DATA / "0.1" / "lightning.ckpt")
     return snapshot(net, models.X)
 
 
@@ -143,7 +152,7 @@ def transformers_callback(stored):
     from tests.compatibility.trainers import fit_with_transformers
 
     with tempfile.TemporaryDirectory() as folder:
-        return fit_with_transformers(folder, stored, DATA / "transformers")
+        return fit_with_transformers(folder, stored, DATA / "0.1" / "transformers")
 
 
 USES = {
@@ -152,6 +161,10 @@ USES = {
     **dict.fromkeys(["packed", "packed_gated", "packed_sparse", "packed_tied"], run_and_unpack),
     **dict.fromkeys(["packed_conv1d", "packed_embedding"], run_and_unpack),
     **dict.fromkeys(["packed_convolution", "packed_lstm"], run_and_unpack),
+    **dict.fromkeys(["packed_bitmap", "packed_attention", "packed_image"], run_and_unpack),
+    **dict.fromkeys(["statistics", "shrunk", "adapted", *models.LATER_SCHEDULES], run),
+    **dict.fromkeys(["bounded", "bounded_sparse"], run_with_bounds),
+    "units": units,
     "gated": run_and_bake,
     "named": run_by_name,
     "bare": bare,

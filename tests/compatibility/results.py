@@ -1,4 +1,4 @@
-"""What a stored object should do, as plain data, and comparing that with what release 0.1.0 did."""
+"""What a stored object should do, as plain data, and comparing that with what its release did."""
 
 import json
 from collections.abc import Mapping
@@ -9,7 +9,8 @@ from torch import nn
 
 import maskgrad as mg
 
-DATA = Path(__file__).parents[1] / "data" / "0.1"
+DATA = Path(__file__).parents[1] / "data"
+RELEASES = ["0.1", "0.2"]
 
 
 def numbers(*shape):
@@ -69,10 +70,15 @@ def flat(value, path=""):
     return {path: value}
 
 
-def assert_as_released(name, result):
+def stored(folder):
+    """The release and the name of each file that some release has in this folder."""
+    return [(r, file.stem) for r in RELEASES for file in sorted(DATA.glob(f"{r}/{folder}/*"))]
+
+
+def assert_as_released(release, name, result):
     """Later releases may report more, and may round differently."""
     result = flat(result)
-    for key, expected in json.loads((DATA / "expected.json").read_text())[name].items():
+    for key, expected in json.loads((DATA / release / "expected.json").read_text())[name].items():
         if isinstance(expected, list) and expected and isinstance(expected[0], float):
             got, expected = {key: torch.tensor(result[key])}, {key: torch.tensor(expected)}
             torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)

@@ -1,4 +1,4 @@
-"""Pickles of release 0.1.0 load, and behave as they did in it."""
+"""Pickles of each release load, and behave as they did in it."""
 
 import pickle
 import pickletools
@@ -11,7 +11,7 @@ import torch
 
 import maskgrad as mg
 from tests.compatibility.pickles import USES
-from tests.compatibility.results import DATA, assert_as_released
+from tests.compatibility.results import DATA, RELEASES, assert_as_released, stored
 from tests.oracle import train
 
 FIRST_IMPORT = """
@@ -20,12 +20,12 @@ assert "maskgrad" not in sys.modules
 stored = torch.load(sys.argv[1], weights_only=False)
 from tests.compatibility.pickles import USES
 from tests.compatibility.results import assert_as_released
-assert_as_released(f"pickles/{sys.argv[2]}", USES[sys.argv[2]](stored))
+assert_as_released(sys.argv[3], f"pickles/{sys.argv[2]}", USES[sys.argv[2]](stored))
 """
 
 
-def load(name):
-    return torch.load(DATA / "pickles" / f"{name}.pt", weights_only=False)
+def load(release, name):
+    return torch.load(DATA / release / "pickles" / f"{name}.pt", weights_only=False)
 
 
 def paths_in(file):
@@ -37,36 +37,39 @@ def paths_in(file):
     return {path for path in paths if path.startswith("maskgrad")}
 
 
-def pinned_paths():
-    return (DATA / "pickle_paths.txt").read_text().splitlines()
+def pinned_paths(release):
+    return (DATA / release / "pickle_paths.txt").read_text().splitlines()
 
 
-def test_the_fixtures_name_exactly_the_listed_paths():
-    files = list((DATA / "pickles").glob("*.pt"))
-    assert {file.stem for file in files} == USES.keys()
-    files.append(DATA.parent / "models-0.1.pt")
-    assert sorted(set().union(*map(paths_in, files))) == pinned_paths()
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_fixtures_name_exactly_the_listed_paths(release):
+    files = list((DATA / release / "pickles").glob("*.pt"))
+    files += DATA.glob(f"models-{release}.pt")
+    assert sorted(set().union(*map(paths_in, files))) == pinned_paths(release)
 
 
-def test_every_listed_path_resolves():
-    for path in pinned_paths():
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_listed_path_resolves(release):
+    for path in pinned_paths(release):
         module, name = path.split()
         assert callable(pickle.loads(f"c{module}\n{name}\n.".encode())), path
 
 
-@pytest.mark.parametrize("name", USES)
-def test_a_pickle_behaves_as_released(name):
-    assert_as_released(f"pickles/{name}", USES[name](load(name)))
+@pytest.mark.parametrize(("release", "name"), stored("pickles"))
+def test_a_pickle_behaves_as_released(release, name):
+    assert_as_released(release, f"pickles/{name}", USES[name](load(release, name)))
 
 
 @pytest.mark.parametrize("name", ["masked", "bare"])
-def test_unpickling_as_the_first_import_holds_elements_still(name):
-    command = [sys.executable, "-c", FIRST_IMPORT, DATA / "pickles" / f"{name}.pt", name]
-    subprocess.run(command, cwd=DATA.parents[2], check=True)
+@pytest.mark.parametrize("release", RELEASES)
+def test_unpickling_as_the_first_import_holds_elements_still(release, name):
+    file = DATA / release / "pickles" / f"{name}.pt"
+    command = [sys.executable, "-c", FIRST_IMPORT, file, name, release]
+    subprocess.run(command, cwd=DATA.parents[1], check=True)
 
 
 def test_pickles_of_the_first_release_load_and_train():
-    stored = torch.load(DATA.parent / "models-0.1.pt", weights_only=False)
+    stored = torch.load(DATA / "models-0.1.pt", weights_only=False)
     model, x = stored["model"], stored["input"]
     torch.testing.assert_close(model(x), stored["output"])
     torch.testing.assert_close({k: tuple(v) for k, v in mg.masks(model).items()}, stored["masks"])

@@ -14,18 +14,21 @@ TREES = {
 }
 # From the bottom up. Parts in one row do not import each other.
 ROWS = [
-    "errors _compat",
+    "errors",
     "layer_types _torch",
     "kernels core.state",
     "core.distributed",
     "core.selection",
     "core.masks",
     "core.computed",
-    "connections",
+    "core.running",
+    "connections interop",
     "layers gating losses",
     "pruning",
+    "inference",
+    "compression",
     "diagnostics storage",
-    "integrations ops typing",
+    "integrations migrations ops typing",
     "__init__",
 ]
 LEVELS = {part: level for level, row in enumerate(ROWS) for part in row.split()}

@@ -2,7 +2,7 @@
 
 import torch
 
-from maskgrad import _compat, ops
+from maskgrad import migrations, ops
 from maskgrad import typing as typing
 from maskgrad.connections import Connections
 from maskgrad.core.computed import bake
@@ -29,7 +29,7 @@ from maskgrad.losses import group_loss, masked_loss, stop_grad
 from maskgrad.pruning import Units, prune_oneshot, schedules, scores, select, shrink
 from maskgrad.storage import load, save
 
-_compat.install()
+migrations.install()
 # So that `torch.load` takes what `mg.masks` returns, also under the path that 0.1 gave it.
 torch.serialization.add_safe_globals([Masks, (Masks, "maskgrad.core.protocol.Masks")])
 

@@ -1,0 +1,6 @@
+"""Pickled units and shrunk models of earlier releases."""
+
+from maskgrad.migrations.unpickling import Upgrade
+
+MOVED: dict[str, str] = {}
+UPGRADES: dict[str, Upgrade] = {}

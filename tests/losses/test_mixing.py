@@ -1,4 +1,4 @@
-"""A criterion that reads dropped elements says so, and any other is left in peace."""
+"""A criterion that reads dropped elements is refused, and any other gives its plain result."""
 
 import pytest
 import torch
@@ -48,13 +48,48 @@ def operands():
 
 @pytest.mark.parametrize("loss", [masked, grouped])
 @pytest.mark.parametrize("name", MIXING)
-def test_a_criterion_that_mixes_elements_is_reported(name, loss):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_criterion_that_mixes_elements_is_refused_each_time(name, loss, mode):
+    (pred, target), criterion = operands(), compared(MIXING[name])
+    for _ in range(2):
+        with pytest.raises(mg.MaskError, match="<lambda> mixes elements"), mode():
+            loss(criterion, pred, target)
+    assert pred.grad is None
+
+
+def test_a_window_over_the_target_alone_is_refused():
+    with pytest.raises(mg.MaskError, match="mixes elements"):
+        masked(lambda pred, target: (pred - MIXING["average"](target)).square(), *operands())
+
+
+@pytest.mark.parametrize("trains", ["nothing", "prediction", "criterion"])
+def test_the_check_leaves_the_graph_as_a_plain_call_does(trains):
     pred, target = operands()
-    with pytest.warns(mg.MaskWarning, match="<lambda> mixes elements") as caught:
-        result = loss(compared(MIXING[name]), pred, target)
-    assert caught[0].filename == __file__ and pred.grad is None
-    result.backward()
-    assert not pred.grad[..., 5:].any()
+    pred.requires_grad_(trains == "prediction")
+    scale = torch.tensor(2.0, requires_grad=trains == "criterion")
+    result = masked(lambda pred, target: scale * (pred - target).abs(), pred, target)
+    assert result.requires_grad == (trains != "nothing") and not target.requires_grad
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda t: torch.from_numpy(t.numpy()), lambda t: t.mul_(1), lambda t: t.heaviside(t) * 0 + t],
+    ids=["numpy", "in place", "no derivative"],
+)
+def test_a_criterion_that_needs_a_constant_target(read):
+    pred, target = operands()
+    result = masked(lambda pred, target: (pred - read(target)).square(), pred, target)
+    expected = masked(F.mse_loss, pred, target)
+    assert_close(torch.autograd.grad(result, pred), torch.autograd.grad(expected, pred))
+    with pytest.raises(mg.MaskError, match="mixes elements"):
+        masked(lambda pred, target: pred.roll(1, -1) - read(target), pred, target)
+
+
+def test_a_loss_module_whose_forward_was_replaced_is_called():
+    criterion = torch.nn.MSELoss()
+    criterion.forward = lambda pred, target: (pred - target).abs()
+    pred, target = operands()
+    assert_close(masked(criterion, pred, target), masked(F.l1_loss, pred, target))
 
 
 @pytest.mark.parametrize("loss", [masked, grouped])
@@ -78,7 +113,7 @@ def test_a_window_is_judged_along_the_axes_that_are_masked():
     pred, target = torch.randn(2, 3, 2, 8, requires_grad=True)
     masked(local, pred, target, torch.tensor([1, 0, 1]).view(3, 1, 1))
     masked(local, pred, target, KEEP | True)
-    with pytest.warns(mg.MaskWarning, match="local mixes"):
+    with pytest.raises(mg.MaskError, match="local mixes"):
         masked(local, pred, target)
 
 
@@ -87,7 +122,7 @@ def test_rows_that_are_contrasted_with_each_other():
         return -(pred @ target.T).log_softmax(1).diagonal()
 
     pred, target = torch.randn(2, 4, 3, requires_grad=True)
-    with pytest.warns(mg.MaskWarning, match="contrastive mixes"):
+    with pytest.raises(mg.MaskError, match="contrastive mixes"):
         mg.masked_loss(contrastive, pred, target, keep=[1, 1, 0, 1], class_dim=-1)
 
 

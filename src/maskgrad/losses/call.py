@@ -24,11 +24,11 @@ class LossCall:
     reduction: str
 
     def unreduced(self, *operands: Tensor) -> Tensor:
-        """Call one of torch's losses."""
+        """Call one of torch's losses with `reduction="none"`."""
         return self.function(*operands, **{**self.options, "reduction": "none"})
 
     def class_axis(self, default: int = -1) -> int:
-        """The axis of `pred` that one loss spans, counted from the front."""
+        """Return the axis of `pred` that one loss spans, as a non-negative number."""
         axis = default if self.class_dim is None else self.class_dim
         rank = self.pred.ndim
         if not isinstance(axis, int) or not -rank <= axis < rank:
@@ -39,7 +39,7 @@ class LossCall:
         return axis % rank
 
     def expect_targets(self, count: int) -> list[Tensor]:
-        """The targets, which must be `count` tensors."""
+        """Return the targets, or raise unless they are `count` tensors."""
         tensors = [target for target in self.targets if isinstance(target, Tensor)]
         if not len(tensors) == len(self.targets) == count:
             raise MaskError(
@@ -50,7 +50,7 @@ class LossCall:
         return tensors
 
     def mismatch(self, target: Tensor, expected: str) -> MaskError:
-        """The error for a target that does not line up with the prediction."""
+        """Build the error for a target that does not line up with the prediction."""
         return MaskError(
             f"{self.name} got a prediction of shape {tuple(self.pred.shape)} and a "
             f"{target.dtype} target of shape {tuple(target.shape)}. Expected {expected}."
@@ -62,14 +62,14 @@ class AlignedLoss:
     """A criterion with operands whose leading axes are the axes of its losses.
 
     Attributes:
-        inputs: The operands that hold data per loss, the prediction first.
-        losses: Takes stand-ins for `inputs` and returns the unreduced losses.
+        inputs: The operands that differ from loss to loss, the prediction first.
+        losses: Takes `inputs`, with dropped elements replaced, and returns the unreduced losses.
         shape: That of the losses, or None for a user's function, of which nothing is known.
         valid: False where the criterion itself leaves a loss out (`ignore_index`).
-        shares: Takes the same stand-ins and returns what each loss adds to the divisor of a mean.
+        shares: Takes the same operands and returns what each loss adds to the divisor of a mean.
         pooled: Axes along which all the losses together add 1 to that divisor.
-        tolerant: The criterion accepts any prediction, keeps its rows apart and returns a newly
-            allocated gradient for it.
+        accepts_any_scores: The criterion accepts any prediction, NaN included, keeps its rows
+            apart and allocates a new gradient for it. The prediction then needs no masked copy.
     """
 
     inputs: list[Tensor]
@@ -78,4 +78,4 @@ class AlignedLoss:
     valid: Tensor | None = None
     shares: Callable[..., Tensor] | None = None
     pooled: tuple[int, ...] = ()
-    tolerant: bool = False
+    accepts_any_scores: bool = False

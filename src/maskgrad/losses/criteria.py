@@ -16,8 +16,8 @@ from maskgrad.losses.masks import check_shapes
 
 # Function, layout, module, and the module's attributes that are the function's options.
 _LOSSES: list[tuple[Criterion, Callable[[LossCall], AlignedLoss], type[nn.Module], str]] = [
-    (F.l1_loss, layouts.self_weighted, nn.L1Loss, ""),
-    (F.mse_loss, layouts.self_weighted, nn.MSELoss, ""),
+    (F.l1_loss, layouts.elementwise_weighted, nn.L1Loss, ""),
+    (F.mse_loss, layouts.elementwise_weighted, nn.MSELoss, ""),
     (F.smooth_l1_loss, layouts.elementwise, nn.SmoothL1Loss, "beta"),
     (F.huber_loss, layouts.elementwise, nn.HuberLoss, "delta"),
     (F.binary_cross_entropy, layouts.elementwise, nn.BCELoss, "weight"),
@@ -68,7 +68,7 @@ if hasattr(F, "linear_cross_entropy"):  # Older releases of torch lack it.
         )
     )
 _LAYOUTS = {function: layout for function, layout, _, _ in _LOSSES}
-# Keyed by `forward`, so that a subclass which overrides it counts as the user's own function.
+# Keyed by `forward`, so that a module which overrides it counts as the user's own function.
 _MODULES = {module.forward: (function, names.split()) for function, _, module, names in _LOSSES}
 
 
@@ -79,7 +79,7 @@ def read_request(
     class_dim: int | None,
     reduction: str | None,
 ) -> LossCall:
-    """Split a criterion into a function and its options, and settle the reduction."""
+    """Split a criterion into a function and its options, and choose the reduction."""
     if isinstance(criterion, type) or not callable(criterion):
         raise MaskError(
             f"The criterion is {criterion!r}; expected a loss function or a loss module, such as "
@@ -95,8 +95,8 @@ def read_request(
     if isinstance(criterion, functools.partial):
         if not criterion.args and _layout(criterion.func):
             function, options = criterion.func, dict(criterion.keywords)
-    elif isinstance(criterion, nn.Module) and type(criterion).forward in _MODULES:
-        function, names = _MODULES[type(criterion).forward]
+    elif isinstance(criterion, nn.Module) and _forward_of(criterion) in _MODULES:
+        function, names = _MODULES[_forward_of(criterion)]
         options = {option: getattr(criterion, option) for option in (*names, "reduction")}
         if _layout(function) is layouts.fused_classification:
             fused = cast("nn.LinearCrossEntropyLoss", criterion)
@@ -113,7 +113,7 @@ def read_request(
 
 
 def prepare(request: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
-    """Line the operands up with the losses, and so with `{argument: mask}`."""
+    """Give the operands the losses' axes as leading axes, and check the masks against those."""
     layout = _layout(request.function)
     if layout is None:
         return user_function(request, masks)
@@ -128,6 +128,11 @@ def prepare(request: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
 def _layout(function: Criterion) -> Callable[[LossCall], AlignedLoss] | None:
     # A user's callable object need not be hashable.
     return _LAYOUTS.get(function) if isinstance(function, type(F.mse_loss)) else None
+
+
+def _forward_of(module: nn.Module) -> Criterion:
+    """Return the function behind `module.forward`, which the instance may have replaced."""
+    return getattr(module.forward, "__func__", module.forward)
 
 
 def _name(criterion: Criterion) -> str:

@@ -90,7 +90,7 @@ def _evaluate(request: LossCall, arguments: Sequence[object], rank: int) -> Tens
 
 
 def _joint_shape(masks: Mapping[str, Tensor]) -> tuple[int, ...]:
-    """As much of the losses' shape as the masks give away."""
+    """Broadcast the masks' shapes, which is all that is known of the losses' shape."""
     shapes = [tuple(mask.shape) for mask in masks.values()]
     mask_shape = shapes[0]
     for shape in shapes[1:]:
@@ -105,7 +105,7 @@ def _joint_shape(masks: Mapping[str, Tensor]) -> tuple[int, ...]:
 
 
 def _inner_axis(request: LossCall, mask_shape: Sequence[int]) -> int | None:
-    """1 if the prediction has its classes there, as images do; None if the mask leads."""
+    """Return 1 if the mask lacks that axis of the prediction, as for images, and else None."""
     shape = tuple(request.pred.shape)
     if len(shape) != len(mask_shape) + 1 or all(size == 1 for size in mask_shape[1:]):
         return None
@@ -133,7 +133,7 @@ def _per_element(
         if 0 < operand.ndim < len(shape):
             operand = _with_all_axes(request, operand, shape, mask_shape)
         elif operand.ndim and operand.is_floating_point() and fits(operand.shape, shape):
-            # Shared by a kept and a dropped loss, it would meet another row's stand-in.
+            # Expanded, so that a value which a kept and a dropped loss share is replaced for one.
             sizes = zip(shape, mask_shape, strict=True)
             operand = operand.expand([-1 if masked == 1 else size for size, masked in sizes])
         views[place] = operand
@@ -161,7 +161,7 @@ def _with_all_axes(
 
 
 def _tensor_operands(request: LossCall) -> dict[int, Tensor]:
-    """By their place among the arguments, where the prediction is 0."""
+    """Key the tensor operands by their position in the call. The prediction is at 0."""
     operands = enumerate((request.pred, *request.targets))
     return {place: operand for place, operand in operands if isinstance(operand, Tensor)}
 

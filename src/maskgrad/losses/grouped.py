@@ -50,7 +50,7 @@ def group_loss(
     class_dim: int | None = None,
     return_counts: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """What `masked_loss` gives for each group, from one call of the criterion.
+    """Compute `masked_loss` for each group, from one call of the criterion.
 
     Any one group's loss can be back-propagated alone, even if another's is NaN. Arguments not
     listed here are those of `masked_loss`.
@@ -120,7 +120,7 @@ class _IsolateGroups(torch.autograd.Function):
     """Passes an operand on, and stops the `0 * NaN` of groups that are not back-propagated.
 
     Which groups those are is known only in the backward pass, and only at the other end of the
-    criterion. `_ReportUnused` sends it here as the gradient of a second, empty-handed output.
+    criterion. `_ReportUnused` sends that here as the gradient of a second output, the relay.
     """
 
     generate_vmap_rule = True

@@ -30,7 +30,7 @@ def elementwise(request: LossCall, targets: int = 1) -> AlignedLoss:
     return call
 
 
-def self_weighted(request: LossCall) -> AlignedLoss:
+def elementwise_weighted(request: LossCall) -> AlignedLoss:
     """`l1_loss` and `mse_loss`, whose mean divides by the sum of their own `weight`."""
     call = elementwise(request)
     weight = request.options.get("weight")
@@ -86,8 +86,12 @@ def classification(request: LossCall) -> AlignedLoss:
         return request.unreduced(scores, target.movedim(-1, 1) if soft else target)
 
     if soft:
-        return AlignedLoss([scores, target.movedim(axis, -1)], losses, shape, tolerant=True)
-    call = AlignedLoss([scores, _labels(request, target, shape)], losses, shape, tolerant=True)
+        return AlignedLoss(
+            [scores, target.movedim(axis, -1)], losses, shape, accepts_any_scores=True
+        )
+    call = AlignedLoss(
+        [scores, _labels(request, target, shape)], losses, shape, accepts_any_scores=True
+    )
     return _with_label_options(call, request)
 
 
@@ -124,7 +128,7 @@ def multilabel_margin(request: LossCall) -> AlignedLoss:
 
 
 def multilabel_soft_margin(request: LossCall) -> AlignedLoss:
-    """Likewise, but not flattened, since its own `weight` may have the scores' shape."""
+    """A row of labels per row of scores, not flattened, since `weight` may have their shape."""
     return replace(multilabel_margin(request), losses=request.unreduced)
 
 

@@ -1,4 +1,4 @@
-"""Reads and lines up `keep`, `weight` and `groups`, never waiting for an accelerator."""
+"""Reads and checks `keep`, `weight` and `groups`, without synchronizing an accelerator."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +16,7 @@ def is_free_to_read(tensor: Tensor) -> bool:
 
 
 def require(condition: Tensor, message: str) -> None:
-    """Refuse unless `condition` holds everywhere."""
+    """Raise unless `condition` holds everywhere. Off the CPU, assert on the device instead."""
     if not is_free_to_read(condition):
         assert_on_device(condition.all(), message)
     elif not condition.all():

@@ -25,11 +25,11 @@ def masked_loss(
     total: float | Tensor | None = None,
     process_group: "dist.ProcessGroup | None" = None,
 ) -> Tensor:
-    """The loss of the kept elements alone, whatever lies in the others.
+    """Compute the loss of the kept elements alone, whatever lies in the others.
 
     Args:
         criterion: One of torch's losses (a function, a `functools.partial` of one, or a module),
-            or a function that returns unreduced losses.
+            or a function that returns unreduced losses; see below.
         pred: The criterion's first argument.
         *targets: Its other arguments. Gradients reach these too.
         keep: A mask with the axes of the unreduced losses; axes of size 1 broadcast. None keeps
@@ -46,6 +46,27 @@ def masked_loss(
     Returns:
         The loss; 0, attached to the graph, if nothing is kept. Means and sums of float16 and
         bfloat16 losses are float32.
+
+    Each of torch's losses keeps its own divisor, so class weights and `ignore_index` count as they
+    do in torch. `kl_div` with `"batchmean"` divides by the samples on axis 0 that keep anything,
+    or with `class_dim=-1` by the kept distributions. `ctc_loss` needs padded labels.
+
+    Your own function sees each dropped operand replaced by a copy of a kept one. If nothing is
+    kept, it sees predictions of 0.5, floating targets of 1 and integer targets of 0. Its operands
+    are lined up with the mask by these rules:
+
+    - If `pred` has more axes than the mask, the mask covers its leading axes, or all but axis 1 as
+      in `(batch, classes, height, width)`. Where the sizes allow both, pass `class_dim`.
+    - If the mask has all the axes of `pred`, a target may lack some, as labels lack that of the
+      classes. A floating target that fits in two ways is refused.
+    - With `class_dim`, the function gets `(rows, classes)` and returns one loss per row. Without
+      it, it gets the shapes that you passed, with floating operands broadcast along the mask.
+
+    A function whose kept losses depend on dropped elements is refused. To find out, its first call
+    that drops something runs with all floating operands requiring grad, and is differentiated. If
+    the function fails on such operands, it is called again with the plain ones. The check cannot
+    see into an `autograd.Function`, and does not run in compiled code, under a checkpoint or under
+    `torch.func`.
 
     >>> import torch, torch.nn.functional as F, maskgrad as mg
     >>> pred = torch.tensor([1.0, 2.0], requires_grad=True)

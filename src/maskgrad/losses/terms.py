@@ -14,7 +14,7 @@ from maskgrad import _torch
 from maskgrad.core.masks import zero_dropped_
 from maskgrad.losses.call import AlignedLoss, LossCall
 from maskgrad.losses.masks import align, read_mask, read_tensor
-from maskgrad.losses.mixing import check_mixing
+from maskgrad.losses.mixing import call_unless_mixing
 
 # Inside the domain of every torch loss: a probability for predictions; a probability, sign, count
 # or variance for targets. Integers, which are labels and lengths, become 0.
@@ -41,7 +41,7 @@ class UnreducedLosses:
 
 
 def read_masks(keep: object, weight: object, device: torch.device) -> dict[str, Tensor]:
-    """Those of `keep` and `weight` that were given, as tensors by argument name."""
+    """Convert `keep` and `weight`, where given, to tensors, keyed by argument name."""
     masks = {}
     if keep is not None:
         masks["keep"] = read_mask("keep", keep).to(device)
@@ -51,7 +51,7 @@ def read_masks(keep: object, weight: object, device: torch.device) -> dict[str, 
 
 
 def kept(call: AlignedLoss, masks: Mapping[str, Tensor]) -> Tensor | None:
-    """What neither the user nor the criterion drops, or None for everything."""
+    """Combine the user's mask with the criterion's `ignore_index`. None keeps everything."""
     keep = masks.get("keep")
     if call.valid is None:
         return keep
@@ -61,13 +61,14 @@ def kept(call: AlignedLoss, masks: Mapping[str, Tensor]) -> Tensor | None:
 def evaluate(
     request: LossCall, call: AlignedLoss, keep: Tensor | None, weight: Tensor | None
 ) -> UnreducedLosses:
-    """Call the criterion, once."""
+    """Call the criterion on the kept operands, and weight its losses."""
     inputs = call.inputs if keep is None else _stand_ins(call, keep)
-    raw = call.losses(*inputs)
+    if keep is not None and call.shape is None:
+        raw = call_unless_mixing(request, call.losses, inputs, keep)
+    else:
+        raw = call.losses(*inputs)
     if keep is None:
         keep = raw.new_ones([1] * raw.ndim, dtype=torch.bool)
-    elif call.shape is None:
-        check_mixing(request, inputs, raw, keep)
     dtype = torch.promote_types(raw.dtype, torch.float32)
     losses = torch.where(keep, raw.to(dtype), 0)
     shares = None
@@ -90,9 +91,10 @@ def divide(total: Tensor, divisor: Tensor) -> Tensor:
 
 
 def _stand_ins(call: AlignedLoss, keep: Tensor) -> list[Tensor]:
+    """Replace the dropped elements of each operand by values that the criterion accepts."""
     stand_ins = []
     for place, tensor in enumerate(call.inputs):
-        if place == 0 and call.tolerant and _can_clean_afterwards():
+        if place == 0 and call.accepts_any_scores and _can_clean_afterwards():
             stand_ins.append(_with_clean_gradient(tensor, keep))
             continue
         safe = _SAFE_TARGET if place else _SAFE_PREDICTION
@@ -104,7 +106,7 @@ def _stand_ins(call: AlignedLoss, keep: Tensor) -> list[Tensor]:
 
 
 def _first_kept(tensor: Tensor, keep: Tensor) -> Tensor:
-    """The operand of the first kept loss: the one value that a user's function surely accepts."""
+    """Return the operand of the first kept loss, a value that a user's function must accept."""
     position = keep.flatten().to(torch.uint8).argmax(0, keepdim=True)
     for axis in reversed(range(keep.ndim)):
         size = keep.shape[axis]
@@ -128,7 +130,7 @@ def _with_clean_gradient(scores: Tensor, keep: Tensor) -> Tensor:
     def clean(gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
-        # The graph of a higher derivative may hold this tensor, and wrappers have no bits to view.
+        # The graph of a higher derivative may hold this tensor, and a subclass has no storage.
         if torch.is_grad_enabled() or type(gradient) is not Tensor or _torch.is_batched(gradient):
             return torch.where(keep, gradient, 0)
         zero_dropped_(gradient, keep.to(_INTEGERS[gradient.element_size()]).neg_())

@@ -13,7 +13,7 @@ _LEAST_ELEMENTS = 1 << 15
 
 
 def fill_dropped(x: Tensor, keep: Tensor, filler: Tensor | None = None) -> Tensor:
-    """`x` where kept, and elsewhere zero or `filler`, a constant of the same dtype."""
+    """Return `x` where kept, and elsewhere zero or `filler`, a constant of the same dtype."""
     if (
         _torch.may_skip_dispatcher(x, keep)
         and not _torch.is_transforming()

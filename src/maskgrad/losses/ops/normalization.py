@@ -36,6 +36,7 @@ def batch_norm(norm: nn.Module, x: Tensor, *, keep: ArrayLike | None) -> Tensor:
 
     Args:
         norm: An `nn.BatchNorm1d`, `2d` or `3d`, in either mode.
+            A `SyncBatchNorm` cannot train on several ranks here.
         x: Its input, `(batch, channels, ...)`.
         keep: A mask with the axes of `x`, with or without that of the channels; axes of size 1
             broadcast. None keeps all.
@@ -89,7 +90,7 @@ def _check_fits(norm: nn.Module, x: Tensor) -> None:
 
 
 class _BatchNormOnKept(TorchFunctionMode):
-    """Replaces `F.batch_norm`. Given the count of `batches`, it averages them all alike."""
+    """Replaces `F.batch_norm`. `batches` is `num_batches_tracked`, for a cumulative average."""
 
     def __init__(self, keep: Tensor, batches: Tensor | None) -> None:
         super().__init__()

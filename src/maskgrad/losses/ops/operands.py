@@ -27,7 +27,7 @@ def check_input(name: str, x: object, *, floating: bool = True) -> None:
 
 
 def read_keep(name: str, x: Tensor, keep: object, class_dim: int | None = None) -> Tensor:
-    """A bool mask with the axes of `x`, of their size or size 1. It may lack `class_dim`."""
+    """Convert `keep`, which may lack `class_dim`, to a bool mask that broadcasts to `x`."""
     if keep is None:
         return x.new_ones([1] * x.ndim, dtype=torch.bool)
     mask = given = read_mask("keep", keep).to(x.device)
@@ -46,7 +46,7 @@ def read_keep(name: str, x: Tensor, keep: object, class_dim: int | None = None) 
 
 
 def read_axis(name: str, x: Tensor, dim: object, argument: str = "dim") -> int:
-    """One axis, counted from the front. As in torch, a single number has an axis 0."""
+    """Return `dim` as a non-negative axis. As in torch, a scalar has an axis 0."""
     rank = max(x.ndim, 1)
     if isinstance(dim, bool) or not isinstance(dim, int) or not -rank <= dim < rank:
         raise MaskError(
@@ -57,7 +57,7 @@ def read_axis(name: str, x: Tensor, dim: object, argument: str = "dim") -> int:
 
 
 def read_axes(name: str, x: Tensor, dim: Dims) -> list[int]:
-    """The axes to reduce. As in torch, None and `()` stand for all."""
+    """List the axes to reduce. As in torch, None and `()` stand for all."""
     given = [] if dim is None else dim if isinstance(dim, (tuple, list)) else [dim]
     axes = [read_axis(name, x, axis) for axis in given]
     if len(set(axes)) < len(axes):
@@ -74,7 +74,7 @@ def any_kept(keep: Tensor, axes: list[int], keepdim: bool) -> Tensor:
 
 
 def count_kept(x: Tensor, keep: Tensor, axes: list[int], keepdim: bool) -> Tensor:
-    """How many elements each slice of `x` keeps, without expanding the mask."""
+    """Count the elements that each slice of `x` keeps, without expanding the mask."""
     repeats = math.prod([x.shape[axis] for axis in axes if x.ndim and keep.shape[axis] == 1])
     # Torch copies the mask into the dtype of the sum, so the narrower the faster.
     dtype = torch.int32 if keep.numel() < 2**31 else torch.int64
@@ -82,5 +82,5 @@ def count_kept(x: Tensor, keep: Tensor, axes: list[int], keepdim: bool) -> Tenso
 
 
 def widened(x: Tensor) -> Tensor:
-    """In float32 at least, to accumulate in."""
+    """Cast `x` to at least float32, so that sums do not lose precision."""
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,4 +1,4 @@
-"""The soft Dice score, which is a ratio of sums and so no mean of losses."""
+"""The soft Dice score, which is a ratio of sums, so `masked_loss` cannot compute it."""
 
 import torch
 from numpy.typing import ArrayLike
@@ -67,7 +67,7 @@ def dice(
 
 
 def _one_hot(target: Tensor, probabilities: Tensor, keep: Tensor, axis: int) -> Tensor:
-    """All False where dropped, whatever the label."""
+    """Encode labels as bools. A dropped position is all False, whatever its label."""
     shape, classes = list(probabilities.shape), probabilities.shape[axis]
     shape[axis] = 1
     labels = target.unsqueeze(axis) if target.ndim == probabilities.ndim - 1 else target

@@ -116,8 +116,8 @@ def _extreme(name: str, x: Tensor, dim: Dims, keepdim: bool, keep: object) -> Te
     result = reduce(torch.where(mask, x, filler), axes, keepdim)
     count = count_kept(x, mask, axes, keepdim)
     if x.is_floating_point():
-        # Ties share the gradient. Where all kept elements are infinite they tie with the fillers,
-        # whose share this hands back to them. An infinite value stays what it is.
+        # Ties share the gradient, and infinite kept elements tie with the fillers. Scaling an
+        # infinite result leaves its value, and gives the kept elements the whole gradient.
         share = (x.numel() // result.numel()) / count.clamp(min=1).to(widened(result).dtype)
         result = (result * torch.where(result == filler, share, 1)).to(x.dtype)
     return result.masked_fill(count == 0, 0)

@@ -71,5 +71,5 @@ def logsumexp(
 
 
 def _without_dropped(x: Tensor, keep: Tensor, filled: Tensor) -> Tensor:
-    """An empty slice gets zeros: all -inf would make a NaN, for anomaly mode to trip over."""
+    """Put -inf at dropped places, but zeros in an empty slice, whose softmax would be NaN."""
     return fill_dropped(x, keep, torch.where(filled, x.new_full((), -torch.inf), 0))

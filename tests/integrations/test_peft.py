@@ -1,10 +1,12 @@
 """LoRA whose updates are masked like their base."""
 
 import copy
+import io
 
 import peft
 import pytest
 import torch
+from peft.helpers import rescale_adapter_scale
 from torch import nn
 from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
@@ -18,6 +20,7 @@ LAYERS = {
     "transposed": (lambda: Conv1D(4, 6), (2, 5, 6), {"fan_in_fan_out": True}),
     "conv1d": (lambda: nn.Conv1d(3, 4, 3, stride=2), (2, 3, 9), {}),
     "conv2d": (lambda: nn.Conv2d(3, 4, 3, padding=1), (2, 3, 5, 5), {}),
+    "circular": (lambda: nn.Conv2d(3, 4, 3, padding=1, padding_mode="circular"), (2, 3, 5, 5), {}),
     "embedding": (lambda: nn.Embedding(6, 4), None, {}),
 }
 
@@ -83,9 +86,57 @@ def test_a_saved_adapter_loads_and_a_second_one_is_masked_too(tmp_path):
     train(mask_adapters(model), x).save_pretrained(tmp_path)
     other = adapted()[0]
     mask_adapters(other).load_adapter(tmp_path, "second")
-    mask_adapters(other).set_adapter("second")
+    other.set_adapter("second")
     assert_close(other(x), model(x))
     assert (other.merge_and_unload()[0].weight != 0).equal(keep)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_peft_saves_and_loads_it_masked(kind, tmp_path):
+    model, x, keep = adapted(kind)
+    train(mask_adapters(model), x)
+    for folder in ("first", "second"):
+        model.save_pretrained(tmp_path / folder)
+        loaded = peft.PeftModel.from_pretrained(adapted(kind)[0].unload(), tmp_path / folder)
+        assert_close(loaded(x), model(x))
+        model = loaded
+    torch.save(model, file := io.BytesIO())
+    assert_close(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), model(x))
+    assert (model.merge_and_unload()[0].weight != 0).equal(keep)
+
+
+def test_only_the_layers_that_were_masked_come_back_masked(tmp_path):
+    base, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.randn(4)
+    fresh = copy.deepcopy(mg.prune(base, {"0.weight": torch.eye(4)}))
+    config = peft.LoraConfig(target_modules=["0", "1"], init_lora_weights=False)
+    model = mask_adapters(peft.get_peft_model(base, config))
+    model.save_pretrained(tmp_path)
+    assert_close(peft.PeftModel.from_pretrained(fresh, tmp_path)(x), model(x))
+    assert type(config) is peft.LoraConfig
+
+
+def test_a_saved_adapter_is_never_used_unmasked(tmp_path, monkeypatch):
+    model, x, _ = adapted()
+    mask_adapters(model).save_pretrained(tmp_path)
+    with pytest.raises(mg.MaskError, match="base weight has no masks"):
+        peft.PeftModel.from_pretrained(nn.Sequential(nn.Linear(6, 4)), tmp_path)(x)
+    with pytest.raises(ValueError, match="masked_layers"):
+        adapted()[0].load_adapter(tmp_path, "beside a plain one")
+    saved_type = model.peft_config["default"].to_dict()["peft_type"]
+    monkeypatch.delitem(peft.PEFT_TYPE_TO_CONFIG_MAPPING, saved_type)
+    with pytest.raises(KeyError, match="import maskgrad"):
+        peft.PeftModel.from_pretrained(nn.Sequential(nn.Linear(6, 4)), tmp_path)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_the_backward_pass_uses_the_scale_and_the_mask_of_its_forward_pass(kind):
+    model, x, _ = adapted(kind, init_lora_weights=False)
+    trained = [p for p in mask_adapters(model).parameters() if p.requires_grad]
+    with rescale_adapter_scale(model, 0.5):
+        expected = torch.autograd.grad(model(x).sin().sum(), trained)
+        loss = model(x).sin().sum()
+    mg.prune(model, {"*.base_layer.weight": mg.at[0]})
+    assert_close(torch.autograd.grad(loss, trained), expected)
 
 
 def test_half_precision_merges_into_the_same_zeros():
@@ -116,9 +167,9 @@ def masked_embedding_adapter():
     return mask_adapters(peft.get_peft_model(base, config)).eval()
 
 
-def test_an_adapter_whose_base_was_baked_warns():
+def test_an_adapter_whose_base_was_baked_raises():
     model = mg.bake(masked_embedding_adapter())
-    with pytest.warns(mg.MaskWarning, match="all of its update acts"):
+    with pytest.raises(mg.MaskError, match="base weight has no masks"):
         model(torch.tensor([1]))
 
 

@@ -101,7 +101,7 @@ def main(dense_epochs=15, epochs=10, width=128):
     for title, model, data, count in rows:
         table.add_row(title, f"{digits.accuracy(model, data):.1f}%", times.get(model, ""), count)
     print(table)
-    tuned = "maskgrad.kernels.cpu.tuned" in sys.modules
+    tuned = "maskgrad.kernels.cpu.tiled" in sys.modules
     print(f"The sparse layers ran on {'the tuned kernels' if tuned else 'stock torch'}.")
 
     print("\nA whole model: one epoch dense, and one with 10% of its convolutions' weights.")

@@ -4,7 +4,7 @@ import torch
 
 import maskgrad as mg
 from benchmarks.timing import median_seconds
-from maskgrad.kernels.compressed import compress
+from maskgrad.kernels.formats.compressed import compressed_rows
 
 ROWS, SHAPE, LIVE, BATCH = 155, (1, 75, 95, 65), 40, 4
 
@@ -34,7 +34,7 @@ def measure():
 
 
 def _bytes(table, optimizer):
-    index = compress(table.pattern.data, *table.pattern.shape, table.values.device)
+    index = compressed_rows(table.pattern.data, *table.pattern.shape, table.values.device)
     tensors = [table.values, table.values.grad, *optimizer.state[table.values].values()]
     tensors += [table.pattern.data, *filter(torch.is_tensor, vars(index).values())]
     return sum(tensor.nbytes for tensor in tensors)

@@ -54,7 +54,7 @@ def test_products_match_dense_float64(device, rows, columns, batch, density, mov
     )
     with pytest.MonkeyPatch.context() as patch:
         if in_blocks:
-            patch.setattr("maskgrad.kernels.dense._DEVICE_BLOCK_ELEMENTS", 500)
+            patch.setattr("maskgrad.kernels.backends.dense._DEVICE_BLOCK_ELEMENTS", 500)
         assert_close(on_cpu(sparse_results(moved)), dense_results(problem), 1e-4)
 
 

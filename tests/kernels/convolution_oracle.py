@@ -9,7 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 from maskgrad.kernels import Pattern, convolution
-from maskgrad.kernels import dense_convolution as dense_backend
+from maskgrad.kernels.backends import dense_convolution as dense_backend
 from tests.kernels.oracle import assert_close, results
 
 ALL = (True, True, True)
@@ -94,7 +94,7 @@ def cases(draw, dtype=torch.float32):
 def never_dense():
     """Have the dense back end hand every batch on, as it does one with NaN."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dense_backend, "may_multiply_zeros", lambda *_: False)
+        patch.setattr(dense_backend, "zeros_are_harmless", lambda *_: False)
         yield
 
 

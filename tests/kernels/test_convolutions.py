@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from maskgrad.errors import MaskError
 from maskgrad.kernels import (
     convolution,
-    dense_convolution,
     patched_convolution,
     sampled_convolution,
     use_backend,
 )
+from maskgrad.kernels.backends import dense_convolution
 from tests.kernels import convolution_oracle
 from tests.kernels.convolution_oracle import (
     cases,

@@ -7,14 +7,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskgrad.kernels import dense, linear
-from maskgrad.kernels.backend import Registry, use_backend
-from maskgrad.kernels.compressed import compress
-from maskgrad.kernels.cpu import bitmap
+from maskgrad.kernels import linear
+from maskgrad.kernels.backends import dense
+from maskgrad.kernels.backends.interfaces import LINEAR
+from maskgrad.kernels.backends.registry import Registry, use_backend
 from maskgrad.kernels.cpu import linear as cpu
-from maskgrad.kernels.interfaces import LINEAR
+from maskgrad.kernels.cpu.rowwise import bitmap
+from maskgrad.kernels.formats.compressed import compressed_rows
 from tests.kernels.oracle import assert_close, check, dense_results, make_problem
-from tests.kernels.test_tuned import run_python
+from tests.kernels.test_tiled import run_python
 
 dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 widths = st.integers(1, 70) | st.integers(1000, 1100)
@@ -22,7 +23,7 @@ densities = st.sampled_from([0.02, 0.3, 0.6, 0.97, 1.0])
 
 
 def matrix_of(problem):
-    return compress(problem.pattern.data, *problem.pattern.shape, torch.device("cpu"))
+    return compressed_rows(problem.pattern.data, *problem.pattern.shape, torch.device("cpu"))
 
 
 def check_kernels(kernels, problem):
@@ -42,7 +43,7 @@ def test_every_back_end_matches_dense_float64(rows, columns, batch, density, dty
     density = density * (torch.arange(rows) % 5 != 3)[:, None]
     single, several = (make_problem(rows, columns, n, density, dtype) for n in (1, batch))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(bitmap, "_ELEMENTS_WORTH_THREADS", 0)
+        patch.setattr(bitmap, "_MIN_PARALLEL_ELEMENTS", 0)
         torch.set_num_threads(threads)
         check_kernels(cpu.INDEXED_SAMPLE, single)
         check_kernels(cpu.BITMAP_SAMPLE, single)
@@ -102,7 +103,7 @@ def test_an_overwritten_bitmap_keeps_every_kernel_within_the_values(byte):
 
 def test_the_dense_product_of_onednn(monkeypatch):
     monkeypatch.setattr(cpu, "_ONEDNN_SAMPLES", range(10_000))
-    monkeypatch.setattr(cpu, "_LEAST_ONEDNN_ELEMENTS", 0)
+    monkeypatch.setattr(cpu, "_MIN_ONEDNN_ELEMENTS", 0)
     monkeypatch.setattr(dense, "_BLOCK_ELEMENTS", 1)
     with torch.autocast("cpu", torch.bfloat16):
         check_kernels(cpu.DENSE, make_problem(600, 35, 30, 0.7))
@@ -135,7 +136,7 @@ def test_the_choice_follows_the_density_and_the_batch(density, batch, forward, b
 
 def test_a_registry_chooses_by_device_dtype_condition_and_priority():
     registry, matrix = Registry(), matrix_of(make_problem(4, 4, 1, 0.5))
-    registry.register("any", stock=True)
+    registry.register("any", torch_only=True)
     registry.register("meta", device="meta", priority=1)
     registry.register("wide", dtypes=[torch.float32], serves=lambda m, x: len(x) > 2, priority=2)
     registry.defer(lambda: registry.register("late", dtypes=[torch.int8], priority=1), device="cpu")

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from maskgrad import MaskError
 from maskgrad.kernels import Pattern, linear, lookup, use_backend
-from maskgrad.kernels.compressed import compress
+from maskgrad.kernels.formats.compressed import compressed_rows
 from tests.kernels.oracle import assert_close, dense_linear, make_problem, results
 
 BAD_POSITIONS = {
@@ -121,7 +121,7 @@ def test_an_edit_between_forward_and_backward_raises():
 @pytest.mark.parametrize("density", [0.0, 0.02, 0.5, 1.0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_copies_to_and_from_dense_and_their_gradients(dtype, density, least_elements, monkeypatch):
-    monkeypatch.setattr("maskgrad.kernels.pattern._ELEMENTS_WORTH_KERNELS", least_elements)
+    monkeypatch.setattr("maskgrad.kernels.pattern._MIN_KERNEL_ELEMENTS", least_elements)
     mask, pattern, base, values, *_ = make_problem(20, 30, 20, density, dtype)
     grad = torch.randn(30, 20).to(dtype).T
     for function, oracle, leaf, upstream in [
@@ -136,7 +136,7 @@ def test_copies_to_and_from_dense_and_their_gradients(dtype, density, least_elem
 
 @pytest.mark.parametrize("density", [0.02, 0.5])
 def test_either_form_compiles_and_exports(density, monkeypatch):
-    monkeypatch.setattr("maskgrad.kernels.pattern._ELEMENTS_WORTH_KERNELS", 0)
+    monkeypatch.setattr("maskgrad.kernels.pattern._MIN_KERNEL_ELEMENTS", 0)
     mask, pattern, x, values, _, _ = make_problem(20, 30, 4, density)
     ids = torch.tensor([3, 3, 7])
 
@@ -202,15 +202,15 @@ def test_a_pattern_from_inference_mode_can_train():
 @pytest.mark.parametrize("columns", [3, 99])
 def test_index_arrays_are_built_once_and_die_with_the_pattern(columns):
     pattern, cpu = Pattern(torch.tensor([1]), (2, columns)), torch.device("cpu")
-    matrix = weakref.ref(compress(pattern.data, 2, columns, cpu))
-    assert compress(pattern.data.detach(), 2, columns, cpu) is matrix()
+    matrix = weakref.ref(compressed_rows(pattern.data, 2, columns, cpu))
+    assert compressed_rows(pattern.data.detach(), 2, columns, cpu) is matrix()
     del pattern
     gc.collect()
     assert matrix() is None
 
 
 def test_columns_beyond_int32_get_wide_indices():
-    matrix = compress(torch.tensor([2**33 + 2**32]), 2, 2**33, torch.device("cpu"))
+    matrix = compressed_rows(torch.tensor([2**33 + 2**32]), 2, 2**33, torch.device("cpu"))
     assert (matrix.starts.tolist(), matrix.narrow_columns.tolist()) == ([0, 0, 1], [2**32])
 
 

@@ -5,8 +5,10 @@ from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 
 from maskgrad import MaskError
-from maskgrad.kernels import compute, linear, patched_product, sampled_product, stock
-from maskgrad.kernels.compressed import compress
+from maskgrad.kernels import linear, patched_product, sampled_product
+from maskgrad.kernels.backends import torch_ops
+from maskgrad.kernels.formats.compressed import compressed_rows
+from maskgrad.kernels.ops import products as operators
 from tests.kernels.oracle import (
     assert_close,
     check,
@@ -147,15 +149,16 @@ def test_per_sample_gradients_through_torch_func():
 @pytest.mark.parametrize("wanted", ["x", "values", "bias"])
 @pytest.mark.parametrize("all_require_grad", [False, True])
 def test_skips_gradients_that_nothing_needs(wanted, all_require_grad, monkeypatch):
-    monkeypatch.setattr("maskgrad.kernels.products._WORK_WORTH_SKIPPING", 0)
+    monkeypatch.setattr("maskgrad.kernels.products.SMALL_PRODUCT", 0)
+    monkeypatch.setattr("maskgrad.kernels.ops.derivatives.SMALL_PRODUCT", 0)
     problem = make_problem(6, 8, 4, 0.2)
     leaves = {name: getattr(problem, name) for name in ("x", "values", "bias")}
     for name, leaf in leaves.items():
         leaf.requires_grad_(all_require_grad or name == wanted)
     y = linear(leaves["x"], leaves["values"], problem.pattern, leaves["bias"])
     read = []
-    prepare = compute._prepare
-    monkeypatch.setattr(compute, "_prepare", lambda *a: read.append(a[0]) or prepare(*a))
+    prepare = operators.prepare
+    monkeypatch.setattr(operators, "prepare", lambda *a: read.append(a[0]) or prepare(*a))
     torch.autograd.grad(y, leaves[wanted], problem.grad)
     assert read[1:] == {"x": ["values"], "values": ["input"], "bias": []}[wanted]
 
@@ -174,10 +177,10 @@ def test_nan_reaches_only_connected_units(density, batch):
 
 @pytest.mark.parametrize("density", [0.05, 0.6, 0.97])
 def test_dense_fall_back_over_several_blocks(density, monkeypatch):
-    monkeypatch.setattr("maskgrad.kernels.dense._BLOCK_ELEMENTS", 1)
-    monkeypatch.setattr(stock, "_CROSSOVER_DENSITY", 0)
+    monkeypatch.setattr("maskgrad.kernels.backends.dense._BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(torch_ops, "_CROSSOVER_DENSITY", 0)
     monkeypatch.setattr("maskgrad.kernels.cpu.linear._prefers_indices", lambda *_: False)
-    monkeypatch.setattr("maskgrad.kernels.cpu.linear._MOST_BITMAP_SAMPLES", 0)
+    monkeypatch.setattr("maskgrad.kernels.cpu.linear._MAX_BITMAP_SAMPLES", 0)
     problem = make_problem(600, 35, 30, density)
     check(problem)
     problem.x[0, 3] = torch.inf
@@ -196,10 +199,10 @@ def test_a_gradient_that_torch_represents_without_memory():
 
 
 def test_sampling_for_devices_without_sampled_addmm(monkeypatch):
-    monkeypatch.setattr(stock, "_GATHERED_ELEMENTS", 50)
+    monkeypatch.setattr(torch_ops, "_GATHERED_ELEMENTS", 50)
     mask, pattern, x, _, _, grad = make_problem(20, 30, 9, 0.2)
-    matrix = compress(pattern.data, *pattern.shape, x.device)
-    assert_close([stock.sample_by_gathering(matrix, grad.T, x.T)], [(grad.T @ x)[mask]])
+    matrix = compressed_rows(pattern.data, *pattern.shape, x.device)
+    assert_close([torch_ops.sample_by_gathering(matrix, grad.T, x.T)], [(grad.T @ x)[mask]])
 
 
 @pytest.mark.parametrize(
@@ -270,7 +273,7 @@ def test_a_jit_trace_takes_another_batch_size(dtype, leading):
 @pytest.mark.parametrize("transpose", [True, False])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2**-7)])
 def test_a_patched_operator_leaves_its_matrix_alone(transpose, dtype, tolerance, monkeypatch):
-    monkeypatch.setattr("maskgrad.kernels.dense._BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr("maskgrad.kernels.backends.dense._BLOCK_ELEMENTS", 1)
     mask, pattern, x, values, bias, grad = make_problem(801, 35, 9, 0.1, dtype)
     matrix = torch.randn(801, 35, dtype=dtype)
     before, weight = matrix.clone(), matrix.masked_scatter(mask, values).double()

@@ -6,7 +6,8 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from maskgrad import MaskError
-from maskgrad.kernels import compute, linear, use_backend
+from maskgrad.kernels import linear, use_backend
+from maskgrad.kernels.ops import products as operators
 from tests.kernels.oracle import assert_close, check, dense_linear, make_problem
 from tests.kernels.test_products import LAYOUTS
 
@@ -24,7 +25,7 @@ def problem(request):
 def test_later_calls_are_right_and_unchecked(problem, needs, monkeypatch):
     for _ in range(2):
         check(problem, needs)
-    monkeypatch.delattr(compute, "_prepare")
+    monkeypatch.delattr(operators, "prepare")
     check(problem._replace(x=problem.x + 1, grad=problem.grad - 1), needs)
 
 

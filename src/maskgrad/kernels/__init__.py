@@ -1,26 +1,16 @@
-"""Products with, and rows of, a matrix given as a pattern and a 1-D tensor of values.
+"""Products with a sparse matrix, which is given as a `Pattern` and a 1-D tensor of values.
 
-Tuned Numba kernels serve the CPU in float32 and half precision, and stock torch all else.
+The functions here check their arguments and call a torch operator (`ops/`). The operator looks up
+the pattern's index arrays (`formats/`) and runs a back end: Numba kernels on the CPU (`cpu/`), or
+torch's own operations (`backends/`).
 """
 
-# Importing a back end or an operator registers it.
-from maskgrad.kernels import (  # noqa: F401
-    accelerator,
-    cpu,
-    live,
-    live_convolution,
-    released,
-    stock,
-    unfolded_convolution,
-)
-from maskgrad.kernels.backend import use_backend
-from maskgrad.kernels.convolutions import convolution, sampled_convolution
-from maskgrad.kernels.patched import patch_, patched_product
-from maskgrad.kernels.patched_convolutions import patched_convolution
+from maskgrad.kernels import cpu  # noqa: F401  Importing it registers its back ends.
+from maskgrad.kernels.backends import use_backend
+from maskgrad.kernels.convolutions import convolution, patched_convolution, sampled_convolution
 from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.precision import is_autocast, working_dtype
-from maskgrad.kernels.products import linear, sampled_product
-from maskgrad.kernels.rows import lookup
+from maskgrad.kernels.products import linear, lookup, patch_, patched_product, sampled_product
 
 __all__ = [
     "Pattern",

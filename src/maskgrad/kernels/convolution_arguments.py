@@ -27,7 +27,7 @@ class ConvolutionCall(NamedTuple):
     is_batched: bool
 
     def as_images(self, tensor: Tensor) -> Tensor:
-        """Give a tensor with the caller's axes the four of `images`."""
+        """Add the batch and height axes that the caller's input did not have."""
         return _as_images(tensor, self.rank, self.is_batched)
 
     def restore(self, images: Tensor) -> Tensor:
@@ -46,16 +46,16 @@ def read_call(
     groups: int,
     memory_format: torch.memory_format = torch.preserve_format,
 ) -> ConvolutionCall:
-    """The call that these arguments describe, or an error that says which of them is wrong."""
+    """Check the arguments, and describe the call as a 2-D convolution of a batch."""
     if x.is_nested or x.layout != torch.strided:
         raise MaskError(
             "input is a sparse or nested tensor, but a sparse convolution needs a dense one. "
             "Convert it with .to_dense() or .to_padded_tensor(0)."
         )
     arguments = (x.shape, x.dtype, pattern.shape, kernel_size, stride, padding, dilation, groups)
-    # The checks would be much of a small layer's time. Traced sizes and lists cannot be looked up.
+    # The checks would be much of a small layer's time. Traced sizes and lists cannot be hashed.
     is_plain = may_skip_dispatcher(x) and list not in map(type, arguments)
-    window, rank, extra = (_read_known_sizes if is_plain else _read_sizes)(*arguments)
+    window, rank, extra = (_read_sizes_cached if is_plain else _read_sizes)(*arguments)
     axes = x.dim()
     if memory_format == torch.preserve_format:
         channels_last = axes == 4 and _is_like_channels_last(x)
@@ -78,7 +78,7 @@ def _read_sizes(
     dilation: Sizes,
     groups: int,
 ) -> tuple[tuple[int, ...], int, Pair]:
-    """The window, the number of spatial axes, and the padding that only their ends get."""
+    """Return the window, the number of spatial axes, and the extra padding at their ends."""
     rank = len(kernel_size) if isinstance(kernel_size, (tuple, list)) else 0
     if rank not in (1, 2):
         raise MaskError(
@@ -118,8 +118,8 @@ def _read_sizes(
     return (*size, *steps, *margins, *gaps, int(groups)), rank, extra
 
 
-_read_known_sizes: Callable[..., tuple[tuple[int, ...], int, Pair]]
-_read_known_sizes = functools.lru_cache(maxsize=1024)(_read_sizes)
+_read_sizes_cached: Callable[..., tuple[tuple[int, ...], int, Pair]]
+_read_sizes_cached = functools.lru_cache(maxsize=1024)(_read_sizes)
 
 
 def _as_images(tensor: Tensor, rank: int, is_batched: bool) -> Tensor:
@@ -155,6 +155,6 @@ def _check_input(shape: Sequence[int], dtype: torch.dtype, channels: int, rank: 
 
 
 def _is_like_channels_last(x: Tensor) -> bool:
-    """As in torch, a slice of a channels-last tensor counts, and one that fits both formats not."""
+    """True also for a slice of a channels-last tensor, but not if both formats fit, as in torch."""
     sample, channel, line, pixel = x.stride()
     return bool(0 < channel < pixel <= line <= sample) and not x.is_contiguous()

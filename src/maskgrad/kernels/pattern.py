@@ -6,12 +6,18 @@ import torch
 from torch import Tensor
 
 from maskgrad._torch import is_transforming
-from maskgrad.kernels import bits, copies
-from maskgrad.kernels.forms import check_data, check_positions, check_shape, encode, storage_dtype
-from maskgrad.kernels.repeats import CheckedOperands
+from maskgrad.kernels.formats import (
+    bits,
+    check_data,
+    check_positions,
+    check_shape,
+    encode,
+    storage_dtype,
+)
+from maskgrad.kernels.ops import TO_DENSE, CheckedOperands
 
-# Copying a smaller bitmap does not repay importing Numba.
-_ELEMENTS_WORTH_KERNELS = 1 << 12
+# Smaller matrices are copied by torch, which is quicker than importing Numba.
+_MIN_KERNEL_ELEMENTS = 1 << 12
 
 
 class Pattern:
@@ -21,8 +27,8 @@ class Pattern:
     (int64 if they need it), or from about 3% density a uint8 bitmap. Its dtype and length follow
     from the shape and the number of entries, and equal patterns have equal data.
 
-    A new pattern is a private copy on the CPU. It serves values on any device, but only what is
-    derived from `pattern.to(device)` leaves the device again when that pattern is dropped.
+    A new pattern is a private copy on the CPU. It works with values on any device, and keeps its
+    indices there for as long as it lives. To free them sooner, use `pattern.to(device)` instead.
 
     >>> import torch
     >>> from maskgrad.kernels import Pattern
@@ -34,7 +40,7 @@ class Pattern:
     """
 
     last_call: CheckedOperands | None = None
-    """Lets `linear` skip its checks for more operands of one kind."""
+    """The operands of the last small `linear` call, so that the next one can skip its checks."""
 
     def __init__(self, positions: Tensor, shape: Sequence[int], name: str = "positions") -> None:
         self.rows, self.columns = (int(size) for size in shape)
@@ -46,7 +52,7 @@ class Pattern:
 
     @classmethod
     def from_data(cls, data: Tensor, shape: Sequence[int], name: str = "pattern") -> "Pattern":
-        """The pattern whose `data` this is, checked. It shares the tensor's memory and device."""
+        """Check a pattern's `data` and wrap it. The tensor is not copied."""
         pattern = cls.__new__(cls)
         pattern._adopt(data, shape, name)
         return pattern
@@ -60,7 +66,7 @@ class Pattern:
                 self.data = encode(self._positions_on(data.device), self.rows, self.columns)
 
     def to(self, device: torch.device | str) -> "Pattern":
-        """The same pattern with its `data` on `device`. For meta, which would lose it: the CPU."""
+        """Return the pattern with its `data` on `device`, or on the CPU if that is `meta`."""
         with torch.inference_mode(False):
             data = self.data.to("cpu" if torch.device(device).type == "meta" else device)
         if data is self.data:
@@ -115,29 +121,29 @@ class Pattern:
 
         It is differentiable.
         """
-        if not self._suits_operators(values):
+        if not self._can_use_operators(values):
             self.check_values(values)
             flat = values.new_zeros(self.rows * self.columns) if base is None else base.reshape(-1)
             return flat.scatter(0, self._index_for(values), values).view(self.shape)
-        weight = copies.expand(values, self.data, self.rows, self.columns)
+        weight = TO_DENSE.forward(values, self.data, self.rows, self.columns)
         if base is None:
             return weight
         return weight.where(self.to_mask().to(base.device), base.reshape(self.shape))
 
     def gather(self, dense: Tensor) -> Tensor:
         """The values at the entries of a tensor with the matrix's elements; differentiable."""
-        if self._suits_operators(dense):
-            return copies.collect(dense.reshape(self.shape), self.data, *self.shape, self.entries)
+        if self._can_use_operators(dense):
+            return TO_DENSE.adjoint(dense.reshape(self.shape), self.data, *self.shape, self.entries)
         return dense.reshape(self.rows * self.columns).index_select(0, self._index_for(dense))
 
-    def _suits_operators(self, tensor: Tensor) -> bool:
+    def _can_use_operators(self, tensor: Tensor) -> bool:
         if isinstance(tensor, torch.fx.Proxy):
             return True
         if self.data.dtype != torch.uint8 or tensor.is_meta or is_transforming():
             return False
         if torch.compiler.is_exporting() or not tensor.is_floating_point():
             return False
-        return not tensor.is_cpu or self.rows * self.columns >= _ELEMENTS_WORTH_KERNELS
+        return not tensor.is_cpu or self.rows * self.columns >= _MIN_KERNEL_ELEMENTS
 
     def _index_for(self, tensor: Tensor) -> Tensor:
         if tensor.is_meta:
@@ -149,5 +155,5 @@ class Pattern:
         return self.shape == other.shape and self.data.equal(other.data.to(self.data.device))
 
     def check_values(self, values: Tensor) -> None:
-        """Refuse a tensor that has not exactly one value for each entry."""
+        """Raise unless `values` has exactly one value for each entry."""
         check_shape("values", values, (self.entries,))

@@ -1,4 +1,4 @@
-"""How a convolution's kernel moves over its input, and how its images lie in memory."""
+"""The sizes, strides and memory format of a convolution."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 Pair = tuple[int, int]
+Shape = tuple[int, ...]
 
 
 class Window(NamedTuple):
@@ -20,7 +21,7 @@ class Window(NamedTuple):
 
     @property
     def taps(self) -> int:
-        """How many weights join one input channel to one output channel."""
+        """The number of weights between one input channel and one output channel."""
         return self.kernel_size[0] * self.kernel_size[1]
 
     @property
@@ -37,7 +38,7 @@ class Window(NamedTuple):
         )
 
     def count_inputs(self, columns: int) -> int:
-        """The input channels of a pattern with this many columns."""
+        """Return the number of input channels of a pattern with this many columns."""
         return columns // self.taps * self.groups
 
     def output_size(self, height: int, width: int) -> Pair:
@@ -55,17 +56,25 @@ class Window(NamedTuple):
 
     @staticmethod
     def unflatten(sizes: Sequence[int]) -> "Window":
-        """The window whose fields are these nine numbers, which is how operators take one."""
+        """Build a window from nine integers, the form in which operators take it."""
         height, width, down, across, top, left, gap_y, gap_x, groups = sizes
         return Window((height, width), (down, across), (top, left), (gap_y, gap_x), groups)
 
 
+class Geometry(NamedTuple):
+    """What a back end needs to know about a convolution besides its matrix."""
+
+    window: Window
+    shape: Shape  # Of the input.
+    channels_last: bool  # The format of the output, and of the input's gradient.
+
+
 def choose_format(channels_last: bool) -> torch.memory_format:
-    """The memory format that operators pass as a flag."""
+    """Turn an operator's flag into a memory format."""
     return torch.channels_last if channels_last else torch.contiguous_format
 
 
-def allocate_images(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    """An uninitialised batch with the dtype and device of `like`."""
+def allocate_batch(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    """Allocate an uninitialised batch with the dtype and device of `like`."""
     memory_format = choose_format(channels_last)
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format)

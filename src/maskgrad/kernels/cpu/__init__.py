@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from maskgrad.kernels.convolve import CONVOLUTION
-from maskgrad.kernels.interfaces import BLOCKS, LINEAR
+from maskgrad.kernels.backends import BLOCKS, CONVOLUTION, LINEAR
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -1,0 +1,151 @@
+"""An explicit SIMD vector for Numba, whose auto-vectoriser cannot keep a tile in registers.
+
+A `Vector` is LLVM's `<lanes x float>`, so the same source serves SSE, AVX2, AVX-512 and NEON. Every
+`lanes` argument is a compile-time constant.
+"""
+
+from collections.abc import Iterable
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic, models, register_model
+
+from maskgrad.kernels.cpu.jit.pointers import Builder, Intrinsic, Values
+
+_FLOAT = ir.FloatType()
+_INT32 = ir.IntType(32)
+_vector_intrinsic = intrinsic(prefer_literal=True)
+
+
+class Vector(types.Type):
+    """Numba's type for `lanes` floats that are kept in registers."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(name=f"Vector{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: DataModelManager, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
+
+
+def emit_load(builder: Builder, pointer: ir.Value, offset: ir.Value, lanes: int) -> ir.Value:
+    """The instructions of `load`."""
+    address = builder.gep(pointer, [offset])
+    return builder.load(
+        builder.bitcast(address, ir.VectorType(_FLOAT, lanes).as_pointer()), align=4
+    )
+
+
+def emit_store(builder: Builder, pointer: ir.Value, offset: ir.Value, vector: ir.Value) -> None:
+    """The instructions of `store`."""
+    address = builder.gep(pointer, [offset])
+    builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=4)
+
+
+def emit_shuffle(
+    builder: Builder, first: ir.Value, second: ir.Value, lanes: Iterable[int]
+) -> ir.Value:
+    """A vector of these `lanes`, which count through `first` and then `second`."""
+    lanes = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
+
+
+def emit_multiply_add(
+    builder: Builder, left: ir.Value, right: ir.Value, addend: ir.Value
+) -> ir.Value:
+    """The instruction of `multiply_add`."""
+    signature = ir.FunctionType(left.type, [left.type] * 3)
+    name = f"llvm.fmuladd.v{left.type.count}f32"
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, [left, right, addend])
+
+
+def emit_split(builder: Builder, vector: ir.Value, lanes: int) -> list[ir.Value]:
+    """Cut `vector` into vectors of `lanes`."""
+    starts = range(0, vector.type.count, lanes)
+    return [emit_shuffle(builder, vector, vector, range(at, at + lanes)) for at in starts]
+
+
+def emit_fold(builder: Builder, vector: ir.Value, lanes: int) -> ir.Value:
+    """Add the halves of `vector` to each other until `lanes` are left."""
+    while vector.type.count > lanes:
+        vector = builder.fadd(*emit_split(builder, vector, vector.type.count // 2))
+    return vector
+
+
+@_vector_intrinsic
+def load(_: Context, pointer: types.Type, offset: types.Type, lanes: types.Type) -> Intrinsic:
+    """`pointer[offset : offset + lanes]`."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        return emit_load(builder, arguments[0], arguments[1], lanes.literal_value)
+
+    return Vector(lanes.literal_value)(pointer, types.int64, lanes), emit
+
+
+@_vector_intrinsic
+def store(_: Context, pointer: types.Type, offset: types.Type, vector: types.Type) -> Intrinsic:
+    """`pointer[offset : offset + lanes] = vector`."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
+        emit_store(builder, *arguments)
+
+    return types.void(pointer, types.int64, vector), emit
+
+
+@_vector_intrinsic
+def broadcast(_: Context, scalar: types.Type, lanes: types.Type) -> Intrinsic:
+    """`scalar` in every lane."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        single = builder.insert_element(ir.VectorType(_FLOAT, 1)(None), arguments[0], _INT32(0))
+        return emit_shuffle(builder, single, single, [0] * lanes.literal_value)
+
+    return Vector(lanes.literal_value)(types.float32, lanes), emit
+
+
+@_vector_intrinsic
+def add(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
+    """`left + right`."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        return builder.fadd(*arguments)
+
+    return left(left, left), emit
+
+
+@_vector_intrinsic
+def multiply(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
+    """`left * right`."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        return builder.fmul(*arguments)
+
+    return left(left, left), emit
+
+
+@_vector_intrinsic
+def multiply_add(_: Context, left: types.Type, right: types.Type, addend: types.Type) -> Intrinsic:
+    """`left * right + addend`, fused where the processor can."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        return emit_multiply_add(builder, *arguments)
+
+    return left(left, left, left), emit
+
+
+@_vector_intrinsic
+def total(_: Context, vector: types.Type) -> Intrinsic:
+    """The sum of the lanes."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        return builder.extract_element(emit_fold(builder, arguments[0], 1), _INT32(0))
+
+    return types.float32(vector), emit

@@ -144,7 +144,7 @@ def test_the_portable_launcher_runs_its_helpers_side_by_side():
         ).value
 
     arrived = []
-    launcher._launch_portably(launcher.Kernel(Meeting), launcher.array("q", [0]), None, 2)
+    launcher._launch_on_python_threads(launcher.Kernel(Meeting), launcher.array("q", [0]), None, 2)
     assert sorted(arrived) == [0, 1]
 
 

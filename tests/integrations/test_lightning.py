@@ -77,12 +77,31 @@ def test_masks_for_load_from_checkpoint(tmp_path):
         load_masks(loaded, {"state_dict": {}})
 
 
-def test_a_checkpoint_from_without_the_callback_warns(tmp_path):
+def test_a_schedule_starts_on_a_checkpoint_from_without_the_callback(tmp_path):
     stopped("plain", tmp_path / "half.ckpt", callbacks=[])
-    with pytest.warns(mg.MaskWarning) as caught:
-        resume("gradual", tmp_path / "half.ckpt")
-    messages = " ".join(str(warning.message) for warning in caught)
-    assert "has no masks" in messages and "has no schedule" in messages
+    module, trainer = build("gradual"), make_trainer("gradual", epochs=4)
+    with pytest.warns(mg.MaskWarning, match="has no schedule"):
+        trainer.fit(module, batches(), ckpt_path=tmp_path / "half.ckpt")
+    assert trainer.callbacks[0].schedule.steps == STEPS // 2
+
+
+def test_a_checkpoint_of_only_the_weights_has_the_masks(tmp_path):
+    module, trainer = stopped("masked", tmp_path / "half.ckpt")
+    trainer.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+    loaded = Regressor.load_from_checkpoint(tmp_path / "weights.ckpt")
+    load_masks(loaded, torch.load(tmp_path / "weights.ckpt"))
+    assert outcome(loaded) == outcome(module)
+
+
+def test_a_shrunk_run_resumes_from_a_full_size_module(tmp_path):
+    def fit(epochs):
+        module, trainer = build("plain"), make_trainer("plain", epochs)
+        mg.shrink(mg.prune(module.net, {"2.weight": mg.at[:, :6]}), torch.ones(1, 8))
+        trainer.fit(module, batches())
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return outcome(module)
+
+    assert fit(2) != fit(4) == resume("plain", tmp_path / "2.ckpt")
 
 
 def test_what_is_no_schedule_is_refused():

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 
 import pytest
@@ -5,10 +6,9 @@ import torch
 from transformers import TrainerCallback
 
 import maskgrad as mg
-from maskgrad.integrations.common import run_before
 from maskgrad.integrations.transformers import MaskCallback
 from tests.integrations.runs import STEPS, outcome
-from tests.integrations.transformers_runs import WEIGHT, build, make_trainer
+from tests.integrations.transformers_runs import TOKENS, WEIGHT, build, gpt, make_trainer
 
 
 def resume(kind, folder, checkpoint):
@@ -27,16 +27,18 @@ def test_a_run_resumed_in_a_new_process_equals_the_uninterrupted_one(elsewhere, 
     assert elsewhere(resume, kind, tmp_path / "second", str(moved)) == outcome(model)
 
 
-def test_resuming_from_the_last_checkpoint_with_a_callback_added_late(tmp_path):
+def test_a_callback_that_is_added_late_saves_but_cannot_resume(tmp_path):
+    def trainer_for(model):
+        trainer = make_trainer("masked", model, tmp_path, callbacks=[])
+        trainer.add_callback(MaskCallback)
+        return trainer
+
     model = build("masked")
-    make_trainer("masked", model, tmp_path).train()
+    trainer_for(model).train()
     shutil.rmtree(tmp_path / f"checkpoint-{STEPS}")
-    resumed = build("masked", seed=1)
-    trainer = make_trainer("masked", resumed, tmp_path, callbacks=[])
-    trainer.add_callback(MaskCallback)
-    with pytest.warns(mg.MaskWarning, match="discarded"):
-        trainer.train(resume_from_checkpoint=True)
-    assert outcome(resumed) == outcome(model)
+    with pytest.raises(mg.MaskError, match=r"Trainer\(callbacks=\)"):
+        trainer_for(build("masked")).train(resume_from_checkpoint=True)
+    assert resume("masked", tmp_path, True) == outcome(model)
 
 
 def test_held_elements_stay_without_any_callback(tmp_path):
@@ -51,8 +53,9 @@ def test_held_elements_stay_without_any_callback(tmp_path):
     make_trainer("masked", model, tmp_path, callbacks=[], bf16=True, save_steps=STEPS).train()
     assert weight.ne(before[0]).equal(mg.trainable(weight))
     assert table.ne(before[1]).any(1).tolist() == [False] * 17 + [True] * 3
-    with pytest.warns(mg.MaskWarning, match="has no masks"):
-        make_trainer("masked", model, tmp_path).train(resume_from_checkpoint=True)
+    trained = outcome(model)
+    make_trainer("masked", model, tmp_path).train(resume_from_checkpoint=True)
+    assert outcome(model) == trained
 
 
 class Witness(TrainerCallback):
@@ -94,18 +97,15 @@ def test_a_removed_callback_no_longer_acts(tmp_path):
     assert not any(name.startswith("maskgrad") for name in files)
 
 
-def test_a_trainer_wired_as_in_a_pickle_of_the_first_release_saves_and_resumes(tmp_path):
-    def wired(model):
-        trainer, callback = make_trainer("masked", model, tmp_path, callbacks=[]), MaskCallback()
-        callback._trainer = trainer
-        trainer.add_callback(callback)
-        run_before(trainer, "_load_from_checkpoint", callback._restore)
-        run_before(trainer, "_load_best_model", callback._restore_best)
-        run_before(trainer, "_save_checkpoint", callback._save)
-        run_before(trainer, "log", callback._add_density)
-        return trainer
+def test_the_callback_does_not_hold_its_trainer(tmp_path):
+    callback = MaskCallback()
+    make_trainer("masked", build("masked"), tmp_path, callbacks=[callback]).train()
+    assert len(pickle.dumps(callback)) < 500
 
-    model, resumed = build("masked"), build("masked", seed=1)
-    wired(model).train()
-    wired(resumed).train(resume_from_checkpoint=str(tmp_path / "checkpoint-6"))
-    assert outcome(resumed) == outcome(model)
+
+def test_a_shrunk_run_resumes_from_a_full_size_model(tmp_path):
+    model = mg.prune(gpt(), {"*.mlp.c_proj.weight": mg.at[:12]})
+    mg.freeze(mg.shrink(model, TOKENS), {WEIGHT: mg.at[0]})
+    make_trainer(None, model, tmp_path).train()
+    assert model.get_parameter(WEIGHT).shape == (8, 20)
+    assert resume("plain", tmp_path, str(tmp_path / "checkpoint-6")) == outcome(model)

@@ -1,4 +1,4 @@
-"""What the callbacks share: making a schedule, and acting just before a framework does."""
+"""What the callbacks share: checking arguments, starting a schedule, and wrapping a method."""
 
 import reprlib
 from collections.abc import Callable, Mapping
@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from maskgrad.errors import MaskError, warn
+from maskgrad.pruning import shrunk_sizes
 
 
 class Steppable(Protocol):
@@ -28,7 +29,7 @@ _EXAMPLE = "lambda model, optimizer: mg.schedules.Gradual(model, optimizer, 0.9,
 
 
 def checked_maker(make: MakeSchedule | None) -> MakeSchedule | None:
-    """`make`, if it is a function or None."""
+    """Return `make`, or raise unless it is a function or None."""
     if make is not None and not callable(make):
         raise MaskError(
             f"schedule: got {reprlib.repr(make)}, expected a function, since the trainer makes the "
@@ -38,7 +39,7 @@ def checked_maker(make: MakeSchedule | None) -> MakeSchedule | None:
 
 
 def checked_scope(only: object) -> Literal["trainable", "masks"]:
-    """What a checkpoint's file holds, given a callback's `only`."""
+    """Translate a callback's `only` to the scope of the file that it saves."""
     if only is None:
         return "masks"
     if isinstance(only, str) and only == "trainable":
@@ -53,7 +54,7 @@ def start_schedule(
     saved: Mapping[str, object] | None,
     step: int,
 ) -> Steppable | None:
-    """The schedule, if there is one, where `saved` left it after `step` steps."""
+    """Make the schedule, if there is one, and load its `saved` state from training step `step`."""
     if make is None:
         return None
     schedule = make(model, optimizer)
@@ -66,28 +67,22 @@ def start_schedule(
         schedule.load_state_dict(saved)
     elif step:
         warn(
-            f"Training resumes at step {step}, but the checkpoint has no schedule, so the schedule "
-            "starts from its own step 0. To continue one, save with the same MaskCallback."
+            f"Training resumes at step {step} from a checkpoint that has no schedule. The "
+            "schedule starts here, and counts its steps from 0."
         )
     return schedule
 
 
-def run_around(owner: object, method: str, action: Callable[..., object]) -> None:
-    """Replace this object's method by `action`, which gets that method before the arguments."""
-    setattr(owner, method, partial(action, getattr(owner, method)))
+def whole_if_shrunk(model: nn.Module, scope: str) -> str:
+    """Widen a scope of masks to the whole model, if a full-size one must be cut to resume it."""
+    return "all" if scope == "masks" and shrunk_sizes(model) else scope
 
 
-def run_before(owner: object, method: str, action: Callable[..., None]) -> None:
-    """Call `action` with the same arguments before each call of this object's method."""
-    run_around(owner, method, partial(_in_turn, action))
+def wrap_method(owner: object, name: str, wrapper: Callable[..., object]) -> None:
+    """Have `owner.name(...)` call `wrapper(owner, method, ...)`, unless it does already.
 
-
-def _in_turn(
-    action: Callable[..., None],
-    method: Callable[..., object],
-    /,
-    *arguments: object,
-    **keywords: object,
-) -> object:
-    action(*arguments, **keywords)
-    return method(*arguments, **keywords)
+    Only this instance changes, and not its class.
+    """
+    method = getattr(owner, name)
+    if getattr(method, "func", None) is not wrapper:
+        setattr(owner, name, partial(wrapper, owner, method))

@@ -1,7 +1,10 @@
-"""Masks and their schedule under Lightning's `Trainer`. Needs `maskgrad[lightning]`."""
+"""Masks and their schedule under Lightning's `Trainer`. Needs `maskgrad[lightning]`.
+
+Lightning tells callbacks of a checkpoint only after it has loaded the weights, and not at all of
+one that holds only weights. So the callback wraps two methods of the trainer's strategy object.
+"""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, Literal, cast
 
 from torch import nn
@@ -10,14 +13,15 @@ from torch.optim import Optimizer
 from maskgrad import _torch
 from maskgrad.core.masks import follow_masks
 from maskgrad.diagnostics import summary
-from maskgrad.errors import MaskError, warn
+from maskgrad.errors import MaskError
 from maskgrad.integrations.common import (
     MakeSchedule,
     Steppable,
     checked_maker,
     checked_scope,
-    run_around,
     start_schedule,
+    whole_if_shrunk,
+    wrap_method,
 )
 from maskgrad.storage import Inventory, capture, load_contents, seal, unseal
 
@@ -51,7 +55,6 @@ class MaskCallback(Callback):
     >>> trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=[callback])
     """
 
-    # For callbacks that 0.1.0 pickled.
     _scope = checked_scope(None)
 
     def __init__(
@@ -64,10 +67,8 @@ class MaskCallback(Callback):
         self._last_step = 0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Lightning loads the weights before it tells callbacks, so other masks would cut them.
-        strategy = trainer.strategy
-        if getattr(strategy.load_model_state_dict, "func", None) is not _restore:
-            run_around(strategy, "load_model_state_dict", partial(_restore, strategy))
+        wrap_method(trainer.strategy, "load_model_state_dict", _load_masks_first)
+        wrap_method(trainer.strategy, "save_checkpoint", _save_with_masks)
         self._saved = None
 
     def on_load_checkpoint(
@@ -78,8 +79,7 @@ class MaskCallback(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        metadata, tensors = seal(capture(Inventory(pl_module), self._scope))
-        checkpoint[_KEY] = {"metadata": metadata, "tensors": tensors, "schedule": self._state()}
+        checkpoint[_KEY] = {**_entry(pl_module, self._scope), "schedule": self._state()}
         if self._scope == "trainable":
             checkpoint["state_dict"], checkpoint[_KEY]["only"] = {}, self._scope
 
@@ -132,7 +132,7 @@ def load_masks(module: nn.Module, checkpoint: Mapping[str, Any]) -> None:
     if not (isinstance(saved, Mapping) and {"metadata", "tensors"} <= saved.keys()):
         raise MaskError(
             "checkpoint: has no masks, expected torch.load of a file that a Trainer with a "
-            "MaskCallback saved without weights_only."
+            "MaskCallback saved."
         )
     tensors = {key: tensor.cpu() for key, tensor in saved["tensors"].items()}
     load_contents(module, lambda: unseal(saved["metadata"], tensors), "checkpoint", resuming=True)
@@ -143,12 +143,30 @@ def _averages(module: LightningModule) -> list[nn.Module]:
 
 
 def _update_averages(module: LightningModule) -> None:
-    """An average is validated, saved and copied back also between its own updates."""
+    """Copy new masks to the averages now, since they are validated and saved between updates."""
     for average in _averages(module):
         follow_masks(average, module)
 
 
-def _restore(
+def _entry(module: nn.Module, scope: str) -> dict[str, object]:
+    """Encode what `mg.save` would write, in a form that `weights_only=True` loads."""
+    metadata, tensors = seal(capture(Inventory(module), whole_if_shrunk(module, scope)))
+    return {"metadata": metadata, "tensors": tensors}
+
+
+def _save_with_masks(
+    strategy: Strategy,
+    save: Callable[..., None],
+    checkpoint: dict[str, Any],
+    *arguments: object,
+    **keywords: object,
+) -> None:
+    if _KEY not in checkpoint:
+        checkpoint[_KEY] = _entry(cast(LightningModule, strategy.lightning_module), "masks")
+    save(checkpoint, *arguments, **keywords)
+
+
+def _load_masks_first(
     strategy: Strategy,
     load_weights: Callable[..., None],
     checkpoint: Mapping[str, Any],
@@ -159,10 +177,5 @@ def _restore(
         module = cast(LightningModule, strategy.lightning_module)
         load_masks(module, checkpoint)
         _update_averages(module)
-    else:
-        warn(
-            "The checkpoint has no masks, so the module keeps its own. To store them, train with "
-            "a MaskCallback and without save_weights_only."
-        )
     if "only" not in checkpoint.get(_KEY, ()):
         load_weights(checkpoint, *arguments, **keywords)

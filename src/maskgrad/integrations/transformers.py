@@ -1,25 +1,31 @@
-"""Masks and their schedule under the `Trainer` of transformers. Needs `maskgrad[transformers]`."""
+"""Masks and their schedule under the `Trainer` of transformers. Needs `maskgrad[transformers]`.
 
-import functools
+The Trainer's events do not suffice. None precedes the loading of a checkpoint or names its folder,
+`on_save` follows the deletion of older checkpoints, and `on_log` reaches the reporters first. So
+the callback wraps five methods of the one Trainer object that it was given to. No event passes
+that object either, so `_calling_trainer` takes it from the call stack.
+"""
+
 import inspect
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from types import FrameType
-from typing import Literal
+from typing import Any, Literal, cast
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from maskgrad.diagnostics import summary
-from maskgrad.errors import MaskError, warn
+from maskgrad.errors import MaskError
 from maskgrad.integrations.common import (
     MakeSchedule,
     Steppable,
     checked_maker,
     checked_scope,
-    run_around,
     start_schedule,
+    whole_if_shrunk,
+    wrap_method,
 )
 from maskgrad.storage import Inventory, capture, resume, write_file
 
@@ -36,11 +42,15 @@ __all__ = ["MaskCallback"]
 
 MASKS_FILE = "maskgrad_masks.safetensors"
 TRAINABLE_FILE = "maskgrad_trainable.safetensors"
+MODEL_FILE = "maskgrad_model.safetensors"
 SCHEDULE_FILE = "maskgrad_schedule.pt"
+_FILES = {"trainable": TRAINABLE_FILE, "all": MODEL_FILE, "masks": MASKS_FILE}
 
 
 class MaskCallback(TrainerCallback):
     """Puts masks into checkpoints and restores them, logs "density", and steps a schedule.
+
+    To resume a run, pass it in `Trainer(callbacks=)`: `add_callback` is too late for that.
 
     Args:
         schedule: A function of the model and its optimizer that returns a schedule. It is called
@@ -60,10 +70,10 @@ class MaskCallback(TrainerCallback):
     ...     trainer = transformers.Trainer(torch.nn.Linear(4, 4), args, callbacks=callbacks)
     """
 
-    # For callbacks that 0.1.0 pickled. A Trainer pickled with one also calls `_restore`,
-    # `_restore_best`, `_save` and `_add_density`, with the arguments of its own methods.
     _scope = checked_scope(None)
-    _omits_weights = False
+    _resumed_from: Path | None = None
+    _checkpoint_scope: str | None = None
+    """What the callback's own file holds, while a checkpoint is being saved."""
 
     def __init__(
         self, schedule: MakeSchedule | None = None, only: Literal["trainable"] | None = None
@@ -71,28 +81,29 @@ class MaskCallback(TrainerCallback):
         self._scope = checked_scope(only)
         self._make = checked_maker(schedule)
         self.schedule: Steppable | None = None
-        self._trainer: Trainer
 
     def on_init_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
-        self._join(_running_trainer()[0])
+        _wrap_trainer()
 
     def on_train_begin(
-        self, args: object, state: TrainerState, control: object, **parts: Optimizer
+        self, args: object, state: TrainerState, control: object, **parts: Any
     ) -> None:
-        trainer, resumed = _running_trainer()
-        if trainer is not getattr(self, "_trainer", None):
-            # Added by `add_callback`, too late to have seen the checkpoint load.
-            self._join(trainer)
-            if resumed:
-                trainer._load_from_checkpoint(resumed)
-        saved = None
-        if self._make and resumed and Path(resumed, SCHEDULE_FILE).exists():
-            saved = torch.load(Path(resumed, SCHEDULE_FILE), "cpu", weights_only=True)
-        optimizer = parts["optimizer"]
+        _wrap_trainer()
+        folder, self._resumed_from, self.schedule = self._resumed_from, None, None
+        if state.global_step and folder is None:
+            raise MaskError(
+                f"MaskCallback: training resumes at step {state.global_step}, but the checkpoint "
+                "was loaded without its masks. Pass the callback in Trainer(callbacks=), not to "
+                "add_callback."
+            )
+        saved: Mapping[str, object] | None = None
+        if self._make and folder and (folder / SCHEDULE_FILE).exists():
+            saved = torch.load(folder / SCHEDULE_FILE, "cpu", weights_only=True)
+        optimizer: Optimizer = parts["optimizer"]
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
-        self.schedule = None
-        self.schedule = start_schedule(self._make, self._model, optimizer, saved, state.global_step)
+        model = parts["model"]
+        self.schedule = start_schedule(self._make, model, optimizer, saved, state.global_step)
 
     def on_optimizer_step(
         self, args: object, state: TrainerState, control: object, **_: object
@@ -100,129 +111,112 @@ class MaskCallback(TrainerCallback):
         if self.schedule is not None:
             self.schedule.step()
 
-    @property
-    def _model(self) -> torch.nn.Module:
-        assert self._trainer.model is not None
-        return self._trainer.model
 
-    def _join(self, trainer: Trainer) -> None:
-        """Act where the events come too late.
-
-        None precedes a load, whose weights other masks would cut. `on_save` follows the deletion
-        of older checkpoints, and `on_log` reaches the reporters first.
-        """
-        self._trainer = trainer
-        actions: dict[str, Callable[..., None]] = {
-            "_load_from_checkpoint": self._load,
-            "_load_best_model": self._load_best,
-            "_save_checkpoint": self._save_checkpoint,
-            "save_model": self._save_model,
-            "log": self._log,
-        }
-        for name, action in actions.items():
-            run_around(trainer, name, functools.partial(self._unless_removed, action))
-
-    def _unless_removed(
-        self,
-        action: Callable[..., None],
-        method: Callable[..., None],
-        /,
-        *arguments: object,
-        **keywords: object,
-    ) -> None:
-        if self in self._trainer.callback_handler.callbacks:
-            action(method, *arguments, **keywords)
-        else:
-            method(*arguments, **keywords)
-
-    def _load(
-        self, load: Callable[..., None], resume_from_checkpoint: str, *rest: object, **more: object
-    ) -> None:
-        if not self._restore(resume_from_checkpoint):
-            load(resume_from_checkpoint, *rest, **more)
-
-    def _load_best(self, load: Callable[[], None]) -> None:
-        if not self._restore_best():
-            load()
-
-    def _restore_best(self) -> bool:
-        return self._restore(str(self._trainer.state.best_model_checkpoint))
-
-    def _restore(self, resume_from_checkpoint: str, *_: object, **__: object) -> bool:
-        """Load a checkpoint's masks. Returns whether the weights came with them."""
-        folder = Path(resume_from_checkpoint)
-        for name in (TRAINABLE_FILE, MASKS_FILE):
-            if (folder / name).exists():
-                resume(self._model, folder / name)
-                return name == TRAINABLE_FILE
-        if folder.is_dir():
-            warn(
-                f"{folder}: has no masks, so the model keeps its own. To store them, train with a "
-                "MaskCallback."
-            )
-        return False
-
-    def _save_model(self, save: Callable[..., None], *rest: object, **more: object) -> None:
-        if not self._omits_weights:
-            save(*rest, **more)
-
-    def _save_checkpoint(
-        self, save: Callable[..., None], model: object, trial: object = None, **more: object
-    ) -> None:
-        self._save(model, trial)
-        self._omits_weights = self._scope == "trainable"
-        try:
-            save(model, trial, **more)
-        finally:
-            self._omits_weights = False
-
-    def _save(self, model: object, trial: object = None, *_: object, **__: object) -> None:
-        trainer = self._trainer
-        draft = capture(Inventory(self._model), self._scope)
-        schedule = None if self.schedule is None else self.schedule.state_dict()
-        if trainer.args.should_save:
-            name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
-            folder = Path(trainer._get_output_dir(trial=trial), name)
-            folder.mkdir(parents=True, exist_ok=True)
-            write_file(draft, folder / (MASKS_FILE if self._scope == "masks" else TRAINABLE_FILE))
-            if self._scope == "masks":
-                # An earlier run's file in the same folder would win over the new weights.
-                (folder / TRAINABLE_FILE).unlink(missing_ok=True)
-            if schedule is not None and not trainer.args.save_only_model:
-                torch.save(schedule, folder / SCHEDULE_FILE)
-
-    def _log(
-        self, log: Callable[..., None], logs: dict[str, float], *rest: object, **more: object
-    ) -> None:
-        self._add_density(logs)
-        log(logs, *rest, **more)
-
-    def _add_density(self, logs: dict[str, float], *_: object, **__: object) -> None:
-        if "loss" in logs:
-            logs["density"] = summary(self._model).density
+def _calling_trainer() -> Trainer:
+    """Find the Trainer that sent the current event."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if isinstance(trainer := frame.f_locals.get("self"), Trainer):
+            return trainer
+    raise MaskError("MaskCallback: was called by no Trainer. Pass it in Trainer(callbacks=).")
 
 
-def _running_trainer() -> tuple[Trainer, str | None]:
-    """The trainer that sent this event and the checkpoint it resumes from, which events omit."""
-    _check_train_signature()
-    trainer = None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        variables = frame.f_locals
-        if isinstance(variables.get("self"), Trainer):
-            trainer = trainer or variables["self"]
-            if variables["self"] is trainer and "resume_from_checkpoint" in variables:
-                return trainer, variables["resume_from_checkpoint"]
-        frame = frame.f_back
-    if trainer is None:
-        raise MaskError("MaskCallback: was called by no Trainer. Pass it in Trainer(callbacks=).")
-    return trainer, None
+def _wrap_trainer() -> None:
+    trainer = _calling_trainer()
+    wrap_method(trainer, "_load_from_checkpoint", _load_from_checkpoint)
+    wrap_method(trainer, "_load_best_model", _load_best_model)
+    wrap_method(trainer, "_save_checkpoint", _save_checkpoint)
+    wrap_method(trainer, "save_model", _save_model)
+    wrap_method(trainer, "log", _log)
 
 
-@functools.cache
-def _check_train_signature() -> None:
-    if "resume_from_checkpoint" not in inspect.signature(Trainer.train).parameters:
-        warn(
-            "MaskCallback cannot tell whether this version of transformers resumes, so a resumed "
-            "schedule starts again. Upgrade maskgrad, or use an earlier transformers."
-        )
+def _callback_of(trainer: Trainer) -> MaskCallback | None:
+    """Look the callback up in each call, since the user may have removed it."""
+    callbacks = trainer.callback_handler.callbacks
+    return next((each for each in callbacks if isinstance(each, MaskCallback)), None)
+
+
+def _load_masks(trainer: Trainer, folder: Path) -> bool:
+    """Load a checkpoint's masks. Returns whether the weights came with them."""
+    for scope, name in _FILES.items():
+        if (folder / name).exists():
+            resume(cast(nn.Module, trainer.model), folder / name)
+            return scope != "masks"
+    return False
+
+
+def _load_from_checkpoint(
+    trainer: Trainer,
+    load: Callable[..., None],
+    resume_from_checkpoint: str,
+    *arguments: object,
+    **keywords: object,
+) -> None:
+    callback, folder = _callback_of(trainer), Path(resume_from_checkpoint)
+    if not (callback and _load_masks(trainer, folder)):
+        load(resume_from_checkpoint, *arguments, **keywords)
+    if callback:
+        callback._resumed_from = folder
+
+
+def _load_best_model(trainer: Trainer, load: Callable[[], None]) -> None:
+    folder = Path(str(trainer.state.best_model_checkpoint))
+    if not (_callback_of(trainer) and _load_masks(trainer, folder)):
+        load()
+
+
+def _save_checkpoint(
+    trainer: Trainer,
+    save: Callable[..., None],
+    model: nn.Module,
+    trial: object = None,
+    **keywords: object,
+) -> None:
+    callback = _callback_of(trainer)
+    if callback is None:
+        return save(model, trial, **keywords)
+    bare = cast(nn.Module, trainer.model)
+    scope = whole_if_shrunk(bare, callback._scope)
+    # Every rank takes part in gathering these.
+    draft = capture(Inventory(bare), scope)
+    schedule = None if callback.schedule is None else callback.schedule.state_dict()
+    if trainer.args.should_save:
+        name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+        folder = Path(trainer._get_output_dir(trial=trial), name)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_file(draft, folder / _FILES[scope])
+        # An earlier run may have left these in the same folder.
+        for other in {SCHEDULE_FILE, *_FILES.values()} - {_FILES[scope]}:
+            (folder / other).unlink(missing_ok=True)
+        if schedule is not None:
+            torch.save(schedule, folder / SCHEDULE_FILE)
+    callback._checkpoint_scope = scope
+    try:
+        return save(model, trial, **keywords)
+    finally:
+        callback._checkpoint_scope = None
+
+
+def _save_model(
+    trainer: Trainer, save: Callable[..., None], *arguments: object, **keywords: object
+) -> None:
+    callback = _callback_of(trainer)
+    scope = callback._checkpoint_scope if callback else None
+    if scope in (None, "masks"):
+        save(*arguments, **keywords)
+    elif scope == "all":
+        # `save_pretrained` refuses sizes that no config describes. Resuming does not need it.
+        with suppress(MaskError):
+            save(*arguments, **keywords)
+
+
+def _log(
+    trainer: Trainer,
+    log: Callable[..., None],
+    logs: dict[str, float],
+    *arguments: object,
+    **keywords: object,
+) -> None:
+    if _callback_of(trainer) and "loss" in logs:
+        logs["density"] = summary(cast(nn.Module, trainer.model)).density
+    log(logs, *arguments, **keywords)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import maskgrad as mg
-from maskgrad.diagnostics.auditing import probe, trace
+from maskgrad.diagnostics.auditing.recording import forward, self_test
 from tests.diagnostics.models import BODY, Net, audit, found, only
 
 UNITS = torch.tensor([True, False, True, False])
@@ -153,6 +153,6 @@ def test_one_storage_is_not_shared_memory():
 
 
 def test_the_probe_of_torch_passes_and_would_notice_a_change(monkeypatch):
-    assert probe.check_tracing.__wrapped__()
-    monkeypatch.setattr(trace, "in_custom_function", lambda: False)
-    assert not probe.check_tracing.__wrapped__()
+    assert self_test.check_tracing.__wrapped__()
+    monkeypatch.setattr(forward, "in_custom_function", lambda: False)
+    assert not self_test.check_tracing.__wrapped__()

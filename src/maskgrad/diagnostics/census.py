@@ -1,4 +1,4 @@
-"""Counting each parameter's trainable, frozen and pruned elements."""
+"""Counts each parameter's trainable, frozen and pruned elements."""
 
 import math
 from collections.abc import Sequence
@@ -11,8 +11,9 @@ from maskgrad import _torch
 from maskgrad.core.computed import compute, evaluating
 from maskgrad.core.distributed import is_sharded
 from maskgrad.core.masks import bounds_of, mask_state, masks_of
+from maskgrad.core.running import fork_rng
 from maskgrad.core.selection import ParamRef
-from maskgrad.gating import gate_of, keeping_random_state
+from maskgrad.gating import gate_of
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class SummaryRow:
         shape: For a packed or sparse weight, the dense shape.
         kind: Those of "sparse", "packed", "gated", "bounded" and "tied" that apply, or "gate".
         pruned: Includes the connections that a sparse layer lacks.
-        closed: How many of the other elements a gate sets to zero in `eval()`.
+        closed: How many of the other elements a gate sets to zero in `eval()`. Not counted on a
+            sharded or meta model.
         macs: The multiply-adds of the dense weight on the example inputs; None without those.
         live_macs: The same for its elements that are neither pruned nor closed.
         dead_units: How many of the units that it makes `mg.shrink` would remove.
@@ -48,13 +50,13 @@ class SummaryRow:
 
 
 def overall_density(rows: Sequence[SummaryRow]) -> float:
-    """The fraction of these rows' elements that is neither pruned nor closed."""
+    """Compute the fraction of these rows' elements that is neither pruned nor closed."""
     total = sum(row.total for row in rows)
     return sum(row.total - row.pruned - row.closed for row in rows) / total if total else 1.0
 
 
 def count_elements(ref: ParamRef, helpers: set[nn.Module]) -> SummaryRow:
-    """The row of one parameter. `helpers` are the model's gates."""
+    """Count the elements of one parameter. `helpers` are the model's gates."""
     if nn.parameter.is_lazy(ref.parameter):
         return SummaryRow(ref.name, (), "lazy", 0, 0, 0, 0, 0)
     shape, gate = ref.shape, gate_of(ref)
@@ -66,7 +68,7 @@ def count_elements(ref: ParamRef, helpers: set[nn.Module]) -> SummaryRow:
         "gate": ref.owners[0][0] in helpers,
     }
     if ref.has_fixed_masks or gate or masks_of(ref):
-        trainable, frozen, is_closed = classes_of(ref)
+        trainable, frozen, is_closed = classify_elements(ref)
         counts = [int(mask.count_nonzero()) for mask in (trainable, frozen, is_closed)]
     else:
         size = ref.parameter.numel()
@@ -76,25 +78,25 @@ def count_elements(ref: ParamRef, helpers: set[nn.Module]) -> SummaryRow:
     return SummaryRow(ref.name, shape, kind, total, counts[0], counts[1], pruned, counts[2])
 
 
-def classes_of(ref: ParamRef) -> tuple[Tensor, Tensor, Tensor]:
-    """Which stored elements are trainable and frozen, and which of those a gate has closed."""
+def classify_elements(ref: ParamRef) -> tuple[Tensor, Tensor, Tensor]:
+    """Return masks of the stored elements that are trainable, frozen, and closed by a gate."""
     state = mask_state(ref)
     closed = torch.zeros_like(state.pruned)
     gate, parameter = gate_of(ref), ref.parameter
     if gate and not is_sharded(parameter) and _torch.has_values(parameter):
         modules = gate.gate.modules()
-        with torch.no_grad(), evaluating(modules), keeping_random_state(parameter.device):
+        with torch.no_grad(), evaluating(modules), fork_rng([parameter.device]):
             closed = (gate.draw(compute(*ref.readers[0], until=gate)) == 0) & ~state.pruned
     return state.trainable, state.effectively_frozen & ~state.pruned, closed
 
 
 def printable(name: str) -> str:
-    """`name` without characters that a terminal would obey."""
+    """Escape the control characters in `name`, which a terminal would act on."""
     return name if name.isprintable() else repr(name)
 
 
 def percent(fraction: float) -> str:
-    """Rounded, but never to 0% or 100%."""
+    """Format a fraction as a percentage, without rounding it to 0% or 100%."""
     if 0.9995 <= fraction < 1:
         return ">99.9%"
     return f"{100 * fraction:.3g}%"

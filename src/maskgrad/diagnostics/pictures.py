@@ -1,4 +1,4 @@
-"""A mask of any size as a small picture."""
+"""Scales a mask of any size down to a small picture."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from maskgrad.core.selection import ParamRef
-from maskgrad.diagnostics.census import classes_of
+from maskgrad.diagnostics.census import classify_elements
 
 # From Okabe and Ito's palette, which stays distinct under colour blindness.
 COLOURS = {
@@ -14,23 +14,24 @@ COLOURS = {
     "frozen": (0.902, 0.624, 0.0),
     "closed by a gate": (0.8, 0.475, 0.655),
 }
-# A pixel that stands for any element at all is at least this strong.
+# The least opacity of a pixel that covers an unpruned element, so that a single one shows.
 _FAINTEST = 0.15
-# Trainable elements in fewer of the pixels than this, such as new token rows, take those over.
+# If fewer of the pixels than this have trainable elements, as for new token rows, those pixels
+# are drawn as wholly trainable, so that they show.
 _RARE = 0.1
 
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
-    """The first axis runs down and the others across; a vector is one row."""
+    """Flatten a shape to rows and columns. The first axis runs down; a vector is one row."""
     return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
 
 
 def shares(ref: ParamRef, side: int) -> Tensor:
-    """For each colour, its share of the elements in each of at most `side` by `side` pixels."""
+    """Compute each colour's share of the elements in each of at most `side` by `side` pixels."""
     rows, columns = as_matrix(ref.shape)
     height, width = min(rows, side), min(columns, side)
     tops, lefts = _edges(rows, height), _edges(columns, width)
-    trainable, frozen, closed = (mask.cpu() for mask in classes_of(ref))
+    trainable, frozen, closed = (mask.cpu() for mask in classify_elements(ref))
     masks = (trainable & ~closed, frozen & ~closed, closed)
     if ref.sparse:
         positions = ref.sparse.pattern.positions
@@ -44,7 +45,7 @@ def shares(ref: ParamRef, side: int) -> Tensor:
 
 
 def picture(ref: ParamRef, side: int) -> Tensor:
-    """RGB on white, with the fullest pixel at full strength."""
+    """Render the masks as RGB on white, with the densest pixel fully opaque."""
     parts = shares(ref, side)
     filled = parts.sum(0).unsqueeze(-1)
     colours = torch.tensor(list(COLOURS.values()), dtype=parts.dtype)

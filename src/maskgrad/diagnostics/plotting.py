@@ -1,4 +1,4 @@
-"""A figure of each layer's density, above a picture of each mask."""
+"""Draws a chart of each layer's density, above a picture of each mask."""
 
 import math
 from typing import TYPE_CHECKING
@@ -155,7 +155,7 @@ def _draw_picture(axes: "Axes", number: int, row: SummaryRow, image: Tensor, inc
 
 
 def _shortened(name: str, letters: int) -> str:
-    """The end of a name tells more than its start, and more than a final `.weight`."""
+    """Shorten a name by dropping a final `.weight`, and then its start."""
     if len(name) > letters:
         name = name.removesuffix(".weight")
     return name if len(name) <= letters else "…" + name[1 - letters :]

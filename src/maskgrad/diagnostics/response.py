@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maskgrad.core.masks import trainable
-from maskgrad.diagnostics.auditing import leaf_of, leaves, node_of, upstream
+from maskgrad.core.running import leaf_of, leaf_tensors, node_of, upstream
 from maskgrad.errors import MaskError
 
 
@@ -15,7 +15,8 @@ def responds(y: Tensor, *, limit: int = 4096) -> Tensor:
     """For each element of `y`, whether its derivative by some trainable element is not zero.
 
     That is judged at the current values, so a ReLU that is off does not respond. The graph, every
-    `.grad` and the random state stay as they are.
+    `.grad` and the random state stay as they are. A derivative that cancels only up to rounding,
+    like that of `(x + c).softmax(0)` by `c`, can count as a response.
 
     Args:
         y: A tensor whose graph has not been freed by `backward()`.
@@ -37,15 +38,15 @@ def responds(y: Tensor, *, limit: int = 4096) -> Tensor:
     if y.is_leaf and y.requires_grad:
         return trainable(y)
     found = torch.zeros(y.shape, dtype=torch.bool, device=y.device)
-    sources = leaves([node_of(y)]) if y.requires_grad else []
+    sources = leaf_tensors([node_of(y)]) if y.requires_grad else []
     sources = [source for source in sources if source.requires_grad]
     if not sources or not y.numel():
         return found
     generator = torch.Generator().manual_seed(0)
     with torch.enable_grad():
-        found |= _all_at_once(y, sources, generator)
+        found |= _moves_along_random_direction(y, sources, generator)
     with _without_nan([y]):
-        # One pass confirms that the rest is still; if it is not, halving finds what moves.
+        # One pass confirms that no other element responds. If one does, bisection finds it.
         suspects = [found.logical_not().flatten().nonzero()[:, 0]]
         while suspects:
             positions = suspects.pop()
@@ -65,11 +66,13 @@ def responds(y: Tensor, *, limit: int = 4096) -> Tensor:
     return found
 
 
-def _all_at_once(y: Tensor, sources: Sequence[Tensor], generator: torch.Generator) -> Tensor:
-    """Where `y` moves along one random direction of the trainable elements.
+def _moves_along_random_direction(
+    y: Tensor, sources: Sequence[Tensor], generator: torch.Generator
+) -> Tensor:
+    """Find the elements of `y` that change along one random direction of the trainable elements.
 
-    A backward pass is linear in its seed, and differentiating by that seed runs it forward. What
-    lies behind an operation without a second derivative is missed.
+    This is a Jacobian-vector product by double backward, so it misses what lies behind an
+    operation without a second derivative.
     """
     seed = torch.zeros_like(y, requires_grad=True)
     try:
@@ -110,11 +113,11 @@ def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
 def _without_nan(roots: Iterable[Tensor]) -> Iterator[None]:
     """Keep the `0 * inf` of an element that does not move from spreading to those that do."""
 
-    def tame(sent: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+    def make_finite(sent: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
         return tuple(g if g is None or g.is_sparse else g.nan_to_num(0, 1, -1) for g in sent)
 
     with ExitStack() as hooks:
         for node in upstream(map(node_of, roots)):
             if leaf_of(node) is None:
-                hooks.enter_context(node.register_hook(tame))
+                hooks.enter_context(node.register_hook(make_finite))
         yield

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from maskgrad.core.running import ExampleInputs
 from maskgrad.core.selection import check_module, helper_modules, param_refs
 from maskgrad.diagnostics.census import (
     SummaryRow,
@@ -16,7 +17,7 @@ from maskgrad.diagnostics.census import (
     percent,
     printable,
 )
-from maskgrad.pruning import ExampleInputs, usage_of
+from maskgrad.pruning import usage_of
 
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions, JustifyMethod
@@ -75,7 +76,7 @@ class Summary:
 
         table = Table(box=box.SIMPLE, show_edge=False, pad_edge=False, show_footer=True)
         columns = self._columns()
-        # On a narrow terminal, these make way before the counts have to fold.
+        # On a narrow terminal, these columns are dropped before the counts have to wrap.
         for title in ("shape", "total", "kind"):
             widths = (min(max(map(len, [t, *cells])), _FOLDED) for t, cells in columns.items())
             if sum(width + _PADDING for width in widths) - _PADDING > options.max_width:
@@ -116,7 +117,7 @@ class Summary:
         )
 
     def _columns(self) -> dict[str, list[str]]:
-        """The cells by title, with the sums last. Columns with nothing to say are left out."""
+        """List each column's cells by its title, with the sum last. Empty columns are left out."""
         lines: list[SummaryRow | Summary] = [*self.rows, self]
         counts = ["total", "trainable", "frozen", "pruned"]
         if any("gated" in row.kind for row in self.rows):

@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from maskgrad import _torch
+from maskgrad.core.running import leaf_tensors, node_of, upstream
 from maskgrad.losses.call import LossCall
 from maskgrad.losses.masks import align, is_free_to_read, require
 
@@ -109,17 +109,19 @@ def _call_with_probes(
             probe.requires_grad_()
         losses = function(*operands)
         is_apart = _keeps_apart(losses, [t for t in operands if t.requires_grad], keep.clone())
-        ends = {node for node in _nodes(losses, ()) if not node.next_functions}
-        reaches_parameters = ends - {get_gradient_edge(probe).node for probe in probes}
+        sources = leaf_tensors([node_of(losses)]) if losses.requires_grad else []
+    reaches_parameters = set(map(id, sources)) - set(map(id, probes))
     return losses if grad_enabled and reaches_parameters else losses.detach(), is_apart
 
 
 def _keeps_apart(losses: Tensor, inputs: list[Tensor], keep: Tensor) -> Tensor:
     """Whether the kept losses have no gradient with respect to the dropped elements of `inputs`."""
     is_apart = keep.new_ones(())
+    if not (inputs and losses.requires_grad):
+        return is_apart
     # Fused and compiled losses overwrite what they saved, and so go backward only once.
-    is_fused = any(isinstance(node, BackwardCFunction) for node in _nodes(losses, inputs))
-    if is_fused or not (inputs and losses.requires_grad):
+    nodes = upstream([node_of(losses)], seen=set(map(node_of, inputs)))
+    if any(isinstance(node, BackwardCFunction) for node in nodes):
         return is_apart
     # Under equal weights, the gradients of a softmax or of a centred value would cancel.
     uneven = torch.arange(losses.numel(), device=losses.device).remainder(1009).square().sin()
@@ -132,15 +134,3 @@ def _keeps_apart(losses: Tensor, inputs: list[Tensor], keep: Tensor) -> Tensor:
             tolerance = max(_TOLERANCE, 4 * torch.finfo(gradient.dtype).eps)
             is_apart = is_apart & (dropped <= tolerance * size.norm())
     return is_apart
-
-
-def _nodes(losses: Tensor, inputs: Sequence[Tensor]) -> list[Node]:
-    """List the nodes of the graph behind `losses`, without going past `inputs`."""
-    seen = {None, *(tensor.grad_fn for tensor in inputs)}
-    found, waiting = [], [losses.grad_fn]
-    for node in waiting:
-        if node is not None and node not in seen:
-            seen.add(node)
-            found.append(node)
-            waiting += [source for source, _ in node.next_functions]
-    return found

@@ -1,5 +1,6 @@
-"""Running a model to learn something about it: its inputs, its outputs and its side effects."""
+"""Running a model to learn something about it: its inputs, outputs, graph and side effects."""
 
+from maskgrad.core.running.graph import leaf_of, leaf_tensors, node_of, upstream
 from maskgrad.core.running.inputs import ExampleInputs, as_arguments, call_model, copy_tensors
 from maskgrad.core.running.nested import (
     leaves,
@@ -17,12 +18,16 @@ __all__ = [
     "call_model",
     "copy_tensors",
     "fork_rng",
+    "leaf_of",
+    "leaf_tensors",
     "leaves",
     "map_leaves",
     "map_tensors",
     "named_leaves",
+    "node_of",
     "observing",
     "output_tensors",
     "tensors_in",
+    "upstream",
     "without_side_effects",
 ]

@@ -1,4 +1,4 @@
-"""`audit`: runs a step under watch, and puts every check to it."""
+"""`audit`: records a step, and runs every check on it."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,20 +10,30 @@ from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded
 from maskgrad.core.masks import parameters_of, trainable
 from maskgrad.core.selection import check_module
-from maskgrad.diagnostics.auditing.attributes import check_registered, check_stale, loose_attributes
-from maskgrad.diagnostics.auditing.frozen import check_shared_memory, check_statistics
-from maskgrad.diagnostics.auditing.layers import LayerCalls
-from maskgrad.diagnostics.auditing.no_grad import explain_absent, nothing_trains
-from maskgrad.diagnostics.auditing.non_finite import check_finite
-from maskgrad.diagnostics.auditing.optimizers import check_drift, check_membership
-from maskgrad.diagnostics.auditing.output import measure_output
-from maskgrad.diagnostics.auditing.probe import check_tracing
-from maskgrad.diagnostics.auditing.pruned import EMPTY, check_pruned
+from maskgrad.diagnostics.auditing.checks import (
+    EMPTY_LAYER,
+    check_drift,
+    check_finite,
+    check_membership,
+    check_pruned,
+    check_registered,
+    check_shared_memory,
+    check_stale,
+    check_statistics,
+    explain_absent,
+    explain_zero,
+    loose_attributes,
+    measure_output,
+    nothing_trains,
+)
+from maskgrad.diagnostics.auditing.recording import (
+    GradLevel,
+    LayerCalls,
+    Sandbox,
+    TracedStep,
+    check_tracing,
+)
 from maskgrad.diagnostics.auditing.report import CODES, Finding, Report
-from maskgrad.diagnostics.auditing.sandbox import Sandbox
-from maskgrad.diagnostics.auditing.step import TracedStep
-from maskgrad.diagnostics.auditing.values import GradLevel
-from maskgrad.diagnostics.auditing.zero_grad import explain_zero
 from maskgrad.errors import MaskError
 
 _MAX_RUNS = 8
@@ -44,8 +54,25 @@ def audit(
         closure: Runs the model and returns the loss; it may call `backward()` and edit gradients,
             but not step. If it returns `(loss, output, keep)`, the report also says how much
             gradient reaches the kept and the masked elements of `output`. It runs again, up to 8
-            times in all, where that tells a fault from a passing state.
+            times in all, where that tells a fault from a temporary state, so give it a fixed
+            batch. Before torch 2.13, call `loss.backward()` and not `torch.autograd.backward`.
         optimizer: One or several, to check against the model too.
+
+    The closure's writes to parameters, and to anything outside the model, are not undone. Compiled
+    models run eagerly. Under DDP, call it on every rank; gradients are not synchronised.
+
+    These are not findings:
+
+    - A zero gradient that ends after a step, as that of LoRA's A behind a zero B. The audit moves
+      the zeros that do get a gradient, runs again, and reports only what stays zero.
+    - A layer skipped or a gate closed by chance. A random step is tried with other draws.
+    - A bias that has no effect, as before a batch norm or on an attention key.
+    - The -inf of an attention mask, unless a wholly masked row becomes NaN.
+    - A unit that unstructured pruning or a triangular mask happens to empty, and a pruned unit's
+      trainable bias that gets no gradient.
+    - Running statistics behind gates that train, and those of a new batch norm that is frozen
+      behind weights that train in part.
+    - Unused embedding rows and dead units that weight decay moves.
 
     >>> import torch, maskgrad as mg
     >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
@@ -75,7 +102,9 @@ def audit(
             *check_registered(step, attributes),
             *explain_absent(step, _trainable_at(step, GradLevel.ABSENT)),
             *explain_zero(
-                step, _trainable_at(step, GradLevel.ZERO), [f for f in of_masks if f.code == EMPTY]
+                step,
+                _trainable_at(step, GradLevel.ZERO),
+                [f for f in of_masks if f.code == EMPTY_LAYER],
             ),
         ]
         if not (step.parameters or any(loss.requires_grad for loss in step.losses)):
@@ -87,33 +116,33 @@ def audit(
             for name, value in loose_attributes(model).items()
             if isinstance(value, Tensor) and not value.is_leaf and value is not attributes.get(name)
         }
-        findings = _look_ahead(step, sandbox, findings, left_behind)
+        findings = _confirm_with_more_runs(step, sandbox, findings, left_behind)
     # One row for each cause: a zero gradient behind an empty layer names that layer's weight.
     told = " ".join(finding.message for finding in findings if finding.code == "zero-grad")
-    findings = [f for f in findings if f.code != EMPTY or f" {f.name} " not in told]
+    findings = [f for f in findings if f.code != EMPTY_LAYER or f" {f.name} " not in told]
     return Report(tuple(sorted(findings, key=lambda finding: CODES.index(finding.code))), output)
 
 
-def _look_ahead(
+def _confirm_with_more_runs(
     step: TracedStep, sandbox: Sandbox, findings: list[Finding], left_behind: dict[str, Tensor]
 ) -> list[Finding]:
-    """Run further steps, to drop the findings that pass and add those that only then appear.
+    """Run further steps, to drop temporary findings and add those that appear only then.
 
     A factor that starts at zero, like LoRA's B, blocks its partner for one step only. Chance can
     skip a layer or close a gate. A tensor left in an attribute is stale if the next step uses it.
     """
-    doubts = {finding for finding in findings if _may_pass(step, finding)}
+    unconfirmed = {finding for finding in findings if _may_be_temporary(step, finding)}
     reported = {finding.name for finding in findings if finding.code == "stale-graph"}
     for _ in range(_MAX_RUNS - 1):
-        is_blocked = any(step.level(finding.name) == GradLevel.ZERO for finding in doubts)
+        is_blocked = any(step.level(finding.name) == GradLevel.ZERO for finding in unconfirmed)
         nudged = is_blocked and sandbox.nudge_zeros()
-        if not (nudged or (doubts and step.was_random) or left_behind):
+        if not (nudged or (unconfirmed and step.was_random) or left_behind):
             break
         step = step.again()
-        passed = {finding for finding in doubts if step.level(finding.name) > GradLevel.ZERO}
+        resolved = {finding for finding in unconfirmed if step.level(finding.name) > GradLevel.ZERO}
         stale = [f for f in check_stale(step, left_behind, carried=True) if f.name not in reported]
-        findings = [finding for finding in findings if finding not in passed] + stale
-        doubts, left_behind = doubts - passed, {}
+        findings = [finding for finding in findings if finding not in resolved] + stale
+        unconfirmed, left_behind = unconfirmed - resolved, {}
     return findings
 
 
@@ -127,7 +156,7 @@ def _trainable_at(step: TracedStep, level: GradLevel) -> dict[str, Tensor]:
     }
 
 
-def _may_pass(step: TracedStep, finding: Finding) -> bool:
+def _may_be_temporary(step: TracedStep, finding: Finding) -> bool:
     if finding.code == "no-grad" and finding.name in step.parameters:
         return id(step.parameters[finding.name]) not in step.trace.first_uses
     return finding.code == "zero-grad"

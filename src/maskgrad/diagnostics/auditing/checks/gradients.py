@@ -1,18 +1,16 @@
-"""`no-grad`: why the loss does not reach a parameter."""
+"""`no-grad` and `zero-grad`: why the loss does not reach a parameter, or gives it only zeros."""
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from maskgrad.diagnostics.auditing.graph import leaves, upstream
+from maskgrad.core.running import leaf_tensors, upstream
+from maskgrad.diagnostics.auditing.recording import CallSite, GradLevel, GraphCut, TracedStep
 from maskgrad.diagnostics.auditing.report import Finding
-from maskgrad.diagnostics.auditing.step import TracedStep
-from maskgrad.diagnostics.auditing.trace import GraphCut
 
-_CODE = "no-grad"
 # By the reason of a cut: what it does, and the remedy.
 _CUTS = {
     "detach": (
@@ -40,12 +38,16 @@ _CUTS = {
     ),
 }
 _OR_FREEZE = "If it is not meant to train, say so with mg.freeze."
+_STEP_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sign", "sgn")
+_SATURATING = ("relu", "clamp", "clip", "hard", "sigmoid", "tanh", "softmax", "threshold")
 
 
 def explain_absent(step: TracedStep, parameters: Mapping[str, Tensor]) -> Iterator[Finding]:
-    """A finding for each of `parameters`, which got no gradient."""
+    """Yield a finding for each of `parameters`, which got no gradient."""
     cuts = _blamed_cuts(step) if parameters else {}
-    wrapped = {id(leaf): site for _, site, node in step.wrapped if node for leaf in leaves([node])}
+    wrapped = {
+        id(leaf): site for _, site, node in step.new_leaves if node for leaf in leaf_tensors([node])
+    }
     for name, parameter in parameters.items():
         use, index = step.trace.first_uses.get(id(parameter)), cuts.get(id(parameter))
         # A cut whose values are not seen to reach the loss may be that of a metric.
@@ -65,13 +67,13 @@ def explain_absent(step: TracedStep, parameters: Mapping[str, Tensor]) -> Iterat
         else:
             message = "The step never uses it."
             fix = "Call its module in the forward pass, or audit a batch that needs it."
-        yield Finding(_CODE, name, message, f"{fix} {_OR_FREEZE}")
+        yield Finding("no-grad", name, message, f"{fix} {_OR_FREEZE}")
 
 
 def nothing_trains(name: str) -> Finding:
-    """The finding for a model that is wholly frozen."""
+    """Build the finding for a model that is wholly frozen."""
     return Finding(
-        _CODE,
+        "no-grad",
         name,
         "No parameter of the model requires grad, and neither does the loss.",
         "Release what should train with mg.unfreeze or mg.train_only.",
@@ -79,25 +81,25 @@ def nothing_trains(name: str) -> Finding:
 
 
 def _reaching(step: TracedStep) -> int:
-    """The cuts whose values reach the loss."""
+    """Return the set of cuts whose values reach the loss."""
     return functools.reduce(operator.or_, map(step.trace.cuts_behind, step.losses), 0)
 
 
 def _blamed_cuts(step: TracedStep) -> dict[int, int]:
-    """By the `id` of a leaf, the cut that best explains why its values count but get no gradient.
+    """Choose for each leaf, by its `id`, the cut that best explains why it gets no gradient.
 
-    Most cuts are harmless, such as those for a metric. So those come first whose values are known
-    to reach the loss, then those that may have by way of Python, and among equals the latest.
+    Most cuts are harmless, such as those for a metric. Prefer a cut whose values reach the loss,
+    then one whose values became Python numbers, and among equals the latest.
     """
     trace, reaching = step.trace, _reaching(step)
     suspects = [i for i in range(len(trace.cuts)) if (reaching | trace.escaped) >> i & 1]
-    # Whatever runs inside a Function looks cut, although the Function usually makes up for it.
+    # Whatever runs inside a Function looks cut, although its backward usually passes a gradient.
     suspects.sort(key=lambda i: (trace.cuts[i].reason != "function", reaching >> i & 1, i))
     blamed: dict[int, int] = {}
     seen: set[Node] = set()
     for index in reversed(suspects):
         for source in trace.cuts[index].sources:
-            for leaf in [source] if isinstance(source, Tensor) else leaves([source], seen):
+            for leaf in [source] if isinstance(source, Tensor) else leaf_tensors([source], seen):
                 blamed.setdefault(id(leaf), index)
     return blamed
 
@@ -114,3 +116,57 @@ def _describe(step: TracedStep, cut: GraphCut, reenters_model: bool) -> str:
         if site.module not in (None, cut.site.module):
             return f"The graph is cut after {site.module}: {effect}."
     return f"The graph is cut in {cut.site.module or 'the closure'}: {effect}."
+
+
+def explain_zero(
+    step: TracedStep, parameters: Mapping[str, Tensor], empty: Sequence[Finding]
+) -> Iterator[Finding]:
+    """Yield a finding for each of `parameters`, whose gradient is all zero.
+
+    `empty` holds the findings of wholly pruned weights, which may be the cause.
+    """
+    by_layer = {finding.name.rpartition(".")[0]: finding for finding in empty}
+    for name, parameter in parameters.items():
+        senders = step.flow.senders(parameter)
+        if any(sent > GradLevel.ZERO for sent in senders.values()):
+            yield Finding(
+                "zero-grad",
+                name,
+                "A gradient arrives, but only at elements that are frozen, pruned or zeroed by a "
+                "hook.",
+                "Audit a batch that uses its trainable elements, or release the right ones with "
+                "mg.unfreeze or mg.unprune.",
+            )
+            continue
+        site = step.trace.sites.of(step.flow.source(parameter, GradLevel.ZERO))
+        # A bias just before a softmax or a batch norm, like an attention key's, has no effect on
+        # the output. That is no fault, and rounding decides whether its gradient is exactly zero.
+        is_bias = "bias" in name.rpartition(".")[2]
+        if site and (cause := by_layer.get(site.name)):
+            message = f"It vanishes going backward through {site}: {cause.name} is wholly pruned."
+            yield Finding("zero-grad", name, f"Its gradient is all zero. {message}", cause.fix)
+        elif not (site and is_bias and site in map(step.trace.sites.of, senders)):
+            where = f" It vanishes going backward through {site}." if site else ""
+            yield Finding(
+                "zero-grad", name, f"Its gradient is all zero.{where}", _fix_for_zero(site)
+            )
+
+
+def _fix_for_zero(site: CallSite | None) -> str:
+    operation = site.operation if site else ""
+    if operation.startswith(_STEP_FUNCTIONS):
+        return "That function is flat. Let the gradient through with x + (f(x) - x).detach()."
+    if operation.startswith(_SATURATING):
+        return (
+            "All its inputs lie where it is flat. Normalise them or initialise the layer before "
+            "it anew, or use a function with a slope there, such as leaky_relu."
+        )
+    if site is None or site.module is None:
+        return (
+            "Check that the loss's mask keeps something and is not inverted, that its weight is "
+            "not zero, and that the batch is not fitted exactly."
+        )
+    return (
+        "Its other operand, an input, weight or mask, is all zero and will stay so. Give that "
+        "other values, or release it with mg.unprune or mg.unfreeze."
+    )

@@ -6,20 +6,19 @@ from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad._torch import is_view_of_leaf
-from maskgrad.diagnostics.auditing.graph import leaves, node_of
+from maskgrad.core.running import leaf_tensors, named_leaves, node_of
+from maskgrad.diagnostics.auditing.recording import TracedStep
 from maskgrad.diagnostics.auditing.report import Finding
-from maskgrad.diagnostics.auditing.step import TracedStep
-from maskgrad.diagnostics.auditing.values import contents
 
 
 def loose_attributes(model: nn.Module) -> dict[str, Tensor | nn.Module]:
-    """By name, the modules and tensors that require grad which `model` holds but does not list."""
+    """Find the modules and tensors that require grad which `model` holds but has not registered."""
     known = set(map(id, (*model.parameters(), *model.modules())))
     found: dict[str, Tensor | nn.Module] = {}
     for path, module in model.named_modules():
         buffers = dict(_torch.own_buffers(module).items())
         for attribute, value in {**buffers, **vars(module)}.items():
-            for subscripts, item in contents(value):
+            for subscripts, item in named_leaves(value):
                 if id(item) in known:
                     continue
                 if isinstance(item, nn.Module) or (isinstance(item, Tensor) and item.requires_grad):
@@ -43,7 +42,7 @@ def check_registered(
             message = f"This module gets gradients, but sits in a plain container, {effect}."
             fix = "Keep it in an nn.ModuleList or nn.ModuleDict."
         elif not value.is_leaf:
-            if not is_view_of_leaf(value) or id(leaves([node_of(value)])[0]) in registered:
+            if not is_view_of_leaf(value) or id(leaf_tensors([node_of(value)])[0]) in registered:
                 continue
             message = f"This is a view of a trainable tensor that is no parameter, {effect}."
             fix = "Reshape first, and wrap the result in nn.Parameter."
@@ -56,7 +55,7 @@ def check_registered(
         yield Finding("unregistered", name, message, fix)
     places = {
         (site.name, site.line): None
-        for leaf, site, node in step.wrapped
+        for leaf, site, node in step.new_leaves
         if isinstance(leaf, nn.Parameter) and node is None and site.module is not None
     }
     for name, line in places:
@@ -67,13 +66,13 @@ def check_registered(
 def check_stale(
     step: TracedStep, attributes: Mapping[str, Tensor | nn.Module], *, carried: bool = False
 ) -> Iterator[Finding]:
-    """`carried` says that the attributes were left by the run before this one."""
+    """Find tensors with an old graph. `carried` means that the previous run left `attributes`."""
     names = {id(value): name for name, value in attributes.items()}
     parameters = {id(parameter): name for name, parameter in step.parameters.items()}
     failure = "Its graph is freed by the first backward(), so the second fails or sees old values."
     for node, (tensor, site) in step.stale.items():
         name = names.get(id(tensor))
-        sources = [parameters[id(leaf)] for leaf in leaves([node]) if id(leaf) in parameters]
+        sources = [parameters[id(leaf)] for leaf in leaf_tensors([node]) if id(leaf) in parameters]
         source = sources[0] if sources else "a tensor that is no parameter of the model"
         if carried:
             message = "One step leaves it for the next, with its graph."

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from maskgrad.diagnostics.auditing.sites import CallSite
-from maskgrad.diagnostics.auditing.values import contents, worst_value
+from maskgrad.core.running import leaves
+from maskgrad.diagnostics.auditing.recording.sites import CallSite
+from maskgrad.diagnostics.auditing.recording.values import worst_value
 
 _ROWS_SHOWN = 8
 
@@ -47,12 +48,12 @@ class Origins:
         self.at: dict[CallSite, Origin] = {}
 
     def of(self, tensor: Tensor) -> Origin | None:
-        """None if the tensor is finite now."""
+        """Return the origin of the tensor's NaN or inf, or None if it is finite now."""
         value = worst_value(tensor)
         if value is None:
             return None
         made = self._made.get(tensor)
-        if isinstance(made, CallSite):  # Written to unseen since, through a view or by a kernel.
+        if isinstance(made, CallSite):  # Changed since, through a view or by a custom kernel.
             made = self._made[tensor] = Origin(value, made)
         if made is not None:
             return made
@@ -71,7 +72,7 @@ class Origins:
         outputs: list[Tensor],
         overwritten: dict[int, Origin | None],
     ) -> None:
-        """Account for an operation. `overwritten` has, by `id`, what its target held before."""
+        """Record an operation. `overwritten` has an in-place target's old origin, by `id`."""
         for output in outputs:
             value = worst_value(output)
             made: Origin | CallSite = site
@@ -97,7 +98,7 @@ def _blame(
     if value != "NaN":
         if cause and (cause.value == value or not output.requires_grad):
             return cause
-        asked = any(isinstance(a, float) and math.isinf(a) for _, a in contents(arguments))
+        asked = any(isinstance(a, float) and math.isinf(a) for a in leaves(arguments))
         # The second case is the logarithm of a mask.
         if asked or (value == "-inf" and not output.requires_grad):
             return Origin(value, site, deliberate=True)

@@ -1,4 +1,4 @@
-"""Where in the model and in the user's code each operation of a step ran."""
+"""Records where in the model and in the user's code each operation of a step ran."""
 
 import bisect
 import os
@@ -10,7 +10,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from maskgrad._torch import next_node_number, node_number
-from maskgrad.diagnostics.auditing.graph import leaf_of
+from maskgrad.core.running import leaf_of
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class CallSites:
     def add(self, operation: str, first: int) -> CallSite:
         """Record the call that has just returned.
 
-        The Python stack tells the module, so the model needs no hooks, and methods other than
-        `forward` count too.
+        The module and the line are read from the Python stack, as a traceback's are. That needs
+        no hooks, and covers methods other than `forward`.
         """
         module, line = None, None
         frame: FrameType | None = sys._getframe()
@@ -68,7 +68,7 @@ class CallSites:
         return site
 
     def of(self, node: Node | None) -> CallSite | None:
-        """Where a node was made, if that was in this run."""
+        """Find the call that made a node, if that was in this run."""
         if node is None or leaf_of(node) is not None:
             return None
         number = node_number(node)

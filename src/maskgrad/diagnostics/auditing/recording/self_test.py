@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
-from maskgrad.diagnostics.auditing.graph import leaf_of, node_of
-from maskgrad.diagnostics.auditing.trace import ForwardTrace
+from maskgrad.core.running import leaf_of, node_of
+from maskgrad.diagnostics.auditing.recording.forward import ForwardTrace
 
 
 class _Opaque(torch.autograd.Function):

@@ -9,28 +9,28 @@ from torch.autograd.graph import Node
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from maskgrad._torch import is_view_of_leaf
-from maskgrad.diagnostics.auditing.flow import GradientFlow
-from maskgrad.diagnostics.auditing.graph import leaf_of, leaves, node_of
-from maskgrad.diagnostics.auditing.sandbox import Sandbox
-from maskgrad.diagnostics.auditing.sites import CallSite
-from maskgrad.diagnostics.auditing.trace import ForwardTrace, Tensors
-from maskgrad.diagnostics.auditing.values import GradLevel, level
+from maskgrad.core.running import leaf_of, leaf_tensors, node_of
+from maskgrad.diagnostics.auditing.recording.backward import GradientFlow
+from maskgrad.diagnostics.auditing.recording.forward import ForwardTrace, Tensors
+from maskgrad.diagnostics.auditing.recording.sandbox import Sandbox
+from maskgrad.diagnostics.auditing.recording.sites import CallSite
+from maskgrad.diagnostics.auditing.recording.values import GradLevel, level
 from maskgrad.errors import MaskError
 
 
 class TracedStep:
-    """One watched run.
+    """One recorded run of the closure.
 
     Attributes:
         losses: What was back-propagated.
         output: The output and the mask that the closure returned after its loss, if it did.
         parameters: By name, those that require grad.
-        made: The names of those that the closure itself has made or replaced.
-        wrapped: Where the values came from, for each leaf of the loss that the closure has made
-            and the model does not have.
+        new_parameters: The names of those that the closure itself has made or replaced.
+        new_leaves: Each leaf of the loss that the closure made and the model does not have, with
+            the call and the node that computed its values.
         stale: The tensors with an older graph that the loss depends on, and where each was used.
         behind_stale: The `id` of each leaf behind those, whose gradient means nothing.
-        before_edits: By name, where `.grad` was not zero after the closure's own `backward()`.
+        before_edits: By name, where `.grad` was not zero right after the closure's `backward()`.
     """
 
     def __init__(self, model: nn.Module, closure: Callable[[], object], sandbox: Sandbox) -> None:
@@ -45,7 +45,7 @@ class TracedStep:
 
         sandbox.callback(self._close)
         sandbox.zero_grad()
-        random_state, before = sandbox.random_state(), dict(model.named_parameters())
+        random_state, before = sandbox.rng_state(), dict(model.named_parameters())
         self.trace = ForwardTrace(model, sandbox.adopt, self._intercept_backward)
         with register_optimizer_step_pre_hook(_refuse_step):
             with self.trace:
@@ -54,24 +54,26 @@ class TracedStep:
                 returned, self.output = returned[0], returned[1:]
             if not self.losses:
                 self._backward([_as_loss(returned)], None)
-        self.was_random = sandbox.random_state() != random_state
+        self.was_random = sandbox.rng_state() != random_state
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.made = {name for name, p in self.parameters.items() if before.get(name) is not p}
+        self.new_parameters = {
+            name for name, p in self.parameters.items() if before.get(name) is not p
+        }
         known = set(map(id, self.parameters.values()))
-        self.wrapped = [
+        self.new_leaves = [
             (leaf, *allocation)
             for leaf in map(leaf_of, self.flow.nodes)
             if leaf is not None and id(leaf) not in known
             if (allocation := self.trace.allocation(leaf))
         ]
-        self.wrapped.sort(key=lambda entry: entry[1].first)
+        self.new_leaves.sort(key=lambda entry: entry[1].first)
 
     def level(self, name: str) -> GradLevel:
-        """What the backward pass left in a parameter's `.grad`."""
+        """Classify what the backward pass left in a parameter's `.grad`."""
         return self._levels.get(name, GradLevel.ABSENT)
 
     def again(self) -> "TracedStep":
-        """The next run. This one is closed first, so that only one graph is alive at a time."""
+        """Run the closure again. This run is closed first, so that only one graph is alive."""
         arguments = self._model, self._closure, self._sandbox
         self._close()
         return TracedStep(*arguments)
@@ -92,7 +94,7 @@ class TracedStep:
         self.losses += losses
         if all(loss.requires_grad for loss in losses):
             roots = [node_of(loss) for loss in losses]
-            reached = leaves(roots)
+            reached = leaf_tensors(roots)
             for leaf in reached:
                 self._sandbox.adopt(leaf)
             with self.flow.watching(roots):
@@ -103,18 +105,18 @@ class TracedStep:
                 except RuntimeError:
                     if not self.stale:
                         raise
-                    if sound := [leaf for leaf in reached if id(leaf) not in self.behind_stale]:
-                        torch.autograd.backward(losses, seeds, retain_graph=True, inputs=sound)
+                    if others := [leaf for leaf in reached if id(leaf) not in self.behind_stale]:
+                        torch.autograd.backward(losses, seeds, retain_graph=True, inputs=others)
         self._levels = {name: level(p.grad) for name, p in self._model.named_parameters()}
 
     def _find_stale(self, losses: Sequence[Tensor]) -> None:
         for loss in losses:
             self.trace.note_if_older(loss, loss.grad_fn, None)
         for node, (tensor, site) in self.trace.older.items():
-            # A view of a parameter shares its memory and saves nothing, so it stays good.
+            # A view of a parameter shares its memory and saves nothing, so it is never stale.
             if node in self.flow.nodes and not is_view_of_leaf(tensor):
                 self.stale[node] = tensor, site
-        self.behind_stale = set(map(id, leaves(self.stale)))
+        self.behind_stale = set(map(id, leaf_tensors(self.stale)))
 
 
 def _as_loss(returned: object) -> Tensor:

@@ -5,41 +5,40 @@ One that reaches neither, like the -inf of an attention mask, does no harm and i
 
 from collections.abc import Iterator
 
-from maskgrad.diagnostics.auditing.origins import Origin
+from maskgrad.diagnostics.auditing.recording import CallSite, GradLevel, Origin, TracedStep
 from maskgrad.diagnostics.auditing.report import Finding
-from maskgrad.diagnostics.auditing.sites import CallSite
-from maskgrad.diagnostics.auditing.step import TracedStep
-from maskgrad.diagnostics.auditing.values import GradLevel
 
 _CODE = "non-finite"
 
 
 def check_finite(step: TracedStep) -> Iterator[Finding]:
-    """A finding for each origin of a NaN or inf in the loss, or else in the gradients."""
+    """Yield a finding for each origin of a NaN or inf in the loss, or else in the gradients."""
     origins = step.trace.origins
     in_loss = dict.fromkeys(filter(None, map(origins.of, step.losses)))
     for origin in in_loss:
         yield _forward(origin, "It reaches the loss.", hidden=False)
     if in_loss:
         return
-    victims: dict[Origin | CallSite | None, list[str]] = {}
+    affected: dict[Origin | CallSite | None, list[str]] = {}
     for name, parameter in step.parameters.items():
         if step.level(name) == GradLevel.NON_FINITE:
             site = step.trace.sites.of(step.flow.source(parameter, GradLevel.NON_FINITE))
             # A reentrant checkpoint hides its nodes, but not what its forward pass computed.
             seen = site or step.trace.first_uses.get(id(parameter))
-            victims.setdefault((seen and origins.at.get(seen)) or site, []).append(name)
-    for cause, names in victims.items():
+            affected.setdefault((seen and origins.at.get(seen)) or site, []).append(name)
+    for cause, names in affected.items():
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        spoilt = f"the gradient of {names[0]}{others}"
+        gradients = f"the gradient of {names[0]}{others}"
         if isinstance(cause, Origin):
-            effect = f"The loss leaves it out, but going backward 0 times it is NaN, in {spoilt}."
+            effect = (
+                f"The loss leaves it out, but going backward 0 times it is NaN, in {gradients}."
+            )
             yield _forward(cause, effect, hidden=True)
         elif cause is not None:
             yield Finding(
                 _CODE,
                 cause.name,
-                f"The backward pass of {cause} makes a NaN or inf, which reaches {spoilt}.",
+                f"The backward pass of {cause} makes a NaN or inf, which reaches {gradients}.",
                 "Keep its operand away from where the derivative is infinite, as in "
                 "(x + 1e-12).sqrt(), or pass it mg.stop_grad(x, where=x == 0).",
             )
@@ -47,7 +46,7 @@ def check_finite(step: TracedStep) -> Iterator[Finding]:
             yield Finding(
                 _CODE,
                 names[0],
-                f"The loss is finite, but not {spoilt}. The cause is a gradient hook, an "
+                f"The loss is finite, but not {gradients}. The cause is a gradient hook, an "
                 "overflowing sum, or inside a reentrant checkpoint.",
                 "Audit again without the hook, or with use_reentrant=False.",
             )

@@ -1,19 +1,16 @@
-"""Lets a closure run, as often as needed, and then puts back what it changed."""
+"""Extends `without_side_effects` from a forward pass to a training step."""
 
 import copy
 import random
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from maskgrad._torch import without_compilation
-from maskgrad.core.computed import scratch_buffers
+from maskgrad.core.running import without_side_effects
 
 _Container = dict | list | deque
 _CONTAINERS = (dict, OrderedDict, list, deque)
@@ -31,18 +28,15 @@ class Sandbox(ExitStack):
         self._devices = {t.device for t in (*model.parameters(), *model.buffers()) if not t.is_cpu}
 
     def open(self, leaves: Iterable[Tensor]) -> None:
-        """Take note of everything. Called inside the block, so that a failure here is undone."""
-        self.callback(self._set_random_state, self.random_state())
+        """Save the state to restore. Call it inside the block, so that a failure here is undone."""
+        # A closure under audit may do more than a forward pass should, such as register a layer.
         for module in self._model.modules():
             for container in (vars(module), *vars(module).values()):
                 if type(container) in _CONTAINERS:
                     self.callback(_refill, container, copy.copy(container))
-            if isinstance(module, DistributedDataParallel):
-                self.enter_context(module.no_sync())
-        self.enter_context(scratch_buffers(self._model))
+        self.enter_context(without_side_effects(self._model))
         for leaf in leaves:
             self.adopt(leaf)
-        self.enter_context(without_compilation())
 
     def adopt(self, leaf: Tensor) -> None:
         """Set aside the `.grad` of a leaf that the run may reach."""
@@ -71,20 +65,12 @@ class Sandbox(ExitStack):
         self.callback(torch.clear_autocast_cache)
         return moved
 
-    def random_state(self) -> tuple[Any, ...]:
-        """That of Python, NumPy and torch, in a form that `==` can compare."""
+    def rng_state(self) -> object:
+        """Return the random state of Python, NumPy and torch, in a form that `==` can compare."""
         kind, words, *rest = np.random.get_state()
         on_devices = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
         states = [state.tolist() for state in (torch.get_rng_state(), *on_devices)]
         return random.getstate(), (kind, np.asarray(words).tolist(), *rest), states
-
-    def _set_random_state(self, state: tuple[Any, ...]) -> None:
-        random.setstate(state[0])
-        np.random.set_state(state[1])
-        on_cpu, *on_devices = (torch.tensor(s, dtype=torch.uint8, device="cpu") for s in state[2])
-        torch.set_rng_state(on_cpu)
-        for device, on_device in zip(self._devices, on_devices, strict=True):
-            torch.get_device_module(device).set_rng_state(on_device, device)
 
 
 def _refill(container: _Container, contents: _Container) -> None:

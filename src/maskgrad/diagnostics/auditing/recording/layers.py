@@ -56,15 +56,15 @@ class LayerCalls:
             yield
 
     def ref(self, module: nn.Module, name: str) -> ParamRef | None:
-        """The parameter that `module` reads as `name`, if there is one."""
+        """Return the parameter that `module` reads as `name`, if there is one."""
         return self._by_reader.get((module, name))
 
     def norm_after(self, layer: nn.Module) -> nn.Module | None:
-        """The normalisation that ran next, if no other layer came between."""
+        """Return the normalisation that ran next, if no other layer came between."""
         return following if (following := self._next.get(layer)) in self.inputs else None
 
     def moved_statistics(self, norm: nn.Module) -> Tensor | None:
-        """For each channel, whether its running statistics have changed. None if it has none."""
+        """Find the channels whose running statistics have changed. None if it keeps none."""
         before, after = self._statistics[norm], _statistics(norm)
         return None if before is None or after is None else (before != after).any(0)
 

@@ -1,16 +1,12 @@
-"""Looking into tensors of any layout, and finding them in containers."""
+"""Inspects the values and the memory of tensors of any layout."""
 
 import enum
 import math
-from collections import deque
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
-
-_MAX_NESTING = 4
 
 
 class GradLevel(enum.IntEnum):
@@ -33,29 +29,15 @@ def level(gradient: Tensor | None) -> GradLevel:
 
 
 def worst_value(tensor: Tensor) -> str | None:
-    """The first of "NaN", "inf" and "-inf" that the tensor holds, if any."""
+    """Return the first of "NaN", "inf" and "-inf" that the tensor holds, if any."""
     low, high = _extremes(tensor)
     if math.isnan(high):
         return "NaN"
     return "inf" if high == math.inf else "-inf" if low == -math.inf else None
 
 
-def contents(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
-    """Everything inside nested lists, tuples and dicts, with the subscripts that lead to it."""
-    if depth < _MAX_NESTING and isinstance(value, list | tuple | deque | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from contents(item, f"{path}[{key!r}]", depth + 1)
-    else:
-        yield path, value
-
-
-def tensors_in(value: object) -> list[Tensor]:
-    """The tensors among the `contents` of a value."""
-    return [item for _, item in contents(value) if isinstance(item, Tensor)]
-
-
 def address(tensor: Tensor) -> int:
-    """Where the memory that a tensor shares with its views begins, or 0 if that is hidden."""
+    """Return the address of a tensor's storage, which its views share, or 0 if it has none."""
     if type(tensor) not in (Tensor, nn.Parameter):
         return 0
     try:
@@ -65,7 +47,7 @@ def address(tensor: Tensor) -> int:
 
 
 def _extremes(tensor: Tensor) -> tuple[float, float]:
-    """The least and the greatest value; ordinary numbers if there are none to look at."""
+    """Return the minimum and the maximum, or ones if the values are integers or cannot be read."""
     real = tensor.is_floating_point() or tensor.is_complex()
     if not real or _torch.is_batched(tensor) or not _torch.has_values(tensor):
         return 1.0, 1.0

@@ -12,9 +12,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from maskgrad._torch import in_custom_function, next_node_number, node_number
-from maskgrad.diagnostics.auditing.origins import Origins
-from maskgrad.diagnostics.auditing.sites import CallSite, CallSites
-from maskgrad.diagnostics.auditing.values import address, tensors_in
+from maskgrad.core.running import tensors_in
+from maskgrad.diagnostics.auditing.recording.origins import Origins
+from maskgrad.diagnostics.auditing.recording.sites import CallSite, CallSites
+from maskgrad.diagnostics.auditing.recording.values import address
 
 Tensors = Tensor | Sequence[Tensor] | None
 
@@ -39,15 +40,17 @@ class GraphCut:
 
 
 class ForwardTrace(TorchFunctionMode):
-    """Follows each tensor's values, through cuts too. A set of cuts is an int with a bit for each.
+    """Records each torch call, and which cuts of the graph each tensor's values came through.
+
+    A set of cuts is an int, whose bit `i` stands for `cuts[i]`.
 
     Attributes:
         escaped: The cuts whose values went on into Python numbers or NumPy.
         reentered: The cuts whose values went on into the model.
         first_uses: By `id`, where each leaf that requires grad was first computed with.
         older: The tensors whose graph was built before this trace began, and where each was used.
-        rejoined: Tensors of a parameter's shape that mix detached and attached values, or that
-            come from an `autograd.Function`.
+        partly_detached: Tensors of a parameter's shape that mix detached and attached values, or
+            that come from an `autograd.Function`.
     """
 
     def __init__(
@@ -63,7 +66,7 @@ class ForwardTrace(TorchFunctionMode):
         self.escaped = self.reentered = self._detached = 0
         self.first_uses: dict[int, CallSite] = {}
         self.older: dict[Node, tuple[Tensor, CallSite | None]] = {}
-        self.rejoined: list[Tensor] = []
+        self.partly_detached: list[Tensor] = []
         self._start = next_node_number()
         self._shapes = {parameter.shape for parameter in model.parameters()}
         self._allocations: dict[int, tuple[CallSite, Node | None]] = {}
@@ -71,13 +74,13 @@ class ForwardTrace(TorchFunctionMode):
         self._on_leaf, self._on_backward = on_leaf, on_backward
 
     def cuts_behind(self, tensor: Tensor) -> int:
-        """The cuts that this tensor's values came through."""
+        """Return the cuts that this tensor's values came through."""
         return self._cuts_behind.get(tensor, 0)
 
     def allocation(self, leaf: Tensor) -> tuple[CallSite, Node | None] | None:
-        """The operation that filled a leaf's memory and its node, if that was in this run.
+        """Return the call that allocated a leaf's storage and its node, if that was in this run.
 
-        `nn.Parameter(x)` and `Variable(x)` are no torch functions, and show only by this.
+        `nn.Parameter(x)` and `Variable(x)` are not torch functions, so nothing else reveals them.
         """
         return self._allocations.get(address(leaf))
 
@@ -142,11 +145,11 @@ class ForwardTrace(TorchFunctionMode):
             if node is None:
                 self.first_uses.setdefault(id(operand), site)
             elif isinstance(node, BackwardCFunction) and self._is_shaped_like_parameter(operand):
-                self.rejoined.append(operand)
+                self.partly_detached.append(operand)
 
         if any(_continues(output, attached) for output in outputs):
             if any(self.cuts_behind(o) & self._detached for o in operands if not o.requires_grad):
-                self.rejoined += filter(self._is_shaped_like_parameter, outputs)
+                self.partly_detached += filter(self._is_shaped_like_parameter, outputs)
         elif attached:
             bit = 1 << len(self.cuts)
             sources = [node or operand for operand, node in attached]

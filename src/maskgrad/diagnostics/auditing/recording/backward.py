@@ -8,12 +8,12 @@ from functools import partial
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from maskgrad.diagnostics.auditing.graph import leaf_of, node_of, upstream
-from maskgrad.diagnostics.auditing.values import GradLevel, level
+from maskgrad.core.running import leaf_of, node_of, upstream
+from maskgrad.diagnostics.auditing.recording.values import GradLevel, level
 
 
 class GradientFlow:
-    """The graphs of one or more backward passes, and the most that went along each edge."""
+    """The graphs of one or more backward passes, with the highest `GradLevel` on each edge."""
 
     def __init__(self) -> None:
         self.nodes: set[Node] = set()
@@ -35,11 +35,11 @@ class GradientFlow:
             yield
 
     def senders(self, leaf: Tensor) -> dict[Node, GradLevel]:
-        """The nodes next to a leaf, and what each sent it before its hooks ran."""
+        """Map each node that feeds a leaf to the level that it sent, before any hook ran."""
         return {edge[0]: self._sent[edge] for edge in self._senders[node_of(leaf)]}
 
     def source(self, leaf: Tensor, state: GradLevel) -> Node | None:
-        """The nearest node that turned a sound gradient into the `state` that reached `leaf`."""
+        """Find the node nearest to `leaf` that received a finite gradient and sent on `state`."""
         queue, seen = [node_of(leaf)], set()
         for node in queue:
             for sender, place in self._senders[node]:

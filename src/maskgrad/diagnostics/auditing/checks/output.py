@@ -1,4 +1,4 @@
-"""How much gradient reaches the kept and the masked elements of an output."""
+"""Measures how much gradient reaches the kept and the masked elements of an output."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ def measure_output(losses: Sequence[Tensor], output: object, keep: object) -> Ou
             f"closure: returned a {type(output).__name__} after the loss, expected "
             "(loss, output, keep) with the tensor that the loss was computed from."
         )
-    keep = _spread(read_mask("keep", keep).to(output.device), output.shape)
+    keep = _expand(read_mask("keep", keep).to(output.device), output.shape)
     gradient = torch.zeros_like(output)
     if output.requires_grad and (attached := [loss.sum() for loss in losses if loss.requires_grad]):
         (gradient,) = torch.autograd.grad(
@@ -34,8 +34,8 @@ def _norm(values: Tensor) -> float:
     return float(largest * (values / largest).norm() if 0 < largest < torch.inf else largest)
 
 
-def _spread(keep: Tensor, shape: torch.Size) -> Tensor:
-    """Takes the loss's own mask too, which lacks the axis of the classes."""
+def _expand(keep: Tensor, shape: torch.Size) -> Tensor:
+    """Expand a mask to the output's shape. Like a loss's mask, it may lack the class axis."""
     missing = len(shape) - keep.ndim
     candidates = {(*keep.shape, *[1] * missing)}
     if missing == 1:

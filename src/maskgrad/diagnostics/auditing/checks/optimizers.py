@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskgrad.core.masks import parameters_of, trainable
+from maskgrad.core.running import leaf_tensors, node_of
 from maskgrad.core.selection import helper_modules
-from maskgrad.diagnostics.auditing.graph import leaves, node_of
+from maskgrad.diagnostics.auditing.recording import TracedStep
 from maskgrad.diagnostics.auditing.report import Finding
-from maskgrad.diagnostics.auditing.step import TracedStep
 
 
 def check_membership(
@@ -30,7 +30,7 @@ def check_membership(
     for name, parameter in missing.items():
         if id(parameter) in of_gates:
             fix = "Pass optimizer= to mg.add_gates, or make the optimizer after the gates."
-        elif name in step.made:
+        elif name in step.new_parameters:
             fix = (
                 "The forward pass makes it anew, after the optimizer was made. Make it once, in "
                 "__init__, and keep what is computed from it in a local variable."
@@ -42,7 +42,7 @@ def check_membership(
             )
         yield Finding("not-in-optimizer", name, "It is trainable, but nothing steps it.", fix)
 
-    # A tensor outside the model that the step uses, such as a loss's temperature, is in order.
+    # A tensor outside the model that the step uses, such as a loss's temperature, is not stale.
     current = set(map(id, model.parameters())) | step.trace.first_uses.keys()
     for optimizer in optimizers:
         for number, group in enumerate(optimizer.param_groups):
@@ -52,12 +52,14 @@ def check_membership(
                 if parameter.grad is not None:
                     continue
                 # Replacements come in the same order as what they replaced.
-                heir = next((n for n, p in missing.items() if p.shape == parameter.shape), None)
-                missing.pop(heir or "", None)
+                replacement = next(
+                    (n for n, p in missing.items() if p.shape == parameter.shape), None
+                )
+                missing.pop(replacement or "", None)
                 given = group["param_names"][place] if "param_names" in group else None
                 yield Finding(
                     "stale-optimizer",
-                    given or heir or f"param_groups[{number}]['params'][{place}]",
+                    given or replacement or f"param_groups[{number}]['params'][{place}]",
                     f"{type(optimizer).__name__} holds a tensor that the model no longer has and "
                     "the step does not use.",
                     "Make the optimizer after whatever replaces parameters: a new layer, "
@@ -99,7 +101,7 @@ def check_drift(step: TracedStep, optimizers: Sequence[Optimizer]) -> Iterator[F
 
 
 def _zeroed_by_hooks(parameter: Tensor) -> Tensor:
-    """Sends a gradient without zeros through the parameter's hooks."""
+    """Find the elements that the parameter's hooks zero, by sending them a gradient of ones."""
     gradient, parameter.grad = parameter.grad, None
     parameter.backward(torch.ones_like(parameter))
     zeroed, parameter.grad = parameter.grad == 0, gradient
@@ -107,10 +109,10 @@ def _zeroed_by_hooks(parameter: Tensor) -> Tensor:
 
 
 def _detached_elements(step: TracedStep) -> dict[int, Tensor]:
-    """By a parameter's `id`, the elements that the step reads as they are, but detached."""
+    """Find the elements that the step reads unchanged but detached, by their parameter's `id`."""
     found, own = {}, set(map(id, step.parameters.values()))
-    for mixed in step.trace.rejoined:
-        sources = leaves([node_of(mixed)]) if mixed.grad_fn in step.flow.nodes else []
+    for mixed in step.trace.partly_detached:
+        sources = leaf_tensors([node_of(mixed)]) if mixed.grad_fn in step.flow.nodes else []
         if len(sources) != 1 or sources[0].shape != mixed.shape or id(sources[0]) not in own:
             continue
         (source,) = sources
@@ -121,11 +123,11 @@ def _detached_elements(step: TracedStep) -> dict[int, Tensor]:
 
 
 def _moved(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> Tensor:
-    """Which elements change when a copy of the optimizer steps a copy of the parameter."""
+    """Find the elements that change when a copy of the optimizer steps a copy of the parameter."""
     trial = parameter.detach().clone().requires_grad_()
     trial.grad = copy.deepcopy(parameter.grad)
     state = optimizer.state.get(parameter, {})
-    # Early in a warm-up, the decay is lost in rounding.
+    # The peak rate, since early in a warm-up the weight decay is lost in rounding.
     rates = [group[key] for key in ("lr", "initial_lr", "max_lr") if group.get(key) is not None]
     rate = {"lr": max(rates)} if rates else {}
     twin = object.__new__(type(optimizer))
@@ -139,7 +141,7 @@ def _moved(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> Te
         )
         twin.step()
     except Exception:
-        # It needs a closure, like LBFGS, or more than torch's optimizers keep. Go by its settings.
+        # It needs a closure, like LBFGS, or attributes that the copy lacks. Use its settings.
         has_history = any(optimizer.state.values())
         return ((parameter != 0) & bool(group.get("weight_decay"))) | has_history
     return trial != parameter

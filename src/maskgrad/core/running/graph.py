@@ -1,4 +1,4 @@
-"""Walking an autograd graph."""
+"""Walks an autograd graph."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,17 +7,17 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 
 def node_of(tensor: Tensor) -> Node:
-    """The node that receives the gradient of a tensor that requires one."""
+    """Return the node that receives the gradient of a tensor that requires one."""
     return tensor.grad_fn or get_gradient_edge(tensor).node
 
 
 def leaf_of(node: Node) -> Tensor | None:
-    """The tensor into whose `.grad` this node accumulates, if it is that kind of node."""
+    """Return the tensor into whose `.grad` this node accumulates, or None for other nodes."""
     return None if node.next_functions else getattr(node, "variable", None)
 
 
 def upstream(roots: Iterable[Node], seen: set[Node] | None = None) -> Iterator[Node]:
-    """`roots` and all that they were computed from, nearest first; skips and adds to `seen`."""
+    """Yield `roots` and the nodes behind them, nearest first. Skips `seen`, and adds to it."""
     seen = set() if seen is None else seen
     queue: list[Node | None] = list(roots)
     for node in queue:
@@ -27,6 +27,6 @@ def upstream(roots: Iterable[Node], seen: set[Node] | None = None) -> Iterator[N
             yield node
 
 
-def leaves(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Tensor]:
-    """The leaf tensors that `roots` were computed from."""
+def leaf_tensors(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Tensor]:
+    """List the leaf tensors that `roots` were computed from."""
     return [leaf for node in upstream(roots, seen) if (leaf := leaf_of(node)) is not None]

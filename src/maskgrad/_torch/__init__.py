@@ -3,6 +3,11 @@
 Most of them fail loudly if torch changes. Those that would not are probed on first use (`checks`).
 """
 
+from maskgrad._torch.attributes import (
+    AttributeSnapshot,
+    has_forward_hooks,
+    has_global_forward_hooks,
+)
 from maskgrad._torch.autograd import (
     after_backward,
     autograd_context,
@@ -93,6 +98,7 @@ from maskgrad._torch.tensors import (
     outside_transforms,
     pass_as_parameter,
     share_memory,
+    view_base,
     without_subclass_dispatch,
     write_count,
     write_stamp,
@@ -103,6 +109,7 @@ __all__ = [
     "DISTRIBUTED_FLAG",
     "OPACUS_SAMPLER",
     "PARAMETER_FLAG",
+    "AttributeSnapshot",
     "after_backward",
     "assert_on_device",
     "autograd_context",
@@ -117,6 +124,8 @@ __all__ = [
     "forward_hook",
     "forward_hooks",
     "has_forward",
+    "has_forward_hooks",
+    "has_global_forward_hooks",
     "has_onednn_linear",
     "has_stock_convolution",
     "has_values",
@@ -177,6 +186,7 @@ __all__ = [
     "shard_behind",
     "share_memory",
     "storage_overrides",
+    "view_base",
     "wants_stored_parameter",
     "watch_writes",
     "with_side_effects",

@@ -23,6 +23,11 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of, if it is a view."""
+    return tensor._base
+
+
 def is_view_of_leaf(tensor: Tensor) -> bool:
     """Whether this is a view of a parameter or another leaf."""
     return tensor._base is not None and tensor._base.is_leaf

@@ -6,15 +6,31 @@ torch's own operations (`backends/`).
 """
 
 from maskgrad.kernels import cpu  # noqa: F401  Importing it registers its back ends.
+from maskgrad.kernels.activations import Activation
 from maskgrad.kernels.backends import use_backend
 from maskgrad.kernels.convolutions import convolution, patched_convolution, sampled_convolution
+from maskgrad.kernels.fused import (
+    ConstantWeight,
+    FusedConvolution,
+    FusedLinear,
+    fused_max_pool,
+    has_fused_kernels,
+)
 from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.precision import is_autocast, working_dtype
 from maskgrad.kernels.products import linear, lookup, patch_, patched_product, sampled_product
+from maskgrad.kernels.window import Window
 
 __all__ = [
+    "Activation",
+    "ConstantWeight",
+    "FusedConvolution",
+    "FusedLinear",
     "Pattern",
+    "Window",
     "convolution",
+    "fused_max_pool",
+    "has_fused_kernels",
     "is_autocast",
     "linear",
     "lookup",

@@ -11,7 +11,7 @@ from torch import Tensor
 from maskgrad._torch import may_skip_dispatcher
 from maskgrad.errors import MaskError
 from maskgrad.kernels.pattern import Pattern
-from maskgrad.kernels.window import Pair, Window
+from maskgrad.kernels.window import Pair, Window, is_like_channels_last
 
 Sizes = int | Sequence[int]
 _INTEGERS = (int, np.integer)
@@ -58,7 +58,7 @@ def read_call(
     window, rank, extra = (_read_sizes_cached if is_plain else _read_sizes)(*arguments)
     axes = x.dim()
     if memory_format == torch.preserve_format:
-        channels_last = axes == 4 and _is_like_channels_last(x)
+        channels_last = axes == 4 and is_like_channels_last(x)
     else:
         channels_last = axes == 4 and memory_format == torch.channels_last
     is_batched = axes == rank + 2
@@ -152,9 +152,3 @@ def _check_input(shape: Sequence[int], dtype: torch.dtype, channels: int, rank: 
             f"input has dtype {dtype}, but the convolution needs floating point. Convert it with "
             ".float()."
         )
-
-
-def _is_like_channels_last(x: Tensor) -> bool:
-    """True also for a slice of a channels-last tensor, but not if both formats fit, as in torch."""
-    sample, channel, line, pixel = x.stride()
-    return bool(0 < channel < pixel <= line <= sample) and not x.is_contiguous()

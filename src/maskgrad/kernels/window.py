@@ -74,6 +74,12 @@ def choose_format(channels_last: bool) -> torch.memory_format:
     return torch.channels_last if channels_last else torch.contiguous_format
 
 
+def is_like_channels_last(x: Tensor) -> bool:
+    """True also for a slice of a channels-last tensor, but not if both formats fit, as in torch."""
+    sample, channel, line, pixel = x.stride()
+    return bool(0 < channel < pixel <= line <= sample) and not x.is_contiguous()
+
+
 def allocate_batch(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     """Allocate an uninitialised batch with the dtype and device of `like`."""
     memory_format = choose_format(channels_last)

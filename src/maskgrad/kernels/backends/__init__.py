@@ -24,7 +24,7 @@ from maskgrad.kernels.backends.interfaces import (
     run_backward,
     run_forward,
 )
-from maskgrad.kernels.backends.registry import IMPORTING_PROCESS, use_backend
+from maskgrad.kernels.backends.registry import IMPORTING_PROCESS, allows_numba, use_backend
 
 __all__ = [
     "BLOCKS",
@@ -36,6 +36,7 @@ __all__ = [
     "Direction",
     "Gradients",
     "ProductKernels",
+    "allows_numba",
     "convolve_dense",
     "dense",
     "dense_convolution",

@@ -38,6 +38,11 @@ def use_backend(name: Literal["auto", "torch"]) -> Iterator[None]:
         _chosen = previous
 
 
+def allows_numba() -> bool:
+    """Whether `use_backend` and `MASKGRAD_BACKEND` let the Numba kernels run."""
+    return _chosen == "auto"
+
+
 @dataclass(frozen=True)
 class _Scope:
     device: str | None

@@ -1,7 +1,8 @@
 """The Numba back ends for the CPU. Numba is imported by the first product that they could serve."""
 
 import importlib
-from collections.abc import Callable
+from functools import partial
+from types import ModuleType
 
 import torch
 
@@ -10,16 +11,13 @@ from maskgrad.kernels.backends import BLOCKS, CONVOLUTION, LINEAR
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def _loader(module: str) -> Callable[[], None]:
-    def load() -> None:
-        import numba
+def load(name: str) -> ModuleType | None:
+    """Import a module of this folder, or return None if Numba's compiler is switched off."""
+    import numba
 
-        if not numba.config.DISABLE_JIT:
-            importlib.import_module(f"{__name__}.{module}")
-
-    return load
+    return None if numba.config.DISABLE_JIT else importlib.import_module(f"{__name__}.{name}")
 
 
-CONVOLUTION.defer(_loader("convolution"), device="cpu", dtypes=DTYPES)
-LINEAR.defer(_loader("linear"), device="cpu", dtypes=DTYPES)
-BLOCKS.defer(_loader("linear"), device="cpu", dtypes=DTYPES)
+CONVOLUTION.defer(partial(load, "convolution"), device="cpu", dtypes=DTYPES)
+LINEAR.defer(partial(load, "linear"), device="cpu", dtypes=DTYPES)
+BLOCKS.defer(partial(load, "linear"), device="cpu", dtypes=DTYPES)

@@ -34,7 +34,7 @@ from maskgrad.kernels.cpu.jit.tiles import (
     repeat,
     store_tile,
 )
-from maskgrad.kernels.cpu.jit.transposes import four_totals, totals, transpose_run
+from maskgrad.kernels.cpu.jit.transposes import four_totals, totals, transpose_run, transpose_square
 from maskgrad.kernels.cpu.jit.values import (
     BFLOAT16,
     FLOAT32,
@@ -51,11 +51,16 @@ from maskgrad.kernels.cpu.jit.vectors import (
     Vector,
     add,
     broadcast,
+    divide,
     load,
+    load_scattered,
+    mask_lanes,
     multiply,
     multiply_add,
+    power_of_two,
     store,
     total,
+    where_less,
 )
 
 __all__ = [
@@ -82,6 +87,7 @@ __all__ = [
     "call_kernel",
     "claim_task",
     "count_bits",
+    "divide",
     "four_totals",
     "helper",
     "host",
@@ -92,10 +98,13 @@ __all__ = [
     "kernel_family",
     "launch",
     "load",
+    "load_scattered",
     "load_tile",
+    "mask_lanes",
     "multiply",
     "multiply_add",
     "partial_dot",
+    "power_of_two",
     "prefetch",
     "read_job",
     "read_record",
@@ -111,5 +120,7 @@ __all__ = [
     "total",
     "totals",
     "transpose_run",
+    "transpose_square",
     "value_at",
+    "where_less",
 ]

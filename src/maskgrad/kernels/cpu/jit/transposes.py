@@ -137,3 +137,30 @@ def transpose_run(
     return types.void(
         tensor, pixels, types.int64, spare, panel, places, width, lanes, is_packing
     ), emit
+
+
+@intrinsic(prefer_literal=True)
+def transpose_square(
+    _: Context,
+    source: types.Type,
+    source_stride: types.Type,
+    target: types.Type,
+    target_stride: types.Type,
+    lanes: types.Type,
+) -> Intrinsic:
+    """Write the transpose of the `lanes` x `lanes` square at `source` to `target`."""
+    size = lanes.literal_value
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> None:
+        source, source_stride, target, target_stride = arguments[:4]
+        starts = [
+            builder.gep(source, [builder.mul(source_stride, _INT64(at))]) for at in range(size)
+        ]
+        # Four columns at a time: joining quarters as they are loaded saves shuffles.
+        for column in range(0, size, 4):
+            quarters = [emit_load(builder, start, _INT64(column), 4) for start in starts]
+            rows = [_emit_join(builder, quarters[row::4]) for row in range(4)]
+            for index, vector in enumerate(_emit_transpose(builder, rows), column):
+                emit_store(builder, target, builder.mul(target_stride, _INT64(index)), vector)
+
+    return types.void(source, types.int64, target, types.int64, lanes), emit

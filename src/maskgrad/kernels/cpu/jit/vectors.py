@@ -149,3 +149,71 @@ def total(_: Context, vector: types.Type) -> Intrinsic:
         return builder.extract_element(emit_fold(builder, arguments[0], 1), _INT32(0))
 
     return types.float32(vector), emit
+
+
+@_vector_intrinsic
+def divide(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
+    """`left / right`."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        return builder.fdiv(*arguments)
+
+    return left(left, left), emit
+
+
+@_vector_intrinsic
+def where_less(
+    _: Context, left: types.Type, right: types.Type, chosen: types.Type, other: types.Type
+) -> Intrinsic:
+    """`torch.where(left < right, chosen, other)`."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        return builder.select(builder.fcmp_ordered("<", *arguments[:2]), *arguments[2:])
+
+    return left(left, left, left, left), emit
+
+
+@_vector_intrinsic
+def power_of_two(_: Context, exponents: types.Type) -> Intrinsic:
+    """`2 ** exponents`, for whole numbers from -126 to 128. The last gives inf."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        floats, lanes = arguments[0].type, exponents.lanes
+        integers = ir.VectorType(_INT32, lanes)
+        # The sum's lowest bits hold the biased exponent, which the shift moves into its field.
+        biased = builder.bitcast(
+            builder.fadd(arguments[0], floats([2.0**23 + 127] * lanes)), integers
+        )
+        return builder.bitcast(builder.shl(biased, integers([23] * lanes)), floats)
+
+    return exponents(exponents), emit
+
+
+@_vector_intrinsic
+def mask_lanes(_: Context, vector: types.Type, mask: types.Type) -> Intrinsic:
+    """`vector`, with zeros in the lanes for which the int32 at `mask` is 0 rather than -1."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        integers = ir.VectorType(_INT32, vector.lanes)
+        bits = builder.load(builder.bitcast(arguments[1], integers.as_pointer()), align=4)
+        kept = builder.and_(builder.bitcast(arguments[0], integers), bits)
+        return builder.bitcast(kept, arguments[0].type)
+
+    return vector(vector, mask), emit
+
+
+@_vector_intrinsic
+def load_scattered(
+    _: Context, pointer: types.Type, indices: types.Type, lanes: types.Type
+) -> Intrinsic:
+    """`pointer[indices[:lanes]]`."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        vector = ir.VectorType(_FLOAT, lanes.literal_value)(None)
+        for lane in map(_INT32, range(lanes.literal_value)):
+            index = builder.load(builder.gep(arguments[1], [lane]))
+            element = builder.load(builder.gep(arguments[0], [index]))
+            vector = builder.insert_element(vector, element, lane)
+        return vector
+
+    return Vector(lanes.literal_value)(pointer, indices, lanes), emit

@@ -1,0 +1,208 @@
+"""Times `mg.fuse` beside ONNX Runtime, in float32 and int8, with equal numbers of threads.
+
+    python -m benchmarks.speed.runtimes --models resnet50 distilbert --sparsities 0.7 0.9
+
+Each weight is pruned by magnitude, which measures speed alone: so pruned, a model loses much of its
+accuracy. `--saved` times a model that `mg.compress` gave and `mg.save` stored instead.
+"""
+
+import argparse
+import copy
+import statistics
+import time
+import warnings
+from pathlib import Path
+
+import onnxruntime
+import torch
+import transformers
+from onnxruntime import quantization
+from torch import nn
+
+import maskgrad as mg
+from benchmarks.timing import THREADS, print_table
+from maskgrad.inference import fuse
+
+MODELS = {
+    "resnet50": "microsoft/resnet-50",
+    "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "vit": "google/vit-base-patch16-224",
+}
+PAUSE_SECONDS = 0.25  # Idle threads of either runtime spin for a while, and would slow the other.
+
+
+class Logits(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x).logits
+
+
+def load(name):
+    task = "Sequence" if name == "distilbert" else "Image"
+    return getattr(transformers, f"AutoModelFor{task}Classification").from_pretrained(MODELS[name])
+
+
+def make_input(name, batch):
+    if name == "distilbert":
+        return torch.randint(1000, 20000, (batch, 128))
+    return torch.randn(batch, 3, 224, 224)
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, x):
+        self.batches = iter([{"x": x.numpy()}])
+
+    def get_next(self):
+        return next(self.batches, None)
+
+
+def export(name, model, x, folder):
+    """Write the dense model in float32 and int8, for a fixed shape, unless the files exist.
+
+    As ONNX Runtime advises, a convolutional model is quantized statically and a transformer
+    dynamically.
+    """
+    plain, int8 = (folder / f"{name}-{len(x)}{ending}.onnx" for ending in ("", "-int8"))
+    if not plain.exists():
+        wrapped = Logits(model).eval()
+        torch.onnx.export(
+            wrapped, (x,), plain, input_names=["x"], external_data=False, verbose=False
+        )
+    if not int8.exists():
+        import onnx
+
+        graph = onnx.load(plain)
+        del graph.graph.value_info[:]  # The quantizer infers shapes anew, and rejects the old ones.
+        if name == "resnet50":
+            unsigned = quantization.QuantType.QUInt8
+            quantization.quantize_static(graph, int8, Calibration(x), activation_type=unsigned)
+        else:
+            quantization.quantize_dynamic(graph, int8, op_types_to_quantize=["MatMul", "Gemm"])
+    return plain, int8
+
+
+def session(path, x, threads):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    runner = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda: torch.from_numpy(runner.run(None, {"x": x.numpy()})[0])
+
+
+def count_macs(model, x):
+    """Count the multiply-adds of the linear layers and convolutions with weights that are not 0."""
+    counts = []
+
+    def count(layer, _, y):
+        counts.append(int(layer.weight.count_nonzero()) * y.numel() // len(layer.weight))
+
+    layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
+    hooks = [layer.register_forward_hook(count) for layer in layers]
+    model(x)
+    for hook in hooks:
+        hook.remove()
+    return sum(counts)
+
+
+def seconds_in_products(run):
+    """Measure the time that one call spends in the fused products."""
+    from maskgrad.kernels.cpu.fused import calls
+
+    launch, spent = calls.launch, []
+
+    def timed(*arguments):
+        start = time.perf_counter()
+        launch(*arguments)
+        spent[-1] += time.perf_counter() - start
+
+    calls.launch = timed
+    for _ in range(5):
+        spent.append(0)
+        run()
+    calls.launch = launch
+    return statistics.median(spent)
+
+
+def time_bursts(runs, rounds, seconds):
+    """Return, for each contender, the median time of a call in each of its bursts."""
+    medians = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            time.sleep(PAUSE_SECONDS)
+            run()
+            times = []
+            while len(times) < 2 or sum(times) < seconds:
+                start = time.perf_counter()
+                run()
+                times.append(time.perf_counter() - start)
+            medians[name].append(statistics.median(times))
+    return medians
+
+
+def spread(numbers, digits):
+    middle, low, high = statistics.median(numbers), min(numbers), max(numbers)
+    return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
+
+
+def pruned_models(dense, arguments):
+    for path in arguments.saved:
+        mg.load(model := copy.deepcopy(dense), path)
+        yield path.stem, model
+    for sparsity in arguments.sparsities:
+        model = copy.deepcopy(dense)
+        keep = mg.select(mg.scores.magnitude(model), sparsity, scope="layer")
+        yield f"{sparsity:.0%}", mg.pack(mg.prune(model, keep=keep))
+
+
+@torch.no_grad()
+def measure(name, arguments):
+    dense, fused = load(name).eval(), {}
+    inputs = [make_input(name, batch) for batch in arguments.batches]
+    files = [export(name, dense, x, arguments.folder) for x in inputs]
+    for label, packed in pruned_models(dense, arguments):
+        fast, expected = fuse(packed, inputs[0]), packed(inputs[0]).logits
+        torch.testing.assert_close(fast(inputs[0]).logits, expected, rtol=1e-3, atol=1e-3)
+        fused[label] = fast, count_macs(packed, inputs[0]) // len(inputs[0])
+    for x, (plain, int8) in zip(inputs, files, strict=True):
+        runs = {"float32": session(plain, x, arguments.threads)}
+        runs["int8"] = session(int8, x, arguments.threads)
+        torch.testing.assert_close(runs["float32"](), dense(x).logits, rtol=1e-3, atol=1e-3)
+        runs |= {label: lambda fast=fast, x=x: fast(x) for label, (fast, _) in fused.items()}
+        times = time_bursts(runs, arguments.rounds, arguments.seconds)
+        for label, own in times.items():
+            ratios = [theirs / ours for theirs, ours in zip(times["float32"], own, strict=True)]
+            title, rate = f"ONNX Runtime, {label}", ""
+            if label in fused:
+                macs = fused[label][1] * len(x) / seconds_in_products(runs[label])
+                title, rate = f"fused, {label}", f"{macs / arguments.threads / 1e9:.1f}"
+            yield name, len(x), title, spread([1000 * t for t in own], 1), spread(ratios, 2), rate
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.speed.runtimes", description=__doc__
+    )
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--sparsities", nargs="*", type=float, default=[0.5, 0.7, 0.8, 0.9])
+    add("--saved", nargs="*", type=Path, default=[], help="files of mg.save, for one model")
+    add("--batches", nargs="+", type=int, default=[1, 8])
+    add("--threads", type=int, default=THREADS)
+    add("--rounds", type=int, default=7, help="bursts for each contender")
+    add("--seconds", type=float, default=0.3, help="of one burst")
+    add("--folder", type=Path, default=Path("outputs/onnx"), help="keeps the exported models")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    warnings.simplefilter("ignore", FutureWarning)
+    torch.set_num_threads(arguments.threads)
+    torch.manual_seed(0)
+    header = ["Model", "Batch", "Run by", "ms", "Speed-up", "Products, GMAC/s a core"]
+    print_table(
+        header, (row for name in arguments.models for row in list(measure(name, arguments)))
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,190 @@
+"""Finds the layers that have a fused kernel, and replaces their `forward`."""
+
+import functools
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad import _torch, kernels
+from maskgrad.core.computed import transforms_of
+from maskgrad.kernels import Activation, ConstantWeight, Window
+from maskgrad.layer_types import weight_type
+from maskgrad.layers import SparseLinear
+
+# Below this density, packing the inputs of each block costs more than the arithmetic.
+_MIN_DENSITY = 0.02
+# Above this density, torch's product is as fast for a layer that holds a dense weight anyway.
+_MAX_PLAIN_DENSITY = 0.75
+_MAX_ROWS, _MAX_ENTRIES = 1 << 22, 1 << 31  # The kernel's tables are int32.
+_FEW_CHANNELS = 4  # Torch is slow with so few input channels in a group.
+
+
+class FusedProduct(Protocol):
+    """A `FusedLinear` or a `FusedConvolution`."""
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None = None, any_layout: bool = False
+    ) -> Tensor | None: ...
+
+
+class FastLayer:
+    """The `forward` of one layer: its kernel, or its own `forward` for what that does not take."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.__wrapped__ = module, module.forward
+
+    def __call__(self, *arguments: object, **keywords: object) -> object:
+        is_plain = len(arguments) == 1 and not keywords and not torch.compiler.is_compiling()
+        y = self.run_kernel(*arguments) if is_plain else None
+        return self.__wrapped__(*arguments, **keywords) if y is None else y
+
+    def run_kernel(self, x: Tensor) -> Tensor | None:
+        """Return the layer's output, or None."""
+        raise NotImplementedError
+
+
+class PoolLayer(FastLayer):
+    """An `nn.MaxPool2d`."""
+
+    def __init__(self, module: nn.Module, window: Window) -> None:
+        super().__init__(module)
+        self._window = window
+
+    def run_kernel(self, x: Tensor) -> Tensor | None:
+        return kernels.fused_max_pool(x, self._window)
+
+
+class ProductLayer(FastLayer):
+    """A linear layer, or with a `window` a convolution.
+
+    Attributes:
+        channels_last: Whether the output is channels-last even for a contiguous input.
+    """
+
+    def __init__(self, module: nn.Module, window: Window | None) -> None:
+        super().__init__(module)
+        self.window, self.channels_last = window, False
+        self.spatial_axes = 0 if window is None else 1 if isinstance(module, nn.Conv1d) else 2
+
+    def fuse(
+        self, activation: Activation, affine: tuple[Tensor, Tensor] | None = None
+    ) -> FusedProduct:
+        """Lay out the weight. `affine` is a scale and a shift for each output channel."""
+        weight = _read_weight(self.module)
+        weight = weight if affine is None else weight.scaled(*affine)
+        if self.window is None:
+            return kernels.FusedLinear(weight, activation)
+        return kernels.FusedConvolution(
+            weight, activation, self.window, self.spatial_axes, self.channels_last
+        )
+
+    @functools.cached_property
+    def alone(self) -> FusedProduct:
+        """The product with nothing folded in. Many layers never need it, so it is built lazily."""
+        return self.fuse(Activation())
+
+    def run_kernel(self, x: Tensor) -> Tensor | None:
+        return self.alone(x)
+
+
+def find_fast_layer(module: nn.Module) -> FastLayer | None:
+    """Return a faster `forward` for this module, or None if it is left to torch."""
+    layer = getattr(module, "_maskgrad_base", type(module))
+    if "forward" in vars(module):
+        return None
+    if isinstance(module, nn.MaxPool2d) and layer.forward is nn.MaxPool2d.forward:
+        return _find_pool_layer(module)
+    entry = weight_type(layer, "values" if isinstance(module, SparseLinear) else "weight")
+    if entry is None or entry.layer.forward is not getattr(layer, "forward", None):
+        return None
+    window = _find_window(module) if entry.product == "convolution" else None
+    if window is None and entry.product != "linear":
+        return None
+    return ProductLayer(module, window) if _suits_kernel(module, window) else None
+
+
+def _find_pool_layer(pool: nn.MaxPool2d) -> PoolLayer | None:
+    size, stride, padding, dilation = (
+        (sizes, sizes) if isinstance(sizes, int) else (sizes[0], sizes[-1])
+        for sizes in (
+            pool.kernel_size,
+            pool.stride or pool.kernel_size,
+            pool.padding,
+            pool.dilation,
+        )
+    )
+    is_valid = min(*size, *stride, *dilation) > 0 and all(
+        0 <= margin <= taps // 2 for margin, taps in zip(padding, size, strict=True)
+    )
+    if pool.ceil_mode or pool.return_indices or not is_valid:
+        return None
+    return PoolLayer(pool, Window(size, stride, padding, dilation))
+
+
+def _find_window(module: nn.Module) -> Window | None:
+    """Describe a 1-D or 2-D convolution that pads with zeros, equally on both sides."""
+    if not (isinstance(module, nn.Conv1d | nn.Conv2d) and _torch.has_stock_convolution(module)):
+        return None
+    margins = list(_torch.padding_margins(module))[::-1]
+    if margins[::2] != margins[1::2] or min(margins) < 0:
+        return None
+    if module.padding_mode != "zeros" and any(margins):
+        return None
+    sizes = module.kernel_size, module.stride, margins[::2], module.dilation
+    rank = len(module.kernel_size)
+    if any(len(each) != rank for each in sizes) or min(*sizes[1], *sizes[3]) < 1:
+        return None
+    height = [each[0] for each in sizes] if rank == 2 else [1, 1, 0, 1]
+    pairs = [
+        size for pair in zip(height, (each[-1] for each in sizes), strict=True) for size in pair
+    ]
+    return Window.unflatten([*map(int, pairs), module.groups])
+
+
+def _suits_kernel(module: nn.Module, window: Window | None) -> bool:
+    is_sparse = isinstance(module, SparseLinear)
+    name = "values" if is_sparse else "weight"
+    is_computed = is_sparse or name in transforms_of(module)
+    # Otherwise a hook or a parametrization sets it, perhaps differently in each call.
+    if not is_computed and type(_torch.own_parameters(module).get(name)) is not nn.Parameter:
+        return False
+    weight, bias = getattr(module, name), getattr(module, "bias", None)
+    if any(tensor.dtype is not torch.float32 for tensor in (weight, bias) if tensor is not None):
+        return False
+    if isinstance(module, SparseLinear):
+        entries, (rows, width) = len(module.pattern), module.pattern.shape
+    else:
+        entries, (rows, width) = int(weight.count_nonzero()), _as_matrix(module).shape
+    if not (rows < _MAX_ROWS and _MIN_DENSITY * rows * width < entries < _MAX_ENTRIES):
+        return False
+    if bias is not None and bias.shape != (rows,):
+        return False
+    if window is not None and weight.shape[2:] != window.kernel_size[2 - len(weight.shape[2:]) :]:
+        return False
+    is_narrow = window is not None and window.groups > 1 and weight.shape[1] <= _FEW_CHANNELS
+    return is_computed or is_narrow or entries <= _MAX_PLAIN_DENSITY * rows * width
+
+
+def _as_matrix(module: nn.Module) -> Tensor:
+    """Return the module's weight with one row for each output."""
+    entry = weight_type(type(module), "weight")
+    assert entry is not None
+    weight: Tensor = module.weight  # type: ignore[assignment]
+    return weight.movedim(entry.axes.outputs, 0).flatten(1)
+
+
+@torch.no_grad()
+def _read_weight(module: nn.Module) -> ConstantWeight:
+    if isinstance(module, SparseLinear):
+        (rows, columns), values = module.pattern.coordinates(), module.values.clone()
+        outputs, width = module.pattern.shape
+    else:
+        matrix = _as_matrix(module).clone(memory_format=torch.contiguous_format)
+        (outputs, width), positions = matrix.shape, matrix.view(-1).nonzero().view(-1)
+        rows, values = positions // width, matrix.view(-1)[positions]
+        columns = positions - rows * width
+    bias = values.new_zeros(outputs)
+    if (own := getattr(module, "bias", None)) is not None:
+        bias.copy_(own)
+    return ConstantWeight(rows, columns, values, bias, width)

@@ -1,0 +1,103 @@
+"""Runs a module's recorded steps in place of its `forward`."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad import _torch
+from maskgrad.inference.folding import Chain, fold
+from maskgrad.inference.layers import FastLayer
+from maskgrad.inference.recording import FixedCall
+from maskgrad.inference.steps import Signature, TensorOp, TensorSlot, signature_of, substitute
+
+_Values = dict[TensorSlot, Tensor]
+_Instruction = Callable[[_Values], None]
+
+
+class Program:
+    """The steps of one call, folded. It keeps no state, so several threads may run it at once."""
+
+    def __init__(
+        self,
+        call: FixedCall,
+        layers: Mapping[str, FastLayer],
+        constants: Mapping[TensorSlot, Tensor],
+    ) -> None:
+        self._inputs, self._output, self._layers = call.inputs, call.output, layers
+        read = {call.output, *(slot for step in call.steps for slot in step.reads)}
+        self._constants = {slot: constants[slot] for slot in read if slot in constants}
+        self._instructions: list[tuple[_Instruction, list[TensorSlot]]] = []
+        needed = {call.output, *self._constants}
+        for step in reversed(fold(call, layers, constants)):
+            # Each tensor is freed after its last use, so that the next one finds warm memory.
+            last_uses = [slot for slot in dict.fromkeys(step.reads) if slot not in needed]
+            needed.update(last_uses)
+            run = self._compile_chain(step) if isinstance(step, Chain) else self._compile(step)
+            self._instructions.insert(0, (run, last_uses))
+
+    def run(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Return the module's output for these tensors."""
+        values = dict(zip(self._inputs, inputs, strict=True))
+        values.update(self._constants)
+        for instruction, last_uses in self._instructions:
+            instruction(values)
+            for slot in last_uses:
+                values.pop(slot, None)
+        return values[self._output]
+
+    def _compile(self, step: TensorOp, *, is_fused: bool = True) -> _Instruction:
+        function = step.function
+        if isinstance(function, str):
+            function = self._layers[function] if is_fused else self._layers[function].__wrapped__
+
+        def run(values: _Values) -> None:
+            arguments, keywords = substitute(
+                (step.arguments, step.keywords), TensorSlot, values.get
+            )
+            values[step.output] = function(*arguments, **keywords)
+
+        return run
+
+    def _compile_chain(self, chain: Chain) -> _Instruction:
+        product = chain.layer.fuse(chain.activation, chain.affine)
+        (source,), residual, output = chain.steps[0].reads, chain.residual, chain.output
+        # Only a residual, such as one that broadcasts, can make a difference to the bare product.
+        separately = [self._compile(step, is_fused=residual is not None) for step in chain.steps]
+
+        def run(values: _Values) -> None:
+            addend = None if residual is None else values[residual]
+            y = product(values[source], addend, chain.any_layout)
+            if y is not None:
+                values[output] = y
+                return
+            for instruction in separately:
+                instruction(values)
+
+        return run
+
+
+class ReplayedForward:
+    """The `forward` of a module: a program if one was recorded for such a call, or its own code."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.programs: dict[Signature | None, Program] = {}
+        self._module, self.__wrapped__ = module, module.forward
+        self._snapshot: _torch.AttributeSnapshot | None = None
+
+    def remember_attributes(self) -> None:
+        """Use the programs only while all attributes and hooks are as they are now."""
+        self._snapshot = _torch.AttributeSnapshot(self._module.modules())
+
+    def __call__(self, *arguments: object, **keywords: object) -> object:
+        if not (
+            torch.compiler.is_compiling()
+            or torch.is_grad_enabled()
+            or torch.is_autocast_enabled("cpu")
+            or _torch.has_global_forward_hooks()
+        ):
+            signature, tensors = signature_of(arguments, keywords)
+            program = self.programs.get(signature)
+            if program is not None and self._snapshot and self._snapshot.is_unchanged():
+                return program.run(tensors)
+        return self.__wrapped__(*arguments, **keywords)

@@ -1,0 +1,74 @@
+"""The innermost kernel: adds one block's share of the product to the sums of some rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from maskgrad.kernels.cpu.fused.weights import LENGTH_BITS
+from maskgrad.kernels.cpu.jit import (
+    Bytes,
+    Floats,
+    Indices,
+    Pointer,
+    Tile,
+    add_scaled,
+    add_tiles,
+    broadcast,
+    inlined,
+    keep_rolled,
+    kernel_family,
+    load_tile,
+    prefetch,
+    read_record,
+    repeat,
+    store_tile,
+)
+
+_PREFETCH_ENTRIES = 256
+
+
+class BlockSum(NamedTuple):
+    """The arguments of `accumulate_kernel`."""
+
+    segments: Indices
+    count: int
+    columns: Bytes
+    values: Floats
+    panel: Floats  # One tile of inputs for each column of the block.
+    sums: Floats  # One tile for each row of the weight. Only those of the segments need exist.
+
+
+@kernel_family
+def accumulate_kernel(vectors: int, lanes: int) -> Callable[..., None]:
+    """Compile the kernel for tiles of `vectors` registers, each of `lanes` floats."""
+    tile = vectors * lanes
+    # A narrow tile needs a second sum, or each multiply-add would wait for the one before.
+    has_two_sums = vectors <= 6
+
+    def accumulate(header: Pointer[int]) -> None:
+        block = read_record(header, BlockSum)
+        zeros, entry = repeat(broadcast(0.0, lanes), vectors), 0
+        for index in range(block.count):
+            segment = block.segments[index]
+            place, end = (segment >> LENGTH_BITS) * tile, entry + (segment & (1 << LENGTH_BITS) - 1)
+            prefetch(block.values, entry + _PREFETCH_ENTRIES)
+            prefetch(block.values, entry + _PREFETCH_ENTRIES + 16)
+            prefetch(block.columns, entry + _PREFETCH_ENTRIES)
+            first, second = load_tile(block.sums, place, zeros), zeros
+            while has_two_sums and entry + 2 <= end:
+                keep_rolled()
+                first = _add_entry(block, entry, first, tile, lanes)
+                second = _add_entry(block, entry + 1, second, tile, lanes)
+                entry += 2
+            while entry < end:
+                keep_rolled()
+                first = _add_entry(block, entry, first, tile, lanes)
+                entry += 1
+            store_tile(block.sums, place, add_tiles(first, second) if has_two_sums else first)
+
+    return accumulate
+
+
+@inlined
+def _add_entry(block: BlockSum, entry: int, sums: Tile, tile: int, lanes: int) -> Tile:
+    inputs = load_tile(block.panel, block.columns[entry] * tile, sums)
+    return add_scaled(sums, broadcast(block.values[entry], lanes), inputs)

@@ -1,6 +1,7 @@
 import copy
 import io
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -8,7 +9,16 @@ from torch.testing import assert_close
 
 import maskgrad as mg
 from tests.pruning.test_schedules import both_forms, every_kind
-from tests.pruning.training import EVERY, batch, loss_of, make_model, make_schedule, start, train
+from tests.pruning.training import (
+    EVERY,
+    batch,
+    half_pruned,
+    loss_of,
+    make_model,
+    make_schedule,
+    start,
+    train,
+)
 
 ORDERS = list(itertools.permutations(range(3)))
 
@@ -115,3 +125,25 @@ def test_a_wrong_state_is_refused_whole(damage, message):
     with pytest.raises(mg.MaskError, match=message):
         run[2].load_state_dict(state)
     assert_close(train(*run), train(*start("RigL", is_sparse=True)))
+
+
+@every_kind
+@pytest.mark.parametrize("form", ["masked", "sparse", "packed"])
+@pytest.mark.parametrize("moment", ["between updates", "before an update", "after its backward"])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_the_whole_run_goes_on_like_the_original(kind, form, moment, clone):
+    if form == "packed" and kind != "Gradual":
+        run = start(kind, wrap=lambda model: mg.pack(half_pruned(model)), sparsity=None)
+    else:
+        run = start(kind, is_sparse=form == "sparse")
+    model, optimizer, _ = run
+    train(*run, until=EVERY if moment == "between updates" else EVERY - 1)
+    if moment == "after its backward":
+        loss_of(model, batch(0)).backward()
+        optimizer.step()
+    # As in a LightningModule, which is restored only after the schedule that it holds.
+    model.run = run
+    copied = clone(model).run
+    for each in (run, copied) if moment == "after its backward" else ():
+        each[2].step()
+    assert_close(train(*copied), train(*run), atol=0, rtol=0)

@@ -12,7 +12,7 @@ from maskgrad.layers import make_pattern
 
 
 def allowed_places(model: nn.Module, among: object, refs: list[ParamRef]) -> dict[str, Tensor]:
-    """By name, for those of the scheduled `refs` that `among` names. The others are free."""
+    """Resolve `among` for the scheduled `refs` that it names. The others may grow anywhere."""
     names, found = {id(ref.parameter): ref.name for ref in refs}, {}
     for ref, (first, *others) in match(model, among).items():
         if id(ref.parameter) not in names:
@@ -40,14 +40,14 @@ def check_within(ref: ParamRef, allowed: Tensor) -> None:
 
 
 def free_count(ref: ParamRef, allowed: Tensor) -> int:
-    """How many of the `allowed` places are not frozen."""
+    """Count the `allowed` places that are not frozen."""
     frozen = mask_state(ref).effectively_frozen.flatten().cpu()
     held = ref.sparse.pattern.positions[frozen] if ref.sparse else frozen.nonzero().flatten()
     return len(allowed) - int(torch.isin(held, allowed).sum())
 
 
 def within(tiles: Iterable[Tensor], allowed: Tensor) -> Iterator[Tensor]:
-    """Of consecutive flat pieces of a dense tensor, the elements at the `allowed` places."""
+    """Yield the elements at the `allowed` places from consecutive flat pieces of a tensor."""
     start = 0
     for tile in tiles:
         bounds = torch.tensor([start, start + len(tile)], device=allowed.device)

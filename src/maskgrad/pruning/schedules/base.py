@@ -72,7 +72,9 @@ class Schedule(ABC):
         self._spares: dict[str, list[Spare]] = {}
         refs = self._refs()
         if params is None:
-            self._experts = {ref.name: mask_state(ref).pruned for ref in refs if _is_stack(ref)}
+            self._experts = {
+                ref.name: mask_state(ref).pruned for ref in refs if _is_fused_experts(ref)
+            }
         if not any(ref.parameter.requires_grad for ref in refs):
             raise MaskError(
                 f"{reprlib.repr(self._names)}: all are frozen, and a schedule leaves frozen "
@@ -99,7 +101,7 @@ class Schedule(ABC):
         self._prepare()
 
     def state_dict(self) -> StateDict:
-        """The step count, the masks and the sparse layers' patterns, as plain tensors and ints."""
+        """Return the step count, the masks and the sparse layers' patterns, as tensors and ints."""
         refs = self._refs_by_key()
         patterns = {key: ref.sparse.pattern for key, ref in refs.items() if ref.sparse}
         return {
@@ -155,7 +157,7 @@ class Schedule(ABC):
             )
 
     def _refs(self) -> list[ParamRef]:
-        """Looked up each time, since parameters may be replaced, packed or sharded meanwhile."""
+        """Look the weights up anew, since they may have been replaced, packed or sharded."""
         refs = choose_params(self.model, self._names)
         for ref in refs:
             self._check(ref)
@@ -179,13 +181,13 @@ class Schedule(ABC):
         return (spare for spares in self._spares.values() for spare in spares)
 
     def _refs_by_key(self) -> dict[str, ParamRef]:
-        """By names that are the same with and without DDP or `torch.compile`."""
+        """Key the weights by names that are the same with and without DDP or `torch.compile`."""
         refs = self._refs()
         by_key = {unwrapped(ref.name): ref for ref in refs}
         return by_key if len(by_key) == len(refs) else {ref.name: ref for ref in refs}
 
     def _left_out_of(self, saved: object, refs: dict[str, ParamRef]) -> dict[str, Tensor]:
-        """The experts that 0.1's default `params=` lacked, each with the mask to return to."""
+        """Find the experts that a state of 0.1 does not cover, with their unscheduled masks."""
         named = saved.get("pruned") if isinstance(saved, Mapping) else None
         return {
             key: self._experts[ref.name]
@@ -247,27 +249,27 @@ def _packed_pattern(ref: ParamRef, packed: PackedWeight, pruned: Tensor) -> Patt
     return pattern
 
 
-def _is_stack(ref: ParamRef) -> bool:
+def _is_fused_experts(ref: ParamRef) -> bool:
     module, name = ref.readers[0]
     entry = weight_type(type(module), name)
     return entry is not None and entry.axes.experts is not None
 
 
-def budget(refs: list[ParamRef], sparsity: float) -> int:
-    """How many elements that are not frozen stay. A sparse layer's absent ones count as removed."""
+def kept_count(refs: list[ParamRef], sparsity: float) -> int:
+    """Count the unfrozen elements that stay. A sparse layer's absent ones count as removed."""
     absent = sum(math.prod(ref.shape) - math.prod(ref.mask_shape) for ref in refs)
-    return round(density_of(sparsity) * (not_frozen(refs) + absent))
+    return round(density_of(sparsity) * (count_not_frozen(refs) + absent))
 
 
-def not_frozen(refs: list[ParamRef]) -> int:
-    """How many of the stored elements are not frozen."""
+def count_not_frozen(refs: list[ParamRef]) -> int:
+    """Count the stored elements that are not frozen."""
     return sum(int((~mask_state(ref).effectively_frozen).count_nonzero()) for ref in refs)
 
 
 def keep_best(
     refs: list[ParamRef], scores: dict[str, Tensor], density: float, **options: Any
 ) -> dict[str, Tensor]:
-    """Masks that keep the frozen elements, and the fraction `density` of the others."""
+    """Select masks that keep the frozen elements, and the fraction `density` of the others."""
     frozen = {ref.name: mask_state(ref).effectively_frozen for ref in refs}
     among = {name: ~mask for name, mask in frozen.items() if mask.any()}
     masks = select({name: scores[name] for name in frozen}, density=density, among=among, **options)

@@ -1,4 +1,4 @@
-"""The gradient that absent and pruned weights would get, collected during one training step."""
+"""Collects the gradient that absent and pruned weights would get, for one training step."""
 
 import itertools
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _SMALLEST_TILE, _LARGEST_TILE = 2**14, 2**22
 
 
 class Collector:
-    """Holds what the backward passes between `start` and `stop` tell about one weight."""
+    """Records one weight's dense gradient over the backward passes between `start` and `stop`."""
 
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []
@@ -31,15 +31,15 @@ class Collector:
         raise NotImplementedError
 
     def stop(self) -> None:
-        """Stop collecting, and forget."""
+        """Stop collecting, and drop what was collected."""
         self.tensors = []
 
     def close(self) -> None:
-        """Leave no hook behind. `start` may still follow."""
+        """Stop, and remove all hooks. `start` may still follow."""
         self.stop()
 
     def tiles(self, ref: ParamRef, group: Group) -> Iterator[Tensor]:
-        """Consecutive flat pieces of the gradient, summed over the passes and the ranks."""
+        """Yield consecutive flat pieces of the gradient, summed over the passes and the ranks."""
         raise NotImplementedError
 
     def is_finite(self) -> bool:
@@ -50,7 +50,7 @@ class Collector:
 class MaskedCollector(Collector):
     """For a dense parameter: sums its gradients before they are masked."""
 
-    # Spares the warning that hooks are not saved.
+    # Silences torch's warning that a tensor's hooks are not pickled.
     __torch_unserializable__ = True
     _handle: RemovableHandle | None = None
 
@@ -91,7 +91,7 @@ class PackedCollector(MaskedCollector):
 
     def stop(self) -> None:
         super().stop()
-        # A later schedule may have taken the place.
+        # A newer schedule may have replaced the observer.
         if self._packed and getattr(self._packed.observer, "key", None) == self.key:
             self._packed.observer = None
         self._packed = None
@@ -170,7 +170,7 @@ class SparseCollector(Collector):
 
 
 def collector_for(ref: ParamRef) -> Collector:
-    """A new collector of the kind that the weight's storage needs."""
+    """Make a collector of the kind that the weight's storage needs."""
     if ref.sparse:
         return SparseCollector(ref.owners[0][0])
     return PackedCollector() if ref.storage else MaskedCollector()
@@ -207,7 +207,7 @@ def _save(ctx: _Saved, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> No
 
 def _backward(ctx: _Saved, gradient: Tensor) -> tuple[Tensor, None, None]:
     (inputs,) = ctx.saved_tensors
-    # A backward pass that builds a graph is a penalty's, and so a part of the forward pass.
+    # A backward pass that builds a graph computes a gradient penalty, which is part of the loss.
     if not torch.is_grad_enabled():
         gradient = torch.ops.maskgrad.collect_gradient(gradient, inputs, ctx.key)
     return gradient, None, None

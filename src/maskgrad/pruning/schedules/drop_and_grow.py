@@ -19,7 +19,7 @@ from maskgrad.pruning import ranks, scores
 from maskgrad.pruning.arguments import checked_fraction, checked_int, density_of
 from maskgrad.pruning.ranks import Group
 from maskgrad.pruning.schedules.allowed import allowed_places, check_within, free_count
-from maskgrad.pruning.schedules.base import Schedule, budget, not_frozen
+from maskgrad.pruning.schedules.base import Schedule, count_not_frozen, kept_count
 from maskgrad.pruning.schedules.growth import Occupancy
 from maskgrad.pruning.selecting import select
 
@@ -28,7 +28,7 @@ _SPARSITY_TOLERANCE = 0.01
 
 
 class DropAndGrow(Schedule):
-    """A subclass says when connections move, how many, and where they go."""
+    """The base of `SET` and `RigL`, which decide when connections move, how many, and where."""
 
     _SAVED: tuple[str, ...] = ("steps", "seed")
     optimizer: Optimizer
@@ -84,10 +84,10 @@ class DropAndGrow(Schedule):
         count: int,
         generator: torch.Generator,
     ) -> Tensor:
-        """`count` indices into the `allowed` places, or into all, that are not `taken`."""
+        """Choose `count` indices, not `taken`, into the `allowed` places or else into all."""
 
     def _grow(self, ref: ParamRef, taken: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        """`count` allowed positions that are not `taken`."""
+        """Choose `count` allowed positions that are not `taken`."""
         if ref.name not in self._allowed:
             return self._pick(ref, None, taken, count, generator)
         allowed = self._allowed[ref.name].to(taken.device)
@@ -116,7 +116,7 @@ class DropAndGrow(Schedule):
         return refs
 
     def _generator(self, step: int) -> torch.Generator:
-        """One for each step, so that every rank and every resumed run draws the same."""
+        """Seed a generator from the step, so that all ranks and resumed runs draw the same."""
         return torch.Generator().manual_seed(hash((self.seed, step)) % 2**63)
 
     def _first_masks(self, sparsity: float | None, scope: str) -> dict[str, Tensor]:
@@ -127,10 +127,11 @@ class DropAndGrow(Schedule):
                     "pruned or absent. Pass the fraction to remove, such as sparsity=0.9."
                 )
             return {}
+        # Sparse and packed weights keep their counts, and the dense ones share what is left.
         refs = self._refs()
         dense = [ref for ref in refs if not ref.storage]
         packed = [ref for ref in refs if ref.has_fixed_masks]
-        stored = not_frozen([ref for ref in refs if ref.sparse])
+        stored = count_not_frozen([ref for ref in refs if ref.sparse])
         stored += sum(ref.parameter.numel() for ref in packed if ref.parameter.requires_grad)
         sizes = {ref: self._candidates(ref) for ref in refs}
         size, room = sum(sizes.values()), sum(sizes[ref] for ref in dense)
@@ -163,10 +164,10 @@ class DropAndGrow(Schedule):
         return {name: kept[name] | frozen[name] for name in kept}
 
     def _candidates(self, ref: ParamRef) -> int:
-        """The number of places that `sparsity` is a fraction of."""
+        """Count the places that `sparsity` is a fraction of."""
         if ref.name in self._allowed:
             return free_count(ref, self._allowed[ref.name])
-        return budget([ref], 0.0)
+        return kept_count([ref], 0.0)
 
     def _rewire(
         self, step: int, fraction: float, refs: list[ParamRef], init_std: float = 0
@@ -194,12 +195,14 @@ class DropAndGrow(Schedule):
         for ref, pattern in patterns.items():
             rewire(ref, pattern, self.optimizer)
         if newcomers:
-            drawn = [_drawn(*pair, init_std, generator) for pair in newcomers.items()]
+            drawn = [_random_values(*pair, init_std, generator) for pair in newcomers.items()]
             apply_changes(self.model, drawn)
 
 
-def _drawn(ref: ParamRef, places: Tensor, std: float, generator: torch.Generator) -> MaskChange:
-    """The change that gives normal values to the flat `places` of the stored parameter."""
+def _random_values(
+    ref: ParamRef, places: Tensor, std: float, generator: torch.Generator
+) -> MaskChange:
+    """Build the change that writes normal values to the flat `places` of the stored parameter."""
     shape, dtype = ref.parameter.shape, ref.parameter.dtype
     values = torch.zeros(shape, dtype=dtype, device=places.device)
     noise = torch.randn(len(places), generator=generator, dtype=torch.float32, device="cpu")

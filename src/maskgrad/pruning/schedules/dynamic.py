@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -146,6 +147,7 @@ class RigL(DropAndGrow):
         self.postponed = 0
         """For how many steps an update has been waiting for a usable gradient."""
         self._collectors: dict[str, Collector] = {}
+        self._watched: list[ParamRef] = []
         super().__init__(
             model,
             optimizer,
@@ -160,8 +162,23 @@ class RigL(DropAndGrow):
             among,
         )
 
+    def __getstate__(self) -> dict[str, object]:
+        collected = {name: collector.tensors for name, collector in self._collectors.items()}
+        return {**vars(self), "_collectors": {}, "_collected": collected}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """Hook the copied weights, since neither pickle nor `deepcopy` copies such hooks."""
+        vars(self).update(attributes, _collectors={})
+        collected = vars(self).pop("_collected", {})
+        if "_watched" not in attributes:  # Pickled by 0.2 or earlier.
+            self._watched = self._refs() if self._is_due(self.steps + 1) else []
+        # Not looked up in the model, which is still incomplete if it holds this schedule.
+        for ref in self._watched:
+            self._collector_of(ref).start(ref)
+            self._collector_of(ref).tensors = collected.get(ref.name, [])
+
     def fraction_at(self, step: int) -> float:
-        """The share of each layer's connections that an update at `step` drops."""
+        """Return the share of each layer's connections that an update at `step` drops."""
         return self.fraction / 2 * (1 + math.cos(math.pi * min(step / self.end, 1)))
 
     def _is_due(self, step: int) -> bool:
@@ -179,21 +196,27 @@ class RigL(DropAndGrow):
 
     def _prepare(self) -> None:
         for ref in () if self._collectors else self._refs():
-            collector = self._collectors[ref.name] = collector_for(ref)
-            weakref.finalize(self, collector.close)
+            self._collector_of(ref)
         for name, collector in self._collectors.items():
             collector.stop()
             if self.steps >= self.end or name not in self._names:
                 collector.close()
-        if self._is_due(self.steps + 1):
-            for ref in self._refs():
-                self._collectors[ref.name].start(ref)
+        self._watched = self._refs() if self._is_due(self.steps + 1) else []
+        for ref in self._watched:
+            self._collector_of(ref).start(ref)
+
+    def _collector_of(self, ref: ParamRef) -> Collector:
+        if ref.name not in self._collectors:
+            self._collectors[ref.name] = collector_for(ref)
+            weakref.finalize(self, self._collectors[ref.name].close)
+        return self._collectors[ref.name]
 
     def _advance(self, step: int) -> None:
         if not self._is_due(step):
             return
         refs = self._refs()
-        collectors = [self._collectors[ref.name] for ref in refs]
+        collectors = [self._collector_of(ref) for ref in refs]
+        # Summed over the ranks, which must all take the same branch.
         counts = [sum(not collector.is_finite() for collector in collectors)]
         counts += [len(collector.tensors) for collector in collectors]
         overflows, *reached = ranks.summed_counts(counts, self._device, self._group)

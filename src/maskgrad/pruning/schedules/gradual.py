@@ -14,7 +14,7 @@ from maskgrad.core.selection import ParamRef, Params, choose_params
 from maskgrad.errors import MaskError
 from maskgrad.pruning.arguments import checked_fraction, checked_int, density_of
 from maskgrad.pruning.ranks import Group
-from maskgrad.pruning.schedules.base import Schedule, budget, keep_best, not_frozen
+from maskgrad.pruning.schedules.base import Schedule, count_not_frozen, keep_best, kept_count
 from maskgrad.pruning.scores import magnitude
 from maskgrad.pruning.selecting import checked_pattern, select
 from maskgrad.pruning.units import Units
@@ -96,7 +96,7 @@ class Gradual(Schedule):
                 raise MaskError(
                     f"units: got {reprlib.repr(units)}, expected an mg.Units with a group to prune."
                 )
-            self._rated = [ref.name for ref in choose_params(model, params, exclude)]
+            self._scored = [ref.name for ref in choose_params(model, params, exclude)]
             self._excluded = [ref.name for ref in choose_params(model, exclude or [])]
             params, exclude = units.params, None
         super().__init__(model, optimizer, params, process_group, exclude)
@@ -105,7 +105,7 @@ class Gradual(Schedule):
         self._begin(masks if self.sparsity_at(0) else {})
 
     def sparsity_at(self, step: int) -> float:
-        """The value of the cubic, which the masks follow every `every` steps."""
+        """Return the target sparsity at `step`. The masks catch up with it every `every` steps."""
         if step < self.start:
             return 0.0
         left = max(self.end - step, 0) / (self.end - self.start)
@@ -137,13 +137,13 @@ class Gradual(Schedule):
             return keep_best(refs, scores, density_of(sparsity), **self._options)
         masks: dict[str, Tensor] = {}
         for group in [refs] if scope == "global" else [[ref] for ref in refs]:
-            of_stored = min(budget(group, sparsity) / max(not_frozen(group), 1), 1)
+            of_stored = min(kept_count(group, sparsity) / max(count_not_frozen(group), 1), 1)
             masks |= keep_best(group, scores, of_stored, **self._options)
         return masks
 
     def _unit_scores(self, refs: list[ParamRef]) -> dict[str, Tensor]:
-        """Infinite at frozen and excluded elements, which keeps their units."""
-        scores = magnitude(self.model, self._rated, process_group=self._group)
+        """Score by magnitude, but frozen and excluded elements as inf, so their units stay."""
+        scores = magnitude(self.model, self._scored, process_group=self._group)
         for ref in refs:
             state = mask_state(ref)
             held = (state.effectively_frozen | (ref.name in self._excluded)) & ~state.pruned

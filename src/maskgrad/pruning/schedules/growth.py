@@ -1,6 +1,6 @@
 """Dropping and growing connections, as sorted flat positions in dense and sparse weights alike.
 
-Nothing here has a sparse layer's dense size.
+For a sparse layer, nothing here allocates a tensor of the dense weight's size.
 """
 
 from collections.abc import Iterable
@@ -38,23 +38,23 @@ class Occupancy:
         self.active = len(self._magnitudes)
 
     def survivors(self, count: int) -> Tensor:
-        """The positions that are still taken without the `count` smallest weights."""
+        """Return the positions that stay taken when the `count` smallest weights are dropped."""
         if self._magnitudes.isnan().any():
             raise MaskError(
-                f"{self.ref.name}: has NaN weights, so the smallest cannot be told. Training has "
+                f"{self.ref.name}: has NaN weights, so they cannot be ranked. Training has "
                 "diverged: go back to a checkpoint."
             )
         kept = highest(self._magnitudes, torch.tensor(self.active - count))
         return self.taken[(~self._trainable).masked_scatter_(self._trainable, kept)]
 
     def stored_among(self, positions: Tensor) -> Tensor:
-        """For a sparse or packed weight: those of `positions` that make its pattern, sorted."""
+        """Sort `positions` into a pattern, without the frozen ones that a packed weight omits."""
         if self.ref.has_fixed_masks:
             positions = positions[~self.state.frozen.flatten()[positions]]
         return positions.sort().values
 
     def mask_change(self, positions: Tensor) -> MaskChange:
-        """For a dense weight: prune all but `positions`, which include the frozen elements."""
+        """Build the change that prunes a dense weight to `positions`, which include frozen ones."""
         pruned = torch.ones(self.size, dtype=torch.bool, device=positions.device)
         pruned = pruned.index_fill_(0, positions, False).view(self.ref.shape)
         held = self.state.pruned & self.state.frozen
@@ -62,7 +62,7 @@ class Occupancy:
 
 
 def random_free(size: int, taken: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """`count` distinct positions below `size` that are not taken, each as likely as any other."""
+    """Draw `count` distinct positions below `size` that are not taken, uniformly."""
     free = size - len(taken)
     if free <= 4 * count:
         picks = torch.randperm(free, generator=generator, device="cpu")[:count]
@@ -78,22 +78,22 @@ def random_free(size: int, taken: Tensor, count: int, generator: torch.Generator
 
 
 def largest_free(tiles: Iterable[Tensor], taken: Tensor, count: int) -> Tensor:
-    """The `count` positions, not taken, where the consecutive flat `tiles` are largest in size."""
+    """Find the `count` free positions where the consecutive flat `tiles` are largest in size."""
     scores, positions = [], [taken[:0]]
-    start, waiting, bar = 0, 0, -1.0
+    start, pending, threshold = 0, 0, -1.0
     for tile in tiles:
         tile = tile.abs().nan_to_num_()
         bounds = torch.tensor([start, start + len(tile)], device=taken.device)
         first, last = torch.searchsorted(taken, bounds).tolist()
         tile[taken[first:last] - start] = -1
         # Strictly above, since an earlier position wins a tie.
-        places = (tile > bar).nonzero().flatten()
+        places = (tile > threshold).nonzero().flatten()
         scores.append(tile[places])
         positions.append(places + start)
-        start, waiting = start + len(tile), waiting + len(places)
-        if waiting >= 2 * count:
+        start, pending = start + len(tile), pending + len(places)
+        if pending >= 2 * count:
             scores, positions = _best(scores, positions, count)
-            waiting, bar = count, float(scores[0].min())
+            pending, threshold = count, float(scores[0].min())
     return _best(scores, positions, count)[1][0]
 
 

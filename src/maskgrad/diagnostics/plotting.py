@@ -44,6 +44,9 @@ def plot(model: nn.Module, params: Params = None, *, exclude: Params = None) -> 
             if they are partly masked.
         exclude: Names or patterns to leave out of those.
 
+    It draws at most 1,000 parameters. A weight's first axis runs down its picture. The density
+    axis is logarithmic when parameters differ more than a hundredfold.
+
     >>> import torch, maskgrad as mg
     >>> layer = mg.prune(torch.nn.Linear(8, 8), keep=torch.ones(8, 8).tril())
     >>> mg.plot(layer).axes[1].get_title()

@@ -138,7 +138,9 @@ def summary(model: nn.Module, example_inputs: ExampleInputs | None = None) -> Su
     """Count the trainable, frozen and pruned elements of `model`. It needs no other rank.
 
     With `example_inputs` (a tensor, a tuple of arguments or a dict of keyword arguments) it runs
-    the model in `eval()`, and adds multiply-adds and dead units.
+    the model in `eval()`, and adds multiply-adds and dead units; it must not be sharded then. A
+    packed or sparse weight counts by its dense shape, and a tied one once. `rich.print` fits the
+    table to the terminal.
 
     >>> import torch, maskgrad as mg
     >>> layer = mg.prune(torch.nn.Linear(4, 2), where=mg.at[0])

@@ -39,11 +39,15 @@ _KEY = "maskgrad"
 class MaskCallback(Callback):
     """Puts masks into checkpoints and restores them, logs "density", and steps a schedule.
 
+    Masks and schedule lie under the checkpoint's key "maskgrad", and load with `weights_only=True`.
+    The average of `WeightAveraging` follows the schedule, so it ends as sparse as the model.
+
     Args:
         schedule: A function of the module and its first optimizer that returns a schedule. It is
-            called when training starts, also on a resumed run.
+            called when training starts, also on a resumed run, and steps at most once in a batch.
         only: With "trainable", checkpoints leave out the frozen values, and resume on top of the
             same base. Pack the module, or the optimizer's state keeps its dense size.
+            `WeightAveraging` is refused with it.
 
     Attributes:
         schedule: What that function returned, or None.

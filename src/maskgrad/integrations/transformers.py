@@ -51,6 +51,9 @@ class MaskCallback(TrainerCallback):
     """Puts masks into checkpoints and restores them, logs "density", and steps a schedule.
 
     To resume a run, pass it in `Trainer(callbacks=)`: `add_callback` is too late for that.
+    `load_best_model_at_end` brings back the best checkpoint's own masks. `trainer.save_model`
+    writes the weights alone. The checkpoints of a shrunk model have `maskgrad_model.safetensors`,
+    with all weights, in place of the masks' file. Each of these files is one that `mg.load` reads.
 
     Args:
         schedule: A function of the model and its optimizer that returns a schedule. It is called

@@ -53,7 +53,8 @@ def group_loss(
     """Compute `masked_loss` for each group, from one call of the criterion.
 
     Any one group's loss can be back-propagated alone, even if another's is NaN. Arguments not
-    listed here are those of `masked_loss`.
+    listed here are those of `masked_loss`. A function that mixes kept elements of different groups
+    is not refused.
 
     Args:
         groups: The integer group of each loss, shaped like a mask. A negative one means none.

@@ -35,11 +35,13 @@ def masked_loss(
         keep: A mask with the axes of the unreduced losses; axes of size 1 broadcast. None keeps
             all that the criterion does not ignore.
         weight: A weight per loss, shaped by the same rule. It makes the mean a weighted one.
-        class_dim: The axis of `pred` that one loss spans: -1 for `(batch, time, vocabulary)`.
+        class_dim: The axis of `pred` that one loss spans: -1 for `(batch, time, vocabulary)`. By
+            default 1 for `cross_entropy` and `nll_loss`, and -1 for torch's other losses of rows.
         reduction: `"mean"`, `"sum"` or `"none"`, which keeps the shape and has zeros where
             dropped. By default the mean, unless a torch criterion was set to sum.
         total: The divisor of the whole accumulated batch on this rank, to use instead of this
-            call's. The micro-batches' losses then add up to the batch's.
+            call's: the count of kept losses, or the sum of their weights. The micro-batches'
+            losses then add up to the batch's.
         process_group: Take the mean over all of its ranks, which must all make the call. The
             result is scaled so that averaging over the ranks, as DDP does, gives that mean.
 

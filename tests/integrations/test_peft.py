@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 import maskgrad as mg
 from maskgrad.integrations.peft import mask_adapters
+from tests.integrations.transformers_runs import TOKENS, WEIGHT, gpt
 
 LAYERS = {
     "linear": (lambda: nn.Linear(6, 4), (5, 6), {}),
@@ -176,3 +177,15 @@ def test_an_adapter_whose_base_was_baked_raises():
 def test_a_mixed_batch_through_a_masked_embedding_is_refused():
     with pytest.raises(mg.MaskError, match="mixed batch"):
         masked_embedding_adapter()(torch.tensor([1, 2]), adapter_names=["default", "__base__"])
+
+
+def test_the_adapters_of_transformers_come_back_masked_too(tmp_path):
+    def base():
+        return mg.prune(gpt(), {WEIGHT: mg.at[::2]}).eval()
+
+    model, loaded = base(), base()
+    options = {"target_modules": ["c_fc", "c_attn"], "fan_in_fan_out": True}
+    model.add_adapter(peft.LoraConfig(**options, init_lora_weights=False))
+    mask_adapters(model).save_pretrained(tmp_path)
+    loaded.load_adapter(tmp_path)
+    assert_close(loaded(TOKENS).logits, model(TOKENS).logits)

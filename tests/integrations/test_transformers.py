@@ -6,9 +6,10 @@ import torch
 from transformers import TrainerCallback
 
 import maskgrad as mg
+from maskgrad.integrations.peft import mask_adapters
 from maskgrad.integrations.transformers import MaskCallback
 from tests.integrations.runs import STEPS, outcome
-from tests.integrations.transformers_runs import TOKENS, WEIGHT, build, gpt, make_trainer
+from tests.integrations.transformers_runs import TOKENS, WEIGHT, build, gpt, make_trainer, with_lora
 
 
 def resume(kind, folder, checkpoint):
@@ -109,3 +110,14 @@ def test_a_shrunk_run_resumes_from_a_full_size_model(tmp_path):
     make_trainer(None, model, tmp_path).train()
     assert model.get_parameter(WEIGHT).shape == (8, 20)
     assert resume("plain", tmp_path, str(tmp_path / "checkpoint-6")) == outcome(model)
+
+
+def test_a_masked_adapter_resumes(tmp_path):
+    def fit(folder, checkpoint=None):
+        model = mask_adapters(with_lora(mg.prune(gpt(), {WEIGHT: mg.at[::2]})))
+        make_trainer(None, model, tmp_path / folder).train(checkpoint)
+        return model.eval()
+
+    whole, resumed = fit("whole"), fit("resumed", str(tmp_path / "whole" / "checkpoint-6"))
+    assert outcome(resumed) == outcome(whole)
+    assert resumed(TOKENS).logits.equal(whole(TOKENS).logits)

@@ -93,10 +93,11 @@ class MaskedLora(lora.LoraVariant):
     def forward(
         module: lora.LoraLayer, active_adapter: str, x: Tensor, result: Tensor, **_: object
     ) -> Tensor:
-        bias, scale = None, module.scaling[active_adapter]
+        bias: Tensor | None = None
+        scale = module.scaling[active_adapter]
         if not isinstance(module, lora.Embedding):
             x = module.lora_dropout[active_adapter](x)
-            bias = module.lora_B[active_adapter].bias
+            bias = cast(nn.Linear, module.lora_B[active_adapter]).bias
         down, up = _factors(module, active_adapter)
         pruned = _pruned(module, active_adapter)
         if not torch.is_grad_enabled():
@@ -190,11 +191,11 @@ def _accept_masked_configs(layer: lora.LoraLayer) -> None:
 
 
 def _add_adapter(
-    layer: lora.LoraLayer, adapter: str, *sizes: int, config: LoraConfig, **options: Any
+    layer: lora.LoraLayer, adapter: str, *sizes: Any, config: LoraConfig, **options: Any
 ) -> None:
     """Add a further adapter to a layer. PEFT calls this as the layer's `update_layer`."""
-    plain = config.unmasked() if isinstance(config, MaskedLoraConfig) else config
-    type(layer).update_layer(layer, adapter, *sizes, config=plain, **options)
+    options["config"] = config.unmasked() if isinstance(config, MaskedLoraConfig) else config
+    type(layer).update_layer(layer, adapter, *sizes, **options)
     if options.get("target_name") in getattr(config, "masked_layers", ()):
         _mask(layer, adapter)
 
@@ -232,7 +233,7 @@ def _factors(layer: lora.LoraLayer, adapter: str) -> tuple[Tensor, Tensor]:
     """Return the adapter's A and B."""
     if isinstance(layer, lora.Embedding):
         return layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
-    return layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    return cast(Tensor, layer.lora_A[adapter].weight), cast(Tensor, layer.lora_B[adapter].weight)
 
 
 def _pruned(layer: lora.LoraLayer, adapter: str) -> Tensor:

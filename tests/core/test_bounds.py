@@ -224,10 +224,10 @@ def test_the_bare_values_of_a_sparse_or_packed_layer_are_refused():
     assert sparse.values.eq(2).tolist() == [True, False, True]
 
 
-def test_a_mask_that_fits_both_the_columns_and_the_connections_warns():
+def test_a_mask_that_fits_both_the_columns_and_the_connections_is_refused():
     layer = mg.SparseLinear(3, 3, connections=torch.eye(3, dtype=torch.bool).flip(0))
     first = torch.tensor([True, False, False])
-    with pytest.warns(mg.MaskWarning, match="one per connection"):
+    with pytest.raises(mg.MaskError, match="one per connection"):
         mg.bound(layer, first, min=2)
     mg.bound(layer, first[None], min=3)
     assert layer.values.eq(3).tolist() == [False, False, True]

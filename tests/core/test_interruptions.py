@@ -71,21 +71,17 @@ def test_they_are_back_for_any_other_use(use):
         assert same_bits(NEXT_USES[use](layer, optimizer)[HELD], old[HELD])
 
 
-@pytest.mark.parametrize("how", ["load_state_dict", "copy_"])
-def test_weights_that_are_loaded_meanwhile_stay(how):
+def test_weights_that_are_loaded_meanwhile_stay():
     for layer, optimizer, old in cut_steps():
-        new = (old + 1e-3 if how == "load_state_dict" else old.flip(1) + 1).masked_fill(PRUNED, 0)
-        if how == "load_state_dict":
-            layer.load_state_dict({"weight": new})
-        else:
-            layer.weight.data.copy_(new)
+        new = (old + 1e-3).masked_fill(PRUNED, 0)
+        layer.load_state_dict({"weight": new})
         optimizer.step()
         assert same_bits(layer.weight[HELD], new[HELD])
 
 
-def test_a_write_that_a_step_could_have_made_is_undone_with_a_warning():
+def test_a_direct_write_meanwhile_is_undone_with_a_warning():
     layer, _, old = next(cut for cut in cut_steps() if not cut[0].weight.equal(cut[2]))
-    layer.weight.data[FROZEN] += 0.25
+    layer.weight.data[FROZEN] += 1
     with pytest.warns(mg.MaskWarning, match="write again"):
         layer(X)
     assert same_bits(layer.weight[HELD], old[HELD])

@@ -190,6 +190,7 @@ def test_a_step_that_raised_leaves_nothing_behind():
     with pytest.raises(RuntimeError, match="no step"):
         step(optimizer, weight)
     optimizer.fails = False
+    step(optimizer, weight)
     weight.data[MASK] = 7.0
     step(optimizer, weight)
     assert (weight[MASK] == 7).all()

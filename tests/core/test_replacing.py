@@ -58,11 +58,16 @@ def pickled(thing):
         ("parametrizations.weight.original0", "parametrizations.weight.original1"),
     ],
 )
-def test_masks_on_a_norms_scale_are_lost_with_a_warning(name, norm):
+def test_masks_on_a_norms_scale_follow_or_stop_training(name, norm):
     add, remove = NORMS[norm]
     layer = mg.prune(add(nn.Linear(4, 4)), {name: mg.at[0]})
-    with pytest.warns(mg.MaskWarning, match="cannot follow"):
-        remove(layer)
+    remove(layer)
+    train(layer, x := torch.randn(5, 4))
+    assert layer.weight.any(1).tolist() == [False, True, True, True]
+    remove(layer := mg.freeze(add(nn.Linear(4, 4)), {name: mg.at[0]}))
+    with pytest.raises(mg.MaskError, match="cannot follow"):
+        train(layer, x)
+    train(mg.unfreeze(layer), x)
 
 
 class Symmetric(nn.Module):
@@ -80,16 +85,21 @@ class Symmetric(nn.Module):
         (mg.freeze, nn.Softplus(), True),
     ],
 )
-def test_a_later_parametrization_holds_or_warns(verb, function, holds):
+@pytest.mark.parametrize("is_second", [False, True])
+def test_a_later_parametrization_holds_or_is_refused(verb, function, holds, is_second):
     layer, x = verb(nn.Linear(4, 4), mg.at[0, 1]), torch.randn(5, 4)
-    parametrize.register_parametrization(layer, "weight", function)
-    before = layer.weight[0, 1].item()
+    if is_second:
+        parametrize.register_parametrization(layer, "weight", nn.Identity())
     if holds:
-        train(layer, x)
-        assert layer.weight[0, 1] == before
+        parametrize.register_parametrization(layer, "weight", function)
     else:
-        with pytest.warns(mg.MaskWarning, match="parametrization"):
-            layer(x)
+        earlier = layer(x)
+        with pytest.raises(mg.MaskError, match="parametrization"):
+            parametrize.register_parametrization(layer, "weight", function)
+        assert layer(x).equal(earlier)
+    before = layer.weight[0, 1].item()
+    train(layer, x)
+    assert layer.weight[0, 1] == before
 
 
 def tiny_llama():
@@ -103,10 +113,14 @@ def tiny_llama():
 @pytest.mark.parametrize("verb", [mg.prune, mg.freeze])
 @pytest.mark.parametrize("size", [12, 24])
 @pytest.mark.parametrize("then", [nn.Module.eval, mg.pack])
-def test_resizing_an_untied_head_warns(verb, size, then):
+def test_resizing_an_untied_head_stops_training_until_it_is_masked_again(verb, size, then):
     model = then(verb(tiny_llama(), {"lm_head.weight": mg.at[:4]}))
-    with pytest.warns(mg.MaskWarning, match=r"lm_head\.weight: its layer was replaced"):
-        model.resize_token_embeddings(size, mean_resizing=False)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(mg.MaskError, match=r"lm_head\.weight: its layer was replaced"):
+        optimizer.step()
+    verb(model, {"lm_head.weight": mg.at[:4]})
+    optimizer.step()
 
 
 def test_a_fresh_head_or_a_masked_copy_is_no_loss():

@@ -120,10 +120,8 @@ def test_a_packnet_keeps_its_first_task_bit_identical():
     assert same_bits(model.eval()(first)[:, :2], expected)
 
 
-def test_statistics_that_cannot_be_frozen_are_named():
-    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False))
-    with pytest.warns(mg.MaskWarning, match="1: has running statistics but no scale"):
-        mg.freeze(model, statistics=True)
+def test_a_tensor_has_no_statistics():
+    model = nn.Sequential(nn.Linear(2, 2))
     with pytest.raises(mg.MaskError, match="expected a module"):
         mg.freeze(model[0].weight, statistics=True)
 

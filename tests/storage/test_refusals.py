@@ -120,8 +120,8 @@ def test_files_of_other_kinds(path):
     model = nn.Linear(2, 2)
     assert_refused(model, path, "no such file")
     assert_refused(model, path.parent, "is a folder")
-    save_file(model.state_dict(), path, {"maskgrad.format": "3"})
-    assert_refused(model, path, "format '3'.*Upgrade")
+    save_file(model.state_dict(), path, {"maskgrad.format": "4"})
+    assert_refused(model, path, "format '4'.*Upgrade")
     save_file(model.state_dict(), path)
     assert_refused(model, path, "load_state_dict")
     torch.save(model.state_dict(), path)
@@ -143,13 +143,12 @@ def test_a_model_that_does_not_fit(path, only):
     assert_refused(model, path, "tied in the model, but separate in the file")
 
 
-def test_another_class_of_gate_warns(path):
+def test_another_class_of_gate_is_refused(path):
     saved, fresh = nn.Linear(2, 2), nn.Linear(2, 2)
     mg.add_gates(saved, mg.gates.HardConcrete)
     mg.add_gates(fresh, mg.gates.Bernoulli)
     mg.save(saved, path)
-    with pytest.warns(mg.MaskWarning, match="'HardConcrete', but has 'Bernoulli'"):
-        mg.load(fresh, path)
+    assert_refused(fresh, path, "'HardConcrete', but has 'Bernoulli'")
 
 
 def test_an_interrupted_load_is_rolled_back(path):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import maskgrad as mg
-from maskgrad.storage import coding
+from maskgrad.core.masks import coding
 from tests.storage.models import Everything, bits, mask, snapshot, train
 
 SCOPES = [None, "trainable", "masks"]
@@ -92,7 +92,7 @@ def test_any_parameter_against_a_selection_by_hand(
     expected = torch.where(pruned, 0, torch.where(from_file, saved.w, fresh.w)).detach()
     before = snapshot(fresh)
     mg.save(mg.prune(mg.freeze(saved, {"w": frozen}), {"w": pruned}), path, only)
-    with mg.load(fresh, path):
+    with mg.load(fresh, path, any_base=True):
         assert bits(fresh.w.detach().contiguous()) == bits(expected.contiguous())
         assert snapshot(fresh)["w", "masks"] == snapshot(saved)["w", "masks"]
         assert mg.trainable(fresh.w).equal(~frozen & ~pruned)

@@ -130,7 +130,7 @@ def test_one_other_frozen_bit_is_another_base(path):
     mg.load(base, path).undo()
     base[0].weight.data.view(torch.int32)[5, 5] ^= 1
     before = snapshot(base)
-    with pytest.raises(mg.MaskWarning, match=r"another base.* 0\.weight differ"):
+    with pytest.raises(mg.MaskError, match=r"another base.* 0\.weight differ"):
         mg.load(base, path)
     assert snapshot(base) == before
 
@@ -143,13 +143,13 @@ def test_a_cast_or_pruned_base_is_still_told_from_another(path, change):
     mg.load(change(layers()), path)
     other = layers()
     other[2].reset_parameters()
-    with pytest.warns(mg.MaskWarning, match="another base"):
+    with pytest.raises(mg.MaskError, match="another base"):
         mg.load(change(other), path)
 
 
 @pytest.mark.parametrize("keeps_handle", [False, True])
 @pytest.mark.parametrize("by", ["load", "redo"])
-def test_a_task_warns_while_another_is_in(tmp_path, by, keeps_handle):
+def test_a_task_is_refused_while_another_is_in(tmp_path, by, keeps_handle):
     base = layers()
     for row, name in enumerate(["first", "second"]):
         save_task(base, row, tmp_path / name)
@@ -157,7 +157,7 @@ def test_a_task_warns_while_another_is_in(tmp_path, by, keeps_handle):
     first = mg.load(base, tmp_path / "first")
     if not keeps_handle:
         del first
-    with pytest.warns(mg.MaskWarning, match="first, which is still in" if keeps_handle else None):
+    with pytest.raises(mg.MaskError, match="first, which is still in" if keeps_handle else None):
         second.redo() if by == "redo" else mg.load(base, tmp_path / "second")
 
 
@@ -173,8 +173,9 @@ def test_the_record_of_the_base_is_optional(path, record):
         mg.load(base, path)
     else:
         save_file(tensors, path, {**metadata, "maskgrad.base": record})
-        with pytest.warns(mg.MaskWarning, match="damaged"):
+        with pytest.raises(mg.MaskError, match="damaged"):
             mg.load(base, path)
+        mg.load(base, path, any_base=True)
     assert snapshot(base) == snapshot(task)
 
 
@@ -188,8 +189,8 @@ def test_small_pieces_give_the_same_file_and_model(tmp_path, monkeypatch, only):
     frozen, pruned = torch.rand(2, *saved.weight.shape)
     mg.prune(mg.freeze(saved, {"weight": frozen < 0.95}), {"weight": pruned < 0.05})
     mg.save(saved, tmp_path / "whole", only)
-    for module in ("pieces", "coding"):
-        monkeypatch.setattr(f"maskgrad.storage.{module}._PIECE_ELEMENTS", 7)
+    for module in ("storage.pieces", "core.masks.coding"):
+        monkeypatch.setattr(f"maskgrad.{module}._PIECE_ELEMENTS", 7)
     mg.save(saved, tmp_path / "pieces", only)
     assert (tmp_path / "pieces").read_bytes() == (tmp_path / "whole").read_bytes()
     with mg.load(fresh, tmp_path / "pieces"):

@@ -47,7 +47,7 @@ from maskgrad._torch.compiler import (
     without_compilation,
 )
 from maskgrad._torch.guards import make_guard
-from maskgrad._torch.hook_pairs import forward_hook, set_forward_hooks
+from maskgrad._torch.hook_pairs import forward_hook, run_after_this_call, set_forward_hooks
 from maskgrad._torch.layers import (
     convolve_with,
     has_stock_convolution,
@@ -56,6 +56,7 @@ from maskgrad._torch.layers import (
 )
 from maskgrad._torch.modules import (
     has_forward,
+    has_load_hook,
     in_functional_call,
     is_stock_attention_pass,
     load_hooks,
@@ -90,6 +91,7 @@ from maskgrad._torch.tensors import (
     assert_on_device,
     extension_path,
     has_values,
+    in_func_transform,
     is_batched,
     is_transforming,
     is_view_of_leaf,
@@ -126,10 +128,12 @@ __all__ = [
     "has_forward",
     "has_forward_hooks",
     "has_global_forward_hooks",
+    "has_load_hook",
     "has_onednn_linear",
     "has_stock_convolution",
     "has_values",
     "in_custom_function",
+    "in_func_transform",
     "in_functional_call",
     "in_recomputation",
     "is_batched",
@@ -172,6 +176,7 @@ __all__ = [
     "replica_parameters",
     "replicated_parameters",
     "reshard",
+    "run_after_this_call",
     "run_before_averaging",
     "run_before_compiled_calls",
     "running_checkpoints",

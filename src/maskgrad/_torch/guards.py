@@ -22,7 +22,7 @@ def _guard(*tensors: Tensor) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-@checked_once("small sparse layers are somewhat slower")
+@checked_once("small sparse layers are somewhat slower", only_speed=True)
 def _guards_work() -> bool:
     x = torch.empty(2, 2, dtype=torch.float32, device="cpu")
     fits = _guard(x)

@@ -54,15 +54,24 @@ def set_module_hooks(module: nn.Module, **hooks: Callable[..., object] | None) -
     """Install the library's hook of each named kind, or remove it where None is given."""
     tables = {
         "before_forward": module._forward_pre_hooks,
+        "after_forward": module._forward_hooks,
         "before_state_dict": module._state_dict_pre_hooks,
+        "after_state_dict": module._state_dict_hooks,
         "before_load": module._load_state_dict_pre_hooks,
         "after_load": module._load_state_dict_post_hooks,
     }
     for kind, hook in hooks.items():
         if hook is None:
             tables[kind].pop(HOOK_KEY, None)
+        elif kind == "before_load":
+            tables[kind][HOOK_KEY] = nn.modules.module._WrappedHook(hook, module)
         else:
             tables[kind][HOOK_KEY] = hook
+
+
+def has_load_hook(module: nn.Module) -> bool:
+    """Whether `set_module_hooks` has given the module a hook before `load_state_dict`."""
+    return HOOK_KEY in module._load_state_dict_pre_hooks
 
 
 def load_hooks(module: nn.Module) -> OrderedDict[object, Callable[..., None]]:
@@ -77,6 +86,8 @@ def set_load_check(module: nn.Module, check: Callable[..., None] | None) -> None
         load_hooks(module).pop(key, None)
     else:
         load_hooks(module)[key] = nn.modules.module._WrappedHook(check, module)
+        # Ahead of the hook that takes over a checkpoint's masks.
+        load_hooks(module).move_to_end(key, last=False)
 
 
 def storage_overrides(

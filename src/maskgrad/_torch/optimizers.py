@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch.optim import Optimizer
 
-from maskgrad._torch.checks import report_unsupported
+from maskgrad._torch.checks import refuse_this_torch
 from maskgrad._torch.shared import HOOK_KEY, running_calls
 
 
@@ -18,9 +18,9 @@ def running_steps(thread: int | None = None) -> list[Optimizer]:
 
 
 def check_inside_step(optimizer: Optimizer) -> None:
-    """In a step hook: warn if `running_steps` does not see the step that called it."""
+    """In a step hook: raise if `running_steps` does not see the step that called it."""
     if not any(running is optimizer for running in running_steps()):
-        report_unsupported(
+        refuse_this_torch(
             "masks that change during a step, or a step that calls super().step(), may let "
             "frozen elements move"
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from maskgrad._torch.checks import report_unsupported
+from maskgrad._torch.checks import refuse_this_torch
 from maskgrad._torch.shared import running_calls
 
 if TYPE_CHECKING:
@@ -104,8 +104,5 @@ def _gathered_groups() -> Iterator["FSDPParamGroup"]:
             )
         ]
     except (ImportError, AttributeError):
-        report_unsupported(
-            "a call after an FSDP2 forward pass may mask gathered copies, not shards"
-        )
-        return
+        refuse_this_torch("a call after an FSDP2 forward pass may mask gathered copies, not shards")
     yield from (group for group in groups if group is not None and not group.is_sharded)

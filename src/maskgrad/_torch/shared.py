@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import cast
 
-from maskgrad._torch.checks import report_unsupported
+from maskgrad._torch.checks import refuse_this_torch
 
 # Torch numbers its hooks from zero in each process, so a number that came out of a pickle can be
 # overwritten by a later hook. A string cannot.
@@ -34,6 +34,6 @@ def _check_defined(module_name: str, function_name: str) -> None:
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
     if codes and function_name not in (code.co_name for code in codes):
-        report_unsupported(
+        refuse_this_torch(
             f"a call of {module_name}.{function_name} goes unnoticed, and may give a wrong model"
         )

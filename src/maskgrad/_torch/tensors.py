@@ -75,11 +75,14 @@ def is_batched(tensor: Tensor) -> bool:
     )
 
 
+def in_func_transform() -> bool:
+    """Whether a `torch.func` transform is under way. Dynamo can trace this."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
-    return (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
+    return in_func_transform() or torch.autograd.forward_ad._current_level >= 0
 
 
 def may_skip_dispatcher(*tensors: Tensor | None) -> bool:

@@ -38,7 +38,9 @@ def is_unwritten(tensor: Tensor, watcher: object) -> bool:
     return is_watched and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
-@checked_once("inference has to look at all pruned elements in each call, which is slower")
+@checked_once(
+    "inference has to look at all pruned elements in each call, which is slower", only_speed=True
+)
 def _check_copy_on_write() -> bool:
     tensor = torch.ones(2)
     torch._lazy_clone(tensor)

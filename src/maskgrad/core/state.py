@@ -1,7 +1,7 @@
 """What several parts remember outside models and tensors. Nothing here keeps a model alive."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -12,6 +12,10 @@ from torch.optim import Optimizer
 
 class Reconnectable(Protocol):
     """A module's masks."""
+
+    @property
+    def parameters(self) -> Mapping[str, Tensor | None]:
+        """The module's own parameters."""
 
     def reconnect(self) -> Sequence[tuple[Tensor, object]]:
         """Give the masks back to parameters that have lost them."""
@@ -25,8 +29,6 @@ class Step:
     """To run once the step under way has moved the parameters."""
     finishers: list[Callable[[], None]] = field(default_factory=list)
     """To run when it is over."""
-    weight_copies: dict[str, bool] = field(default_factory=dict)
-    """For each key of the optimizer's state, whether that is a copy of the weights."""
     in_closure: bool = False
     seen: list[object] = field(default_factory=list)
     """The `__dict__` of each parameter at the last step, which tells when one was swapped."""
@@ -57,6 +59,12 @@ thread = _Thread()
 module_masks: WeakSet[Reconnectable] = WeakSet()
 steps: WeakKeyDictionary[Optimizer, Step] = WeakKeyDictionary()
 
+without_optimizer: WeakSet[object] = WeakSet()
+"""The masks of parameters that have got a gradient, but that no optimizer has ever stepped."""
+
+first_use_hooks: list[Callable[[], None]] = []
+"""What is installed when the process first has a mask, so that an import changes nothing."""
+
 users: WeakKeyDictionary[object, WeakKeyDictionary[nn.Module, None]] = WeakKeyDictionary()
 """The modules that share each weight transform or sparse storage: several if it is tied."""
 
@@ -69,6 +77,12 @@ loads: WeakKeyDictionary[nn.Module, WeakKeyDictionary[object, str]] = WeakKeyDic
 
 collectors: WeakValueDictionary[int, object] = WeakValueDictionary()
 """RigL's collectors of gradients, by the number under which a compiled graph knows them."""
+
+
+def run_first_use_hooks() -> None:
+    """Run each of `first_use_hooks` that has not run yet."""
+    while first_use_hooks:
+        first_use_hooks.pop(0)()
 
 
 def step_of(optimizer: Optimizer) -> Step:

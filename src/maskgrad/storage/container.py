@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from maskgrad.core.distributed import bytes_of
-from maskgrad.errors import MaskError, warn
+from maskgrad.errors import MaskError
 from maskgrad.storage.bases import Fingerprint, decode_base, encode_base
 from maskgrad.storage.manifest import FORMATS, Manifest
 from maskgrad.storage.streams import Stream, layout, releasable
@@ -38,7 +38,8 @@ class Contents:
 
     manifest: Manifest
     tensors: dict[str, Tensor]
-    base: dict[str, Fingerprint]
+    base: dict[str, Fingerprint] | None
+    """None if the file's record of its base is damaged."""
     release: Callable[[], None] | None = None
 
 
@@ -59,9 +60,8 @@ def unseal(
     text = metadata.get(_MANIFEST, "")
     if metadata.get(_CHECKSUM) != checksum(text, tensors, release):
         raise MaskError("its checksum does not match its content. Use an undamaged file.")
-    if (base := decode_base(metadata.get(_BASE, "{}"))) is None:
-        warn("The file's record of its base is damaged, so the base is not checked.")
-    contents = Contents(Manifest.from_json(text), dict(tensors), base or {}, release)
+    base = decode_base(metadata.get(_BASE, "{}"))
+    contents = Contents(Manifest.from_json(text), dict(tensors), base, release)
     for key in contents.manifest.complex:
         try:
             contents.tensors[key] = torch.view_as_complex(tensors[key].clone())

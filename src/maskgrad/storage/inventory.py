@@ -60,6 +60,19 @@ class Inventory:
         found = self.model.named_buffers(remove_duplicate=False)
         return {self.plain(name): buffer for name, buffer in found}
 
+    def unscaled_norms(self) -> dict[str, nn.Module]:
+        """The layers with running statistics but no scale, by the name of their running mean."""
+        return {
+            self.plain(f"{path}.running_mean".lstrip(".")): module
+            for path, module in self.model.named_modules()
+            if has_statistics(module) and getattr(module, "weight", None) is None
+        }
+
+    def frozen_norms(self) -> list[str]:
+        """Those of `unscaled_norms` whose statistics are frozen."""
+        norms = self.unscaled_norms().items()
+        return [name for name, norm in norms if frozen_statistics(norm) is not None]
+
     def groups(self, *, replicas: bool) -> list[ProcessGroup]:
         """The process groups that share the parameters, in the same order on all ranks."""
         found = [group for ref in self.names for group in shard_groups(ref.parameter)]

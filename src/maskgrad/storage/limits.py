@@ -6,10 +6,9 @@ from collections.abc import Callable, Container, Iterator
 import torch
 from torch import Tensor
 
-from maskgrad.core.masks import Bounds, Limit, check_bounds
+from maskgrad.core.masks import Bounds, Limit, check_bounds, decode_positions, encode_gaps
 from maskgrad.core.selection import ParamRef, broadcasts
 from maskgrad.errors import MaskError
-from maskgrad.storage import coding
 from maskgrad.storage.manifest import Entry
 
 
@@ -19,7 +18,7 @@ def encode_bounds(bounds: Bounds, entry: Entry) -> Iterator[tuple[str, Tensor]]:
         is_number = not isinstance(base, Tensor)
         yield entry.key(side), torch.as_tensor(base, dtype=torch.float64 if is_number else None)
         if positions is not None and values is not None:
-            yield entry.key(f"{side}_places"), coding.encode_gaps(positions)
+            yield entry.key(f"{side}_places"), encode_gaps(positions)
             yield entry.key(f"{side}_values"), values
 
 
@@ -32,7 +31,7 @@ def decode_bounds(
         base, positions, values = take(entry.key(side)).clone(), None, None
         fits = base.ndim in (0, len(ref.shape)) and broadcasts(base.shape, ref.shape)
         if (key := entry.key(f"{side}_places")) in present:
-            positions = coding.decode_positions("gaps", take(key), math.prod(ref.shape), key)
+            positions = decode_positions("gaps", take(key), math.prod(ref.shape), key)
             values = take(entry.key(f"{side}_values")).clone()
             fits &= values.is_floating_point() and values.shape == positions.shape != (0,)
         if not (fits and base.is_floating_point()):

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,12 +12,13 @@ from torch import nn
 from maskgrad.core import state
 from maskgrad.core.distributed import failing_together
 from maskgrad.core.masks import is_empty, mask_state, uninterrupted
-from maskgrad.errors import MaskError, warn
+from maskgrad.errors import MaskError, listed
 from maskgrad.pruning import Resize, resize
 from maskgrad.storage.container import Contents, checked_path, read_file
 from maskgrad.storage.inventory import Inventory
 from maskgrad.storage.planning import Planner
 from maskgrad.storage.shrunk import plan_resize
+from maskgrad.storage.state_dicts import load_with_masks
 from maskgrad.storage.switching import Switch
 from maskgrad.storage.writes import LoadPlan, by_ref, carry_out
 
@@ -34,6 +35,7 @@ class Loaded:
     _undone: LoadPlan | None = None
     _switch: Switch | None = None
     _tasks_below: tuple[str, ...] = ()
+    _any_base = False
 
     def __init__(
         self,
@@ -41,7 +43,10 @@ class Loaded:
         source: str,
         inverse: LoadPlan,
         regrow: Resize | None = None,
+        *,
+        any_base: bool = False,
     ) -> None:
+        self._any_base = any_base
         self._regrow = regrow
         self._model = model
         self._source = source
@@ -91,8 +96,9 @@ class Loaded:
     def _put_back(self, plan: LoadPlan) -> LoadPlan:
         if not plan.is_task or self._regrow:
             return carry_out(plan, Inventory(self._model, with_state=False))
-        if others := [task for task in _tasks_in(self._model) if task not in self._tasks_below]:
-            _warn_of_stacking(self._source, others[-1])
+        others = [task for task in _tasks_in(self._model) if task not in self._tasks_below]
+        if others and not self._any_base:
+            raise MaskError(f"{self._source}: {_on_top_of(others[-1])}")
         if inverse := self._switch and self._switch.carry_out(plan):
             return inverse
         inventory = Inventory(self._model, with_state=False)
@@ -101,12 +107,13 @@ class Loaded:
 
     def _on_top(self, plan: LoadPlan, inventory: Inventory) -> LoadPlan:
         """A task's `plan` for a base that may have been pruned, or got another task, meanwhile."""
-        writes, is_quiet = {}, _tasks_in(self._model) == self._tasks_below
+        writes = {}
         for ref, write in by_ref(plan, inventory).items():
-            if is_quiet and not write.finds(ref, "frozen") and not is_empty(mask_state(ref).frozen):
-                # All that shows of a task whose handle has been dropped.
-                _warn_of_stacking(self._source, f"whatever has frozen elements of {ref.name}")
-                is_quiet = False
+            # Other frozen elements are all that shows of a task whose handle has been dropped.
+            has_other_task = not (write.finds(ref, "frozen") or is_empty(mask_state(ref).frozen))
+            if has_other_task and not self._any_base:
+                other = f"whatever has frozen elements of {ref.name} since the undo"
+                raise MaskError(f"{self._source}: {_on_top_of(other)}")
             if not (ref.has_fixed_masks or write.finds(ref, "pruned")):
                 masks = write.masks(ref)
                 masks = replace(masks, pruned=masks.pruned | mask_state(ref).pruned)
@@ -124,14 +131,25 @@ class Loaded:
         return f"<{'Loaded' if self._inverse else 'Undone'}: {self._source}>"
 
 
-def load(model: nn.Module, path: str | os.PathLike[str]) -> Loaded:
-    """Give `model` the weights and masks in a file of `mg.save`. Returns a handle to undo it.
+def load(
+    model: nn.Module,
+    path: str | os.PathLike[str] | Mapping[str, object],
+    *,
+    any_base: bool = False,
+) -> Loaded:
+    """Give `model` saved weights with their masks. Returns a handle that undoes it.
 
-    The file's masks replace the model's, except that a task, saved with `only="trainable"`, leaves
-    pruned elements pruned. A task warns on another base than its own, and `redo()` after `undo()`
-    switches back to it. A file that is damaged or does not fit changes nothing.
-    The file of a shrunk model cuts a full-size one to match, so make the optimizer afterwards.
-    For a sharded model or a DDP wrapper, every rank calls this.
+    A file's masks replace the model's, except that a task, saved with `only="trainable"`, leaves
+    pruned elements pruned. What is damaged or does not fit changes nothing. The file of a shrunk
+    model cuts a full-size one to match, so make the optimizer afterwards. For a sharded model or a
+    DDP wrapper, every rank calls this.
+
+    Args:
+        model: The module to load into, built as the saved one was.
+        path: A file of `mg.save`. Or the `state_dict` of a pruned model, which brings its pruned
+            elements to a model that has no masks yet.
+        any_base: Load a task although the model's frozen values are not those that it was trained
+            with, as when it goes on top of another task.
 
     >>> import copy, tempfile, torch, maskgrad as mg
     >>> base = torch.nn.Embedding(9, 2)
@@ -146,8 +164,10 @@ def load(model: nn.Module, path: str | os.PathLike[str]) -> Loaded:
     >>> int((base.weight != tuned.weight).sum())
     2
     """
+    if isinstance(path, Mapping):
+        return Loaded(model, "state_dict", load_with_masks(model, path))
     source = checked_path(path)
-    return load_contents(model, lambda: read_file(source), str(source))
+    return load_contents(model, lambda: read_file(source), str(source), any_base=any_base)
 
 
 def resume(model: nn.Module, path: Path) -> None:
@@ -156,7 +176,12 @@ def resume(model: nn.Module, path: Path) -> None:
 
 
 def load_contents(
-    model: nn.Module, read: Callable[[], Contents], source: str, *, resuming: bool = False
+    model: nn.Module,
+    read: Callable[[], Contents],
+    source: str,
+    *,
+    resuming: bool = False,
+    any_base: bool = False,
 ) -> Loaded:
     """`load`, from whatever `read` returns. `source` names that in errors.
 
@@ -171,7 +196,8 @@ def load_contents(
         # Apart, since planning may gather shards and must not start on some ranks only.
         with failing_together(groups):
             plan = planner.plan()
-        _warn_of_other_base(source, planner.same_base, _tasks_in(model))
+            if not any_base:
+                _check_base(contents, planner.same_base, _tasks_in(model))
         return carry_out(plan, current)
 
     try:
@@ -179,7 +205,7 @@ def load_contents(
             contents = read()
             smaller = plan_resize(inventory, contents.manifest)
         is_task = contents.manifest.scope == "trainable" and not resuming
-        return Loaded(model, source, *_after_resize(model, smaller, write))
+        return Loaded(model, source, *_after_resize(model, smaller, write), any_base=any_base)
     except MaskError as error:
         raise MaskError(f"{source}: {error}") from error.__cause__
 
@@ -204,17 +230,22 @@ def _tasks_in(model: nn.Module) -> tuple[str, ...]:
     return tuple(each._source for each in handles if each._inverse and each._inverse.is_task)
 
 
-def _warn_of_stacking(source: str, other: str) -> None:
-    warn(f"{source}: goes on top of {other}, which is still in. Undo that first.")
+def _on_top_of(other: str) -> str:
+    return (
+        f"would go on top of {other}, which is still in the model. Undo that first, or load with "
+        "any_base=True to combine them."
+    )
 
 
-def _warn_of_other_base(source: str, same: dict[str, bool | None], tasks: tuple[str, ...]) -> None:
-    others = [name for name, is_same in same.items() if is_same is False]
+def _check_base(contents: Contents, same: dict[str, bool | None], tasks: tuple[str, ...]) -> None:
+    if contents.base is None:
+        raise MaskError(
+            "its record of its base is damaged. Use an undamaged file, or pass any_base=True."
+        )
     if tasks and not all(same.values()):
-        _warn_of_stacking(source, tasks[-1])
-    elif others:
-        more = f" and {len(others) - 1} more parameters" if len(others) > 1 else ""
-        warn(
-            f"{source}: was trained on another base: the frozen values of {others[0]}{more} "
-            "differ. Load it into the model that it was trained from, without an earlier task."
+        raise MaskError(_on_top_of(tasks[-1]))
+    if others := [name for name, is_same in same.items() if is_same is False]:
+        raise MaskError(
+            f"was trained on another base: the frozen values of {listed(others)} differ. Load it "
+            "into the model that it was trained from, or pass any_base=True."
         )

@@ -1,7 +1,7 @@
 """What a file says it holds, and the JSON that says it.
 
-To extend it, add a field with `metadata=_FORMAT_2` and a line in `_IS_VALID`. Such a field is left
-out while it is empty, so that a file which does not use it stays readable by older releases.
+To extend it, add a field with the next format in its `metadata`, and a line in `_IS_VALID`. It is
+left out while it is empty, so that a file which does not use it stays readable by older releases.
 """
 
 import json
@@ -9,12 +9,12 @@ import reprlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 
+from maskgrad.core.masks import CODINGS
 from maskgrad.errors import MaskError
-from maskgrad.storage.coding import CODINGS
 
 SCOPES = ("all", "trainable", "masks")
-FORMATS = (1, 2)
-_FORMAT_2 = {"format": 2}
+FORMATS = (1, 2, 3)
+_FORMAT_2, _FORMAT_3 = {"format": 2}, {"format": 3}
 
 
 @dataclass
@@ -53,6 +53,8 @@ class Manifest:
     """Tensors whose last axis holds the real and the imaginary part."""
     shrunk: dict[str, int | list[int]] = field(default_factory=dict, metadata=_FORMAT_2)
     """What `shrink` has changed: sizes such as `out_channels`, and the shapes of tensors."""
+    frozen_norms: list[str] = field(default_factory=list, metadata=_FORMAT_3)
+    """The norms without a scale whose running statistics are frozen."""
 
     @property
     def format(self) -> int:
@@ -95,6 +97,7 @@ _IS_VALID: dict[str, Callable[[object], bool]] = {
     "buffers": _list_of(str),
     "extra_state": lambda value: type(value) is dict,
     "complex": _list_of(str),
+    "frozen_norms": _list_of(str),
     "shrunk": lambda value: (
         type(value) is dict and all(type(v) is int or _list_of(int)(v) for v in value.values())
     ),

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from maskgrad.core.distributed import is_sharded, local, placed_like, whole
-from maskgrad.core.masks import MaskState, is_empty, mask_state
+from maskgrad.core.masks import MaskState, decode_mask, decode_positions, is_empty, mask_state
 from maskgrad.core.selection import ParamRef, SparseStorage, moved
-from maskgrad.errors import MaskError, warn
+from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
 from maskgrad.layers import PackedWeight, SparseLinear
-from maskgrad.storage import coding
 from maskgrad.storage.bases import fingerprint, is_same_base
 from maskgrad.storage.container import Contents
 from maskgrad.storage.inventory import Inventory, check_has_values, gate_name, norms_of
@@ -35,7 +34,7 @@ class Planner:
     def __init__(self, inventory: Inventory, contents: Contents, *, is_task: bool) -> None:
         self.is_task = is_task
         self.same_base: dict[str, bool | None] = {}
-        self.base, self.release = contents.base, contents.release
+        self.base, self.release = contents.base or {}, contents.release
         self.inventory = inventory
         self.manifest = contents.manifest
         self.tensors = contents.tensors
@@ -56,7 +55,9 @@ class Planner:
                 f"has the tensors {_listed(unused)}, which its manifest does not account for. Use "
                 "an undamaged file."
             )
-        return LoadPlan(writes, self.others, self.release, self.is_task)
+        return LoadPlan(
+            writes, self.others, self.release, self.is_task, frozen_norms=self.manifest.frozen_norms
+        )
 
     def _take(self, key: str) -> Tensor:
         if key not in self.tensors:
@@ -84,9 +85,9 @@ class Planner:
                     f"expected {_described(ref.shape, ref.sparse)}. Build it as it was saved."
                 )
             if entry.gate != gate_name(ref):
-                warn(
+                raise MaskError(
                     f"{names[0]}: was saved with the gate {entry.gate!r}, but has "
-                    f"{gate_name(ref)!r} now. Add the same gates to get the same outputs."
+                    f"{gate_name(ref)!r} now. Add the same gates before loading."
                 )
         return matched
 
@@ -143,7 +144,7 @@ class Planner:
     def _mask(self, entry: Entry, kind: str, shape: tuple[int, ...]) -> Tensor:
         if (used := getattr(entry, kind)) is None:
             return torch.zeros((), dtype=torch.bool, device="cpu").expand(shape)
-        return coding.decode_mask(used, self._take(entry.key(kind)), shape, entry.key(kind))
+        return decode_mask(used, self._take(entry.key(kind)), shape, entry.key(kind))
 
     def _patches(self, ref: ParamRef, entry: Entry, frozen: Tensor, pruned: Tensor) -> list[Patch]:
         # For each tensor, the elements that it leaves out.
@@ -178,7 +179,7 @@ class Planner:
 
     def _sparse_part(self, ref: ParamRef, storage: SparseStorage, entry: Entry) -> SparsePart:
         layer, key = ref.readers[0][0], entry.key("pattern")
-        positions = coding.decode_positions(
+        positions = decode_positions(
             str(entry.pattern), self._take(key), math.prod(storage.shape), key
         )
         if len(positions) != len(storage.pattern):

@@ -11,10 +11,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from maskgrad.core.distributed import failing_together, is_sharded, whole
-from maskgrad.core.masks import MaskState, bounds_of, is_empty, mask_state
+from maskgrad.core.masks import (
+    MaskState,
+    bounds_of,
+    encode_mask,
+    encode_positions,
+    is_empty,
+    mask_state,
+)
 from maskgrad.core.selection import ParamRef
 from maskgrad.errors import MaskError
-from maskgrad.storage import coding
 from maskgrad.storage.bases import fingerprint
 from maskgrad.storage.container import Draft, checked_path, write_file
 from maskgrad.storage.inventory import (
@@ -71,7 +77,8 @@ def save(
 
 def capture(inventory: Inventory, scope: str, *, keep_tensors: bool = True) -> Draft:
     """What a file of the model would hold. Gathering shards takes all ranks."""
-    draft = Draft(Manifest(scope, shrunk=sizes_to_save(inventory)))
+    shrunk = sizes_to_save(inventory)
+    draft = Draft(Manifest(scope, shrunk=shrunk, frozen_norms=inventory.frozen_norms()))
     for key, tensor in _describe(inventory, draft):
         if keep_tensors:
             draft.tensors[key] = tensor if isinstance(tensor, Stream) else Stream.of(tensor.cpu())
@@ -86,7 +93,7 @@ def _describe(inventory: Inventory, draft: Draft) -> Named:
         entry.cleared_flag = has_cleared_flag(ref)
         manifest.parameters.append(entry)
         if ref.sparse:
-            entry.pattern, code = coding.encode_positions(
+            entry.pattern, code = encode_positions(
                 ref.sparse.pattern.positions, math.prod(ref.shape)
             )
             yield entry.key("pattern"), code
@@ -114,7 +121,7 @@ def _masks(ref: ParamRef, entry: Entry) -> Named:
     masks = {"frozen": state.frozen, "pruned": state.pruned, "statistics": statistics_of(ref)}
     for kind, mask in masks.items():
         if mask is not None and not is_empty(mask):
-            chosen, code = coding.encode_mask(mask)
+            chosen, code = encode_mask(mask)
             setattr(entry, kind, chosen)
             yield entry.key(kind), code
 

@@ -9,13 +9,14 @@ from maskgrad import _torch
 from maskgrad.core.masks import (
     MaskSnapshot,
     frozen_statistics,
+    has_statistics,
     masks_of,
     masks_on,
     restore_snapshots,
     watch_children,
 )
 from maskgrad.core.selection import ParamRef
-from maskgrad.storage.inventory import Inventory, norms_of
+from maskgrad.storage.inventory import Inventory
 from maskgrad.storage.pieces import Patch
 from maskgrad.storage.writes import LoadPlan, Write
 
@@ -30,7 +31,7 @@ class Switch:
         model = self._model = inventory.model
         self._refs = {names[0]: ref for ref, names in inventory.names.items()}
         self._shapes = {name: ref.parameter.shape for name, ref in self._refs.items()}
-        self._norms = [norm for ref in inventory.names for norm in norms_of(ref)]
+        self._norms = list(filter(has_statistics, model.modules()))
         self._buffers = inventory.buffers()
         self._is_alone = not inventory.groups(replicas=True)
         self._members = {module: _members(module) for module in model.modules()}
@@ -57,6 +58,7 @@ class Switch:
     def _applies(self, plan: LoadPlan) -> bool:
         return (
             self._is_alone
+            and not plan.frozen_norms
             and all(_members(module) == ids for module, ids in self._members.items())
             and not any(frozen_statistics(norm) is not None for norm in self._norms)
             and (plan.are_buffers or not plan.others)

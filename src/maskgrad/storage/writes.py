@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
@@ -79,6 +79,8 @@ class LoadPlan:
     is_task: bool = False
     are_buffers: bool = False
     """Whether a task's `others` are copies of buffers, which spares a `load_state_dict`."""
+    frozen_norms: Sequence[str] = ()
+    """As in `Manifest`."""
 
 
 def form_of(ref: ParamRef) -> tuple[object, ...]:
@@ -102,6 +104,7 @@ def carry_out(plan: LoadPlan, inventory: Inventory) -> LoadPlan:
         {name: _copied(value) for name, value in others.items()},
         is_task=plan.is_task,
         are_buffers=all(value is buffers.get(name) for name, value in others.items()),
+        frozen_norms=inventory.frozen_norms(),
     )
     try:
         _write_all(writes, plan, inventory, swaps)
@@ -164,6 +167,9 @@ def _write_all(
             set_bounds(ref, write.bounds)
         for norm in norms_of(ref):
             set_frozen_statistics(norm, write.statistics)
+    for name, norm in inventory.unscaled_norms().items():
+        channels = torch.ones_like(norm.get_buffer("running_mean"), dtype=torch.bool, device="cpu")
+        set_frozen_statistics(norm, channels if name in plan.frozen_norms else None)
     watch_children(inventory.model)
 
 
@@ -240,7 +246,7 @@ def _stays(ref: ParamRef, state: MaskState, is_alone: bool) -> bool:
 
 
 def _load_others(plan: LoadPlan, inventory: Inventory) -> None:
-    """A file's go through the modules' own code, which may count on getting their whole state."""
+    """Buffers and extra state go through `load_state_dict`, since a module may need all of its."""
     if plan.are_buffers:
         buffers = inventory.buffers()
         pairs = [(buffers[name], cast(Tensor, value)) for name, value in plan.others.items()]

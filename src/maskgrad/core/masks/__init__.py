@@ -9,12 +9,23 @@ from maskgrad.core.masks.averages import adopt_copied, follow_masks
 from maskgrad.core.masks.bits import is_empty, zero_dropped_
 from maskgrad.core.masks.bounding import bound, bounds, bounds_of, check_bounds, set_bounds
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
+from maskgrad.core.masks.checkpoints import cut_error, is_rewinding, read_pruned
+from maskgrad.core.masks.coding import (
+    CODINGS,
+    decode_mask,
+    decode_positions,
+    encode_gaps,
+    encode_mask,
+    encode_positions,
+)
 from maskgrad.core.masks.interrupts import uninterrupted
 from maskgrad.core.masks.limits import Bounds, Limit
 from maskgrad.core.masks.module_masks import (
     before_forward,
     detach_masks,
     forget_departed,
+    hook_loads,
+    hook_module,
     install_global_hooks,
     install_module_hooks,
     masks_of,
@@ -32,6 +43,7 @@ from maskgrad.core.masks.transfer import Model, masks, rewind, set_masks, traina
 from maskgrad.core.masks.verbs import Target, freeze, prune, train_only, unfreeze, unprune
 
 __all__ = [
+    "CODINGS",
     "Bounds",
     "Limit",
     "MaskChange",
@@ -49,16 +61,25 @@ __all__ = [
     "check_bounds",
     "check_optimizer",
     "checked_sources",
+    "cut_error",
+    "decode_mask",
+    "decode_positions",
     "detach_masks",
+    "encode_gaps",
+    "encode_mask",
+    "encode_positions",
     "follow_masks",
     "forget_departed",
     "freeze",
     "frozen_statistics",
     "has_statistics",
+    "hook_loads",
+    "hook_module",
     "install_global_hooks",
     "install_module_hooks",
     "is_empty",
     "is_quantized",
+    "is_rewinding",
     "mask_state",
     "masks",
     "masks_of",
@@ -66,6 +87,7 @@ __all__ = [
     "move_elements",
     "parameters_of",
     "prune",
+    "read_pruned",
     "restore_snapshots",
     "retire",
     "rewind",

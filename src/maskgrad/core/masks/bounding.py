@@ -13,7 +13,12 @@ from maskgrad.core.masks import stepping
 from maskgrad.core.masks.clamping import Clamp
 from maskgrad.core.masks.interrupts import uninterrupted
 from maskgrad.core.masks.limits import Bounds, Limit, as_limit_tensor, compact
-from maskgrad.core.masks.module_masks import attach_masks, detach_masks, look_after, masks_of
+from maskgrad.core.masks.module_masks import (
+    attach_masks,
+    detach_masks,
+    masks_of,
+    register_parent_hooks,
+)
 from maskgrad.core.masks.param_masks import ParamMasks
 from maskgrad.core.masks.replacing import check_has_elements
 from maskgrad.core.masks.verbs import Target
@@ -84,7 +89,7 @@ def bound(
         stepping.settle_running_steps()
         for ref, new in changed.items():
             set_bounds(ref, new)
-        look_after(target)
+        register_parent_hooks(target)
         stepping.join_running_steps()
     return target
 

@@ -17,13 +17,19 @@ from maskgrad.core.distributed import (
     replica_groups,
     shard_groups,
 )
-from maskgrad.core.masks import bits, stepping
+from maskgrad.core.masks import bits, releasing, stepping
 from maskgrad.core.masks.interrupts import uninterrupted
-from maskgrad.core.masks.module_masks import attach_masks, detach_masks, look_after, masks_of
+from maskgrad.core.masks.module_masks import (
+    attach_masks,
+    detach_masks,
+    install_global_hooks,
+    masks_of,
+    register_parent_hooks,
+)
 from maskgrad.core.masks.optimizer_state import align_weight_copies, check_optimizer, reset_elements
 from maskgrad.core.masks.param_masks import ParamMasks
 from maskgrad.core.masks.replacing import check_has_elements
-from maskgrad.core.masks.statistics import frozen_statistics, set_frozen_statistics
+from maskgrad.core.masks.statistics import has_statistics, release_statistics
 from maskgrad.core.masks.tensor_hooks import masks_on
 from maskgrad.core.selection import ParamRef
 from maskgrad.core.state import steps
@@ -82,11 +88,18 @@ def apply_changes(
     changes: Sequence[MaskChange],
     optimizer: Optimizer | None = None,
     then: Callable[[], None] | None = None,
+    *,
+    restart: bool = False,
 ) -> None:
-    """Check all changes, then make them. `optimizer` forgets the elements that they release.
+    """Check all changes, then make them.
 
-    `target` is what the user passed, or None if the caller sees to `look_after`. `then` is a
-    further write, which no interruption may part from these.
+    Args:
+        target: What the user passed, or None if the caller calls `register_parent_hooks` itself.
+        changes: At most one for each parameter.
+        optimizer: Forgets the elements that the changes release.
+        then: A further write, which no interruption may part from these.
+        restart: Have every other optimizer forget them too. This is not for loading a
+            checkpoint, whose optimizer state belongs to its masks.
     """
     check_optimizer(optimizer)
     groups = replica_groups(target)
@@ -98,26 +111,39 @@ def apply_changes(
         if not change.ref.has_fixed_masks
     ]
     with uninterrupted():
-        _write_all(target, checked, optimizer)
+        _write_all(target, checked, optimizer, restart)
         if then:
             then()
 
 
 def _write_all(
-    target: Tensor | nn.Module | None, checked: list[MaskChange], optimizer: Optimizer | None
+    target: Tensor | nn.Module | None,
+    checked: list[MaskChange],
+    optimizer: Optimizer | None,
+    restart: bool,
 ) -> None:
     stepping.settle_running_steps()
     with torch.inference_mode(False), torch.no_grad():
-        released = {c.ref.parameter: _released(c) for c in checked} if optimizer is not None else {}
+        released, waiting = {}, {}
         for change in checked:
+            parameter = change.ref.parameter
+            if (earlier := releasing.waiting_elements(parameter)) is not None:
+                waiting[parameter] = earlier
+            if (restart or optimizer is not None) and not bits.is_empty(mask := _released(change)):
+                released[parameter] = mask if earlier is None else mask | earlier.to(mask.device)
             _write(change)
-        if optimizer is not None:
+        # These writes must not pass for a checkpoint that cancels an earlier release.
+        releasing.wait_for_optimizer(waiting)
+        if restart and released:
+            install_global_hooks()
+            releasing.reset_released(released, optimizer)
+        elif optimizer is not None:
             reset_elements(optimizer, released)
         changed = {change.ref.parameter for change in checked}
         for known in list(steps):
             align_weight_copies(known, among=changed)
     if target is not None:
-        look_after(target)
+        register_parent_hooks(target)
     stepping.join_running_steps()
 
 
@@ -175,6 +201,12 @@ def _checked(change: MaskChange, replica_group: ProcessGroup | None) -> MaskChan
 def _write(change: MaskChange) -> None:
     ref, state, parameter = change.ref, change.state, change.ref.parameter
     masks = masks_of(ref) or ParamMasks(ref.name, parameter.shape)
+    stepping.accept_masks(parameter)
+    for module, name in ref.owners:
+        if name in ("weight", "bias") and has_statistics(module):
+            release_statistics(
+                module, mask_state(ref).effectively_frozen & ~state.effectively_frozen
+            )
     if masks.shape == parameter.shape:
         # Released elements restart from zero, whatever has been written to them meanwhile.
         masks.zero_pruned(parameter)
@@ -204,10 +236,6 @@ def _write(change: MaskChange) -> None:
         detach_masks(parameter, ref.owners)
     else:
         attach_masks(parameter, masks, ref.owners)
-    for module, name in ref.owners:
-        # A channel's statistics are released with its scale.
-        if name == "weight" and (channels := frozen_statistics(module)) is not None:
-            set_frozen_statistics(module, channels & state.effectively_frozen.to(channels.device))
 
 
 def _overwrite(parameter: Tensor, mask: Tensor, values: Tensor) -> None:

@@ -7,18 +7,19 @@ from torch import Tensor
 from torch.optim import LBFGS, Adagrad, Adam, NAdam, Optimizer, RAdam, Rprop
 
 from maskgrad import _torch
-from maskgrad.core import state
 from maskgrad.core.distributed import local, placed_like, whole
 from maskgrad.core.masks import bits
 from maskgrad.core.masks.param_masks import ParamMasks
 from maskgrad.core.masks.tensor_hooks import masks_on
-from maskgrad.errors import MaskError, warn
+from maskgrad.errors import MaskError
 
 # These are scalars, and only look element-wise beside a parameter that is one too.
 _COUNTERS = ("step", "eta", "mu", "mu_product")
-# State that is a copy of the weights in schedule-free optimizers, MADGRAD, Lookahead and Prodigy.
-_WEIGHT_COPIES = ("x", "y", "z", "x0", "p0", "ax", "slow", "slow_buffer", "slow_param")
-_MOMENTS = ("avg", "moment", "grad", "sum")
+# State that is a copy of the weights in schedule-free optimizers, MADGRAD and Prodigy.
+_WEIGHT_COPIES = ("x", "y", "z", "x0", "p0", "ax")
+# Words in the names of state that starts at zero, and MADGRAD's and Prodigy's short name for it.
+_MOMENT_WORDS = ("avg", "moment", "grad", "sum", "hessian")
+_MOMENTS = ("s",)
 _VARIANCE_FLOOR = 1e-30
 # Often enough that the floor never decays into the subnormal numbers, which are slow too.
 _LIFTED_EVERY = 64
@@ -87,7 +88,7 @@ def align_weight_copies(optimizer: Optimizer, among: Container[Tensor] | None = 
         if not parameter.requires_grad:
             held = [torch.ones((), dtype=torch.bool)]
         for key, tensor in _element_states(optimizer, parameter).items():
-            if not tensor.is_sparse and _is_weight_copy(optimizer, key, tensor, parameter):
+            if not tensor.is_sparse and _is_weight_copy(key):
                 for where in held:
                     _write(tensor, where.to(tensor.device), local(parameter))
 
@@ -152,20 +153,16 @@ def _is_stock(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
-def _is_weight_copy(optimizer: Optimizer, key: str, tensor: Tensor, parameter: Tensor) -> bool:
-    """By its name, or else by whether most of it was near the weights when we first saw it."""
-    if key in _WEIGHT_COPIES or any(word in str(key) for word in _MOMENTS):
-        return key in _WEIGHT_COPIES
-    if _is_stock(optimizer) or not (tensor.is_floating_point() or tensor.is_complex()):
-        return False
-    known = state.step_of(optimizer).weight_copies
-    if key not in known:
-        weights = local(parameter)
-        if not weights.any():
-            return False
-        is_near = (_readable(local(tensor)).to(weights) - weights).abs() < weights.abs() / 2
-        known[key] = bool(is_near.sum() > weights.count_nonzero() / 2)
-    return known[key]
+def _is_weight_copy(key: str) -> bool:
+    """Lookahead's copy has several names, all with "slow" in them."""
+    return key in _WEIGHT_COPIES or "slow" in str(key)
+
+
+def _can_reset_elements(optimizer: Optimizer, key: str, tensor: Tensor) -> bool:
+    """Whether the state is of a known kind, and holds numbers rather than low-bit codes."""
+    is_moment = key in _MOMENTS or any(word in str(key) for word in _MOMENT_WORDS)
+    is_known = _is_stock(optimizer) or is_moment or _is_weight_copy(key)
+    return is_known and (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _reset(optimizer: Optimizer, group: dict[str, float], parameter: Tensor, mask: Tensor) -> None:
@@ -173,17 +170,17 @@ def _reset(optimizer: Optimizer, group: dict[str, float], parameter: Tensor, mas
         # Its history couples all elements.
         optimizer.state.clear()
         return
-    for key, tensor in _element_states(optimizer, parameter).items():
+    states = _element_states(optimizer, parameter)
+    if not all(_can_reset_elements(optimizer, key, tensor) for key, tensor in states.items()):
+        # Only the optimizer knows how such state starts, so the whole parameter starts again.
+        del optimizer.state[parameter]
+        return
+    for key, tensor in states.items():
         here = local(placed_like(mask, tensor))
         if tensor.is_sparse:
             keep = bits.keep_bits_without(here, here)
             optimizer.state[parameter][key] = bits.gradient_without_dropped(tensor, keep)
-        elif not (tensor.is_floating_point() or tensor.is_complex()):
-            warn(
-                f"optimizer: its state {key!r} is coded as {tensor.dtype}, so it was not reset "
-                "for the released elements. Make a new optimizer to start them afresh."
-            )
-        elif _is_weight_copy(optimizer, key, tensor, parameter):
+        elif _is_weight_copy(key):
             _write(tensor, here, local(parameter))
         else:
             _write(tensor, here, _initial_value(optimizer, group, key, parameter))

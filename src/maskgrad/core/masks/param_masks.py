@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 
 from maskgrad import _torch
+from maskgrad.core import state
 from maskgrad.core.distributed import is_sharded, local, placed_like
-from maskgrad.core.masks import bits
+from maskgrad.core.masks import bits, coding
 from maskgrad.core.masks.clamping import Clamp
 from maskgrad.core.masks.frozen_values import FrozenValues
 from maskgrad.errors import MaskError, warn
 
 StepId: TypeAlias = tuple[int, int]
 """The thread of a step, and the id of its optimizer."""
+CodedMask: TypeAlias = tuple[tuple[int, ...], str, Tensor]
+"""A mask's shape, the name of its coding, and its code."""
+
+# Stands for whatever writes to a parameter without being an optimizer of it.
+_OUTSIDE_STEP: StepId = (0, 0)
 
 # Some layers, such as LSTM, ask for a writable pointer in each call. Watching those is no use.
 _MOST_FALSE_ALARMS = 3
@@ -37,7 +43,10 @@ class ParamMasks:
     _watcher: object = None
     _false_alarms = 0
     _saved: FrozenValues | None = None
-    _learning_rate = 0.0
+    _coded: CodedMask | None = None
+    _incoming: Tensor | None = None
+    _clamped_stamp: tuple[int, int] | None = None
+    _has_optimizer = False
     _steps: frozenset[StepId] = frozenset()
 
     def __init__(self, name: str, shape: tuple[int, ...]) -> None:
@@ -63,7 +72,7 @@ class ParamMasks:
     @property
     def is_idle(self) -> bool:
         """Whether the parameter would be the same without it."""
-        return not (self.has_elements or self.turned_off_grad)
+        return not (self.has_elements or self.turned_off_grad or self._incoming is not None)
 
     def set_keep_bits(self, keep_bits: dict[str, Tensor]) -> None:
         """Replace the masks of all kinds."""
@@ -78,7 +87,26 @@ class ParamMasks:
                 keep_bits = {**keep_bits, kind: old.copy_(new).detach()}
         self.keep_bits = keep_bits
         self._shards = {}
-        self._saved = self._watcher = None
+        self._saved = self._watcher = self._coded = None
+
+    def coded_pruned(self) -> CodedMask | None:
+        """The pruned elements in at most a bit each. It is kept for the next `state_dict`."""
+        if self._coded is None and "pruned" in self.keep_bits:
+            self._coded = (self.shape, *coding.encode_mask(self.keep_bits["pruned"] == 0))
+        return self._coded
+
+    def begin_load(self, keep: Tensor | None, *, moves: bool) -> None:
+        """Take these keep bits for the pruned elements, as a checkpoint is about to be loaded.
+
+        If the load `moves` the masks to another pattern, the bits wait for the next `rezero`.
+        """
+        others = {kind: own for kind, own in self.keep_bits.items() if kind != "pruned"}
+        own = self.keep_bits.get("pruned")
+        if keep is None or moves:
+            self.set_keep_bits(others)
+            self._incoming = keep
+        elif own is None or not own.equal(keep.to(own.device)):
+            self.set_keep_bits({**others, "pruned": keep})
 
     def mask(self, kind: str) -> Tensor | None:
         """A new bool tensor of the elements of this kind, or None if there are none."""
@@ -160,7 +188,7 @@ class ParamMasks:
                 bits.zero_dropped_(local(gradient), self.keep_bits_for(kind, gradient))
 
     def zero_pruned(self, parameter: Tensor) -> None:
-        """Set the pruned elements to zero, without a word."""
+        """Set the pruned elements to zero, with no warning."""
         if "pruned" in self.keep_bits and _torch.has_values(values := local(parameter)):
             # Through `.data`, which leaves alone the version that a pending backward checks.
             bits.zero_dropped_(values.data, self.keep_bits_for("pruned", parameter))
@@ -176,15 +204,27 @@ class ParamMasks:
             # Only a real change should fail a pending backward pass.
             if not (values.is_cpu and torch.equal(values, clamped)):
                 values.copy_(clamped)
+            self._clamped_stamp = _torch.write_stamp(values)
+
+    def clamp_if_written(self, parameter: Tensor) -> None:
+        """Clamp what was written outside a step, as by a schedule-free optimizer's `eval()`."""
+        values = local(parameter)
+        if self._steps or not _torch.has_values(values):
+            return
+        if self._clamped_stamp != _torch.write_stamp(values):
+            self.clamp_trainable(parameter)
 
     def rezero(self, parameter: Tensor, *, thorough: bool, watch: bool = False) -> None:
-        """Zero what has been written to pruned elements, and say so.
+        """Zero what has been written to pruned elements, and warn of it.
 
         A write through `.data` leaves the version alone, so only a `thorough` look finds it.
-        With `watch`, the next look is spared if nothing writes meanwhile.
+        With `watch`, the next call reads nothing unless something has written meanwhile.
         """
         self.check_shape(parameter)
         self.recover(parameter)
+        if self._incoming is not None:
+            self.set_keep_bits({**self.keep_bits, "pruned": self._incoming})
+            self._incoming = None
         self.leave_device_with(parameter)
         if "pruned" not in self.keep_bits or not _torch.has_values(values := local(parameter)):
             return
@@ -241,15 +281,35 @@ class ParamMasks:
         if saved and (saved.is_outdated(parameter) or not in_shared_memory(parameter)):
             self._saved = None
 
-    def begin_step(self, parameter: Tensor, step: StepId, learning_rate: float) -> None:
+    def note_gradient(self) -> None:
+        """A parameter that gets gradients but has no optimizer may be updated from a copy."""
+        if not self._has_optimizer and self.has_elements:
+            state.without_optimizer.add(self)
+
+    def note_optimizer(self) -> None:
+        """An optimizer holds the parameter itself, so other writes are the user's own."""
+        if not self._has_optimizer:
+            self._has_optimizer = True
+            state.without_optimizer.discard(self)
+            if self._steps == {_OUTSIDE_STEP}:
+                self._steps, self._saved = frozenset(), None
+
+    def hold_until_next_use(self, parameter: Tensor) -> None:
+        """Save the frozen values, so that the next `recover` undoes a write that is due."""
+        if _torch.has_values(local(parameter)):
+            self.begin_step(parameter, _OUTSIDE_STEP)
+            self.save_frozen(parameter)
+
+    def begin_step(self, parameter: Tensor, step: StepId) -> None:
         """Note that an optimizer is about to move `parameter`."""
         self.drop_outdated(parameter)
         self._steps |= {step}
-        self._learning_rate = learning_rate
 
     def end_step(self, parameter: Tensor, step: StepId) -> None:
         """Note that it is done. Between steps, a user's write to a frozen element counts."""
         self._steps -= {step}
+        if self.clamp:
+            self._clamped_stamp = _torch.write_stamp(local(parameter))
         # In shared memory, a new copy could catch another process in the middle of its step.
         if not self._steps and not in_shared_memory(parameter):
             self._saved = None
@@ -260,9 +320,14 @@ class ParamMasks:
         return bool(self._steps)
 
     def recover(self, parameter: Tensor, ended: StepId | None = None) -> None:
-        """Put held elements back if a step raised, which runs no hook. `ended` is such a step."""
-        if not self._steps:
+        """Put held elements back after a step that ran no hook at its end, or `ended` so.
+
+        That is a step that raised, or the write that `hold_until_next_use` has waited for.
+        """
+        # Copies are written back only after the last of their optimizers has stepped.
+        if not self._steps or (self._steps == {_OUTSIDE_STEP} and _torch.running_steps()):
             return
+        was_interrupted = self._steps != {_OUTSIDE_STEP}
         self._steps = frozenset(
             (thread, optimizer)
             for thread, optimizer in self._steps - {ended}
@@ -273,8 +338,12 @@ class ParamMasks:
                 self.zero_pruned(parameter)
                 self.clamp_trainable(parameter)
                 saved, self._saved = self._saved, None
-                if saved:
-                    saved.restore_late(parameter, self.name, self._learning_rate)
+                is_large = saved.restore_after_cast(parameter) if saved else None
+            if was_interrupted and is_large:
+                warn(
+                    f"{self.name}: a step was interrupted, and its frozen elements are back at "
+                    "their earlier values. If you have written to them since, write again."
+                )
 
 
 def in_shared_memory(parameter: Tensor) -> bool:

@@ -1,11 +1,17 @@
 """Frozen running statistics: channels that normalise as in `eval()` while the others train."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
 
 _KEY = "maskgrad.statistics"
+# Set on a frozen layer whose statistics were still the initial ones, and so go on updating.
+_UNTRAINED = "_maskgrad_untrained_statistics"
+_LOADING = "_maskgrad_variance_before_load"
+_STILL_LEARNING = "learning_statistics"
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -16,8 +22,10 @@ class FrozenStatistics:
     train, a second call in training mode supplies those.
     """
 
-    def __init__(self, channels: Tensor) -> None:
+    def __init__(self, channels: Tensor, buffers: dict[str, Tensor | None]) -> None:
         self.channels = channels
+        # The layer's table and not the layer, which would be a reference cycle.
+        self.buffers = buffers
         self.is_whole = bool(channels.all())
 
     def before(self, norm: nn.Module, *_: object) -> None:
@@ -52,6 +60,15 @@ class FrozenStatistics:
                 stored.copy_(torch.where(frozen, stored, updated[name]))
         return torch.where(frozen.view(-1, *[1] * _spatial_axes(norm, output)), output, trained)
 
+    @torch.no_grad()
+    def reset_running_stats(self) -> None:
+        """The layer's method of this name, for the channels that train. `update_bn` calls it."""
+        for name, start in zip(_STATISTICS, (0, 1), strict=True):
+            statistic = cast(Tensor, self.buffers[name])
+            statistic.masked_fill_(~self._on(statistic.device), start)
+        if (count := self.buffers.get("num_batches_tracked")) is not None and not self.is_whole:
+            count.zero_()
+
     def _on(self, device: torch.device) -> Tensor:
         if (
             self.channels.device != device
@@ -78,13 +95,67 @@ def frozen_statistics(norm: nn.Module) -> Tensor | None:
 
 def set_frozen_statistics(norm: nn.Module, channels: Tensor | None) -> None:
     """Freeze the statistics of exactly these channels."""
+    norm.__dict__.pop(_UNTRAINED, None)
     if channels is not None and channels.any():
-        holder = FrozenStatistics(channels.clone())
+        holder = FrozenStatistics(channels.clone(), _torch.own_buffers(norm))
+        norm.__dict__["reset_running_stats"] = holder.reset_running_stats
         _torch.make_compiled_code_notice_hooks(norm)
         _torch.set_forward_hooks(norm, _KEY, (holder.before, holder.after))
     elif frozen_statistics(norm) is not None:
         _torch.set_forward_hooks(norm, _KEY, None)
+        norm.__dict__.pop("reset_running_stats", None)
         norm.training = norm.training is not False
+
+
+def freeze_trained_statistics(norm: nn.Module, channels: Tensor) -> None:
+    """Also freeze the statistics of these channels, unless the layer has never seen data.
+
+    Such a layer learns them as usual, or takes them from a checkpoint and then keeps them.
+    """
+    if (earlier := frozen_statistics(norm)) is not None:
+        set_frozen_statistics(norm, earlier | channels.to(earlier.device))
+    elif _has_seen_data(norm):
+        set_frozen_statistics(norm, channels)
+    elif channels.any():
+        norm.__dict__[_UNTRAINED] = channels.clone()
+
+
+def release_statistics(norm: nn.Module, channels: Tensor) -> None:
+    """Let the statistics of these channels update again."""
+    if (frozen := frozen_statistics(norm)) is not None:
+        set_frozen_statistics(norm, frozen & ~channels.to(frozen.device))
+    elif (waiting := norm.__dict__.pop(_UNTRAINED, None)) is not None:
+        waiting = waiting & ~channels.to(waiting.device)
+        if waiting.any():
+            norm.__dict__[_UNTRAINED] = waiting
+
+
+def write_metadata(module: nn.Module, metadata: dict[str, object]) -> None:
+    """Tell a resumed run that this frozen layer was still learning its statistics."""
+    if _UNTRAINED in module.__dict__:
+        metadata[_STILL_LEARNING] = True
+
+
+def read_metadata(module: nn.Module, metadata: dict[str, object]) -> None:
+    """Before a load: note whether it brings trained statistics, for `freeze_loaded`."""
+    if _UNTRAINED in module.__dict__ and _STILL_LEARNING not in metadata:
+        module.__dict__[_LOADING] = module.get_buffer("running_var").clone()
+
+
+def freeze_loaded(module: nn.Module) -> None:
+    """After a load: keep the statistics that it has brought to a frozen layer."""
+    earlier = module.__dict__.pop(_LOADING, None)
+    if earlier is None or not _has_seen_data(module):
+        return
+    if earlier.is_meta or not earlier.equal(module.get_buffer("running_var").to(earlier)):
+        set_frozen_statistics(module, module.__dict__[_UNTRAINED])
+
+
+def _has_seen_data(norm: nn.Module) -> bool:
+    mean, variance = (norm.get_buffer(name) for name in _STATISTICS)
+    if nn.parameter.is_lazy(mean) or not _torch.has_values(mean):
+        return False
+    return bool(mean.any() or (variance != 1).any())
 
 
 def pass_on_statistics(old: nn.Module, new: nn.Module) -> None:

@@ -4,6 +4,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,10 +21,12 @@ from maskgrad.core.masks.optimizer_state import (
 )
 from maskgrad.core.masks.param_masks import ParamMasks, StepId
 from maskgrad.core.masks.projections import PROJECTIONS
+from maskgrad.core.masks.releasing import reset_waiting
 from maskgrad.core.masks.tensor_hooks import is_bare, masks_on
 from maskgrad.errors import MaskError
 
 _RETIRED = "_maskgrad_retired"
+_LOST_MASKS = "_maskgrad_lost_masks"
 
 
 @_torch.never_compiled
@@ -35,7 +38,7 @@ def before_step(
     _torch.check_compiled_code()
     if _is_nested(optimizer):
         return None
-    _reconnect_swapped(optimizer)
+    _meet_new_parameters(optimizer)
     _recover(optimizer)
     _prepare_projections(optimizer)
     if isinstance(optimizer, LBFGS):
@@ -73,11 +76,25 @@ def retire(parameter: Tensor, message: str) -> None:
     parameter.__dict__[_RETIRED] = message
 
 
-def _reconnect_swapped(optimizer: Optimizer) -> None:
-    """A parameter that is new to us may have lost its masks in a cast, and not been used since."""
+def require_new_masks(parameter: Tensor, event: str) -> None:
+    """Have optimizers refuse `parameter`, which has lost its masks, until a call sets new ones."""
+    parameter.__dict__[_LOST_MASKS] = (
+        f"{event}, which its masks and bounds cannot follow. Mask it again before training, or "
+        "call mg.unfreeze on its layer to train all of it."
+    )
+
+
+def accept_masks(parameter: Tensor) -> None:
+    """Undo `require_new_masks`."""
+    parameter.__dict__.pop(_LOST_MASKS, None)
+
+
+def _meet_new_parameters(optimizer: Optimizer) -> None:
+    """A parameter's first step: it may have lost its masks in a cast, or been released before."""
     step, tables = state.step_of(optimizer), [p.__dict__ for p in parameters_of(optimizer)]
     if len(tables) != len(step.seen) or not all(map(operator.is_, tables, step.seen)):
         state.reconnect_all()
+        reset_waiting(optimizer)
         step.seen = list(tables)
 
 
@@ -95,18 +112,27 @@ def _recover(optimizer: Optimizer) -> None:
 def _prepare_projections(optimizer: Optimizer) -> None:
     _finish(optimizer)
     step, step_id = state.step_of(optimizer), _step_id(optimizer)
-    # A rate in a tensor is not read, which would make the host wait for the device.
-    rates = [group.get("lr") for group in optimizer.param_groups]
-    learning_rate = max(
-        (rate if isinstance(rate, float | int) else 1.0 for rate in rates), default=1.0
-    )
     for parameter, masks in list(_masked_parameters(optimizer)):
         step.finishers.append(partial(masks.end_step, parameter, step_id))
-        masks.begin_step(parameter, step_id, learning_rate)
+        masks.begin_step(parameter, step_id)
         step.projections += filter(None, (prepare(parameter, masks) for prepare in PROJECTIONS))
     if step.finishers:
         # Global post-hooks would come too late for an EMA hook on the optimizer.
         _torch.set_first_step_post_hook(optimizer, _after_step)
+    if state.without_optimizer:
+        _hold_parameters_with_copies()
+
+
+def _hold_parameters_with_copies() -> None:
+    """Parameters with a gradient that no optimizer has claimed may be copied over after this step.
+
+    That is how float32 master weights train a half-precision model.
+    """
+    for record in list(state.module_masks):
+        for parameter in record.parameters.values():
+            if (masks := masks_on(parameter)) and masks in state.without_optimizer:
+                masks.hold_until_next_use(cast(Tensor, parameter))
+    state.without_optimizer.clear()
 
 
 def _finish(optimizer: Optimizer) -> None:
@@ -129,11 +155,12 @@ def _project(optimizer: Optimizer) -> None:
 
 def _masked_parameters(optimizer: Optimizer) -> Iterator[tuple[Tensor, ParamMasks]]:
     for parameter in parameters_of(optimizer):
-        if message := getattr(parameter, _RETIRED, None):
+        if message := parameter.__dict__.get(_RETIRED) or parameter.__dict__.get(_LOST_MASKS):
             raise MaskError(message)
         masks = masks_on(parameter)
         if masks is None or not _torch.has_values(local(parameter)):
             continue
+        masks.note_optimizer()
         masks.rezero(parameter, thorough=is_bare(parameter))
         # Only a left-over gradient or the history of LBFGS moves a wholly frozen parameter.
         if parameter.requires_grad or parameter.grad is not None or isinstance(optimizer, LBFGS):
@@ -142,7 +169,7 @@ def _masked_parameters(optimizer: Optimizer) -> Iterator[tuple[Tensor, ParamMask
 
 
 def _guarded(closure: Callable[..., object], optimizer: Optimizer) -> Callable[..., object]:
-    """The closure is the user's time: it sees the held values, and may write to them or mask.
+    """Put held values back before each call of the closure, which may read, write or mask them.
 
     Lightning runs all user code in it, and LBFGS moves parameters between its calls.
     """

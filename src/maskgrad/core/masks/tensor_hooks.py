@@ -24,7 +24,7 @@ class _GradientHook:
     """Zeroes the gradient of held elements, so that clipping and Muon do not count them.
 
     It is also an attribute of the tensor. Torch drops hooks when it copies or replaces a
-    parameter, and the missing attribute is how `ModuleMasks` notices.
+    parameter, and the missing attribute is how `MaskRecord` notices.
     """
 
     # Spares the warning that hooks are not saved.
@@ -45,6 +45,7 @@ class _GradientHook:
     def after_accumulation(self, tensor: Tensor) -> None:
         """Mask `.grad` in place, which spares a copy. FSDP2 runs only this kind of hook."""
         self.masks.mask_existing_gradient(tensor)
+        self.masks.note_gradient()
         if "grad_sample" in tensor.__dict__:
             _torch.after_backward(partial(self._mask_per_sample_gradients, tensor))
 
@@ -92,7 +93,7 @@ def follow_copies(tensor: Tensor, attach: _Attach) -> None:
 
 
 def is_bare(tensor: Tensor) -> bool:
-    """Whether it was masked by itself, so that no module's hooks look after it."""
+    """Whether it was masked by itself, so that no module's hooks run for it."""
     return "__deepcopy__" in tensor.__dict__
 
 

@@ -1,7 +1,6 @@
 """Reading a model's masks, moving them to another model, and loading weights under them."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -10,8 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
+from maskgrad.core.masks.checkpoints import rewinding
 from maskgrad.core.masks.interrupts import uninterrupted
 from maskgrad.core.masks.module_masks import forget_departed, masks_of
+from maskgrad.core.masks.norms import statistics_step
 from maskgrad.core.masks.optimizer_state import check_optimizer, reset_parameters
 from maskgrad.core.masks.tensor_hooks import masks_on
 from maskgrad.core.selection import (
@@ -27,7 +28,7 @@ from maskgrad.core.selection import (
     unwrapped,
 )
 from maskgrad.core.state import reconnect_all
-from maskgrad.errors import MaskError, MaskWarning
+from maskgrad.errors import MaskError
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -89,7 +90,7 @@ def set_masks(
     Args:
         model: The module to change.
         masks: Pairs `(frozen, pruned)` by name, as `mg.masks` returns them.
-        optimizer: Forgets its momentum and other state for the released elements.
+        optimizer: Forgets the released elements now. Any other does so by its next step.
 
     >>> import torch, maskgrad as mg
     >>> pruned = mg.prune(torch.nn.Linear(3, 1), {"weight": mg.at[:, 0]})
@@ -112,7 +113,11 @@ def set_masks(
         for ref in param_refs(model)
         if ref.is_maskable and not nn.parameter.is_lazy(ref.parameter)
     ]
-    apply_changes(model, changes, optimizer)
+    freezing = [
+        c for c in changes if (c.state.frozen & ~mask_state(c.ref).effectively_frozen).any()
+    ]
+    then = statistics_step(model, freezing, None, is_whole=False)
+    apply_changes(model, changes, optimizer, then, restart=True)
     forget_departed(model)
     return model
 
@@ -120,7 +125,7 @@ def set_masks(
 def rewind(
     model: Model, state_dict: Mapping[str, object], optimizer: Optimizer | None = None
 ) -> Model:
-    """Load earlier weights under the current masks, without a warning. Returns `model`.
+    """Load earlier weights, and cut them to the current masks. Returns `model`.
 
     Args:
         model: The module to load into.
@@ -136,8 +141,7 @@ def rewind(
     check_optimizer(optimizer)
     if not isinstance(state_dict, Mapping):
         raise MaskError(f"state_dict: got a {type(state_dict).__name__}, expected a mapping.")
-    with warnings.catch_warnings(), uninterrupted():
-        warnings.simplefilter("ignore", MaskWarning)
+    with rewinding(), uninterrupted():
         current = model.state_dict()
         own_keys = {unwrapped(key): key for key in current}
         if state_dict.keys() != current.keys():

@@ -1,6 +1,7 @@
 """Freezing and pruning. `docs/architecture.md` follows one call from here to the step."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -8,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
-from maskgrad.core.masks.statistics import has_statistics, set_frozen_statistics
+from maskgrad.core.masks.norms import statistics_step
 from maskgrad.core.selection import Selections, param_refs, resolve, resolve_values
-from maskgrad.errors import MaskError, warn
+from maskgrad.errors import MaskError
 
 Target = TypeVar("Target", bound=Tensor | nn.Module)
 
@@ -20,7 +21,7 @@ def freeze(
     where: Selections | None = None,
     *,
     value: object = None,
-    statistics: bool = False,
+    statistics: bool | None = None,
 ) -> Target:
     """Hold the selected elements at their values, under any optimizer. Returns `target`.
 
@@ -29,8 +30,10 @@ def freeze(
         where: The elements to freeze; by default, all.
         value: Written to them first: a number, a tensor shaped like the parameter, what
             `tensor[index] = ...` takes, or a dict of those by name.
-        statistics: Also freeze the running statistics of each normalisation channel in `target`
-            whose scale is frozen, so that it normalises by them in training too.
+        statistics: By default, a normalisation channel whose scale and shift are both frozen
+            keeps its running statistics, and normalises by them in training too, unless they are
+            still the initial ones. True freezes them wherever the scale is frozen. False lets
+            them update.
 
     >>> import torch, maskgrad as mg
     >>> w = mg.freeze(torch.ones(3, requires_grad=True), where=mg.at[1], value=5.0)
@@ -46,7 +49,8 @@ def freeze(
         state = mask_state(ref)
         written = (mask, values[ref]) if ref in values else None
         changes.append(MaskChange(ref, replace(state, frozen=state.frozen | mask), written))
-    _apply(target, changes, None, statistics)
+    then = statistics_step(target, changes, statistics, is_whole=where is None)
+    apply_changes(target, changes, then=then)
     return target
 
 
@@ -60,7 +64,7 @@ def unfreeze(
     Args:
         target: A leaf tensor or a module.
         where: The elements to release; by default, all.
-        optimizer: Forgets its momentum and other state for the released elements.
+        optimizer: Forgets the released elements now. Any other does so by its next step.
 
     >>> import torch, maskgrad as mg
     >>> weight = mg.freeze(torch.ones(3, requires_grad=True), mg.at[:2])
@@ -74,7 +78,8 @@ def unfreeze(
             changes.append(
                 MaskChange(ref, MaskState(state.effectively_frozen & ~mask, state.pruned, True))
             )
-    apply_changes(target, changes, optimizer)
+    then = statistics_step(target, [], False, is_whole=where is None)
+    apply_changes(target, changes, optimizer, then, restart=True)
     return target
 
 
@@ -83,14 +88,14 @@ def train_only(
     where: Selections,
     *,
     optimizer: Optimizer | None = None,
-    statistics: bool = False,
+    statistics: bool | None = None,
 ) -> Target:
     """Train the selected elements of `target` and no others; pruned ones stay so. Returns it.
 
     Args:
         target: A leaf tensor or a module.
         where: The elements that train.
-        optimizer: Forgets its momentum and other state for the released elements.
+        optimizer: Forgets the released elements now. Any other does so by its next step.
         statistics: As in `freeze`.
 
     >>> import torch, maskgrad as mg
@@ -108,7 +113,8 @@ def train_only(
             pruned = mask_state(ref).pruned
             mask = chosen.get(id(ref.parameter), torch.zeros_like(pruned))
             changes.append(MaskChange(ref, MaskState(~mask, pruned, True)))
-    _apply(target, changes, optimizer, statistics)
+    then = statistics_step(target, changes, statistics, is_whole=True)
+    apply_changes(target, changes, optimizer, then, restart=True)
     return target
 
 
@@ -137,7 +143,9 @@ def prune(
         state = mask_state(ref)
         removed = ~mask if where is None else mask
         changes.append(MaskChange(ref, replace(state, pruned=state.pruned | removed)))
-    apply_changes(target, changes)
+    # The masks of whole units also tell norms which of their channels are gone.
+    after_prune = getattr(keep, "after_prune", None)
+    apply_changes(target, changes, then=after_prune and partial(after_prune, target))
     return target
 
 
@@ -149,7 +157,7 @@ def unprune(
     Args:
         target: A leaf tensor or a module.
         where: The elements to bring back; by default, all.
-        optimizer: Forgets its momentum and other state for the released elements.
+        optimizer: Forgets the released elements now. Any other does so by its next step.
 
     >>> import torch, maskgrad as mg
     >>> weight = mg.prune(torch.ones(3, requires_grad=True), mg.at[:2])
@@ -160,34 +168,5 @@ def unprune(
     for ref, (mask, _, _) in resolve(target, where).items():
         state = mask_state(ref)
         changes.append(MaskChange(ref, replace(state, pruned=state.pruned & ~mask)))
-    apply_changes(target, changes, optimizer)
+    apply_changes(target, changes, optimizer, restart=True)
     return target
-
-
-def _apply(
-    target: Target, changes: list[MaskChange], optimizer: Optimizer | None, statistics: bool
-) -> None:
-    """Make the changes; with `statistics`, freeze those of each frozen normalisation channel."""
-    if not statistics:
-        return apply_changes(target, changes, optimizer)
-    if not isinstance(target, nn.Module):
-        raise MaskError("statistics: got True for a tensor, expected a module that has them.")
-    after = {id(change.ref.parameter): change.state for change in changes}
-    channels: dict[nn.Module, Tensor] = {}
-    for ref in param_refs(target):
-        for module, name in ref.readers:
-            if name == "weight" and has_statistics(module):
-                state = after.get(id(ref.parameter)) or mask_state(ref)
-                channels[module] = state.effectively_frozen
-    norms = [(path, module) for path, module in target.named_modules() if has_statistics(module)]
-    if unscaled := [path or type(norm).__name__ for path, norm in norms if norm not in channels]:
-        warn(
-            f"{', '.join(unscaled[:5])}: has running statistics but no scale to say which channels "
-            "are frozen, so they go on moving. Call .eval() on it after each model.train()."
-        )
-
-    def freeze_statistics() -> None:
-        for norm, frozen in channels.items():
-            set_frozen_statistics(norm, frozen)
-
-    apply_changes(target, changes, optimizer, then=freeze_statistics)

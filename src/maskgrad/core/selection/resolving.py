@@ -21,7 +21,7 @@ from maskgrad.core.selection.indexing import Index
 from maskgrad.core.selection.names import Match, match
 from maskgrad.core.selection.parameters import ParamRef, param_refs
 from maskgrad.core.selection.sparse_storage import SparseStorage
-from maskgrad.errors import MaskError, warn
+from maskgrad.errors import MaskError
 
 
 class Selected(NamedTuple):
@@ -84,20 +84,20 @@ def read_selection(ref: ParamRef, given: Match) -> Selected:
         sparse = None
     if sparse:
         mask = selected_among(elements, sparse.pattern.positions, sparse.shape, ref.name)
-        _warn_if_ambiguous(ref, elements, mask)
+        _refuse_ambiguous(ref, elements, mask)
     else:
         mask = selected_mask(elements, ref.mask_shape, ref.name)
     return Selected(mask.to(ref.mask_device), elements, sparse)
 
 
-def _warn_if_ambiguous(ref: ParamRef, elements: object, by_column: Tensor) -> None:
+def _refuse_ambiguous(ref: ParamRef, elements: object, by_column: Tensor) -> None:
     """For a sparse layer that has just as many connections as columns."""
     if not isinstance(elements, Tensor) or elements.shape != by_column.shape or not ref.sparse:
         return
     if len(ref.sparse.shape) > 1 and not torch.equal(elements.to(by_column), by_column):
-        warn(
-            f"{ref.name}: the mask of {len(elements)} was read as one entry per column, but could "
-            "be one per connection. For columns pass mask[None]; for connections, "
+        raise MaskError(
+            f"{ref.name}: the mask of {len(elements)} could have one entry per column or "
+            "one per connection. For columns pass mask[None]; for connections, "
             f"{{{ref.name!r}: mask}}."
         )
 

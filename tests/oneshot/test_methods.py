@@ -190,3 +190,23 @@ def test_the_masks_hold_in_training():
     found(x).sum().backward()
     torch.optim.AdamW(found.parameters()).step()
     assert found.weight.count_nonzero() == 120
+
+
+def test_a_sparsity_for_each_weight():
+    model = nn.Sequential(*(nn.Linear(10, 10) for _ in range(3)))
+    x = torch.randn(40, 10)
+    with pytest.raises(mg.MaskError, match=r"0.weight: sparsity= gives it both 0.5 and 0.2"):
+        mg.prune_oneshot(model, model, [x], {"*.weight": 0.5, "0.weight": 0.2})
+    mg.prune_oneshot(model, model, [x], {"0.weight": 0.2, "2.w*": 0.7})
+    assert [int(layer.weight.count_nonzero()) for layer in model] == [80, 100, 30]
+
+
+def test_the_reader_of_removed_units_is_the_least_squares_fit_to_the_dense_outputs():
+    model = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Tanh(), nn.Linear(12, 4))
+    model, x = model.double().eval(), correlated(200, 6)
+    hidden, weight = model[:3](x).detach(), model[3].weight.detach().clone()
+    keep = mg.Units(model, x).select(mg.scores.magnitude(model), sparsity=0.5)
+    mg.prune_oneshot(model, model, [x], keep=keep, damping=0)
+    assert_close(model[3].weight, least_squares(weight, hidden, keep["3.weight"], weight * 0))
+    assert all(mg.masks(model)[name].pruned.equal(~mask) for name, mask in keep.items())
+    assert mg.shrink(model, x)[0].out_features == 6

@@ -252,10 +252,14 @@ def test_bad_scores(scores, message):
 
 
 @pytest.mark.parametrize("options", [{}, {"per": 0}, {"block": (2, 2)}])
-def test_an_emptied_tensor_is_named(options):
+def test_no_tensor_is_emptied_unless_asked(options):
     scores = {"a": torch.rand(4, 4) + 1, "b": torch.rand(4, 4), "empty": torch.rand(0, 4)}
-    with pytest.warns(mg.MaskWarning, match="^b: select keeps no element"):
-        mg.select(scores, 0.5, **options)
+    masks = mg.select(scores, 0.5, **options)
+    best = mg.select(scores["b"], density=1 / (4 if options else 16), **options)
+    assert masks["b"].equal(best) and masks["a"].sum() + best.sum() == 16
+    with pytest.raises(mg.MaskError, match="too few to leave one in each of 2 tensors"):
+        mg.select(scores, density=0.01, **options)
+    assert mg.select(scores, density=0.01, scope="layer", **options)["b"].equal(best)
     assert not mg.select(scores, 0.5, min_density=0, **options)["b"].any()
     assert mg.select(scores, 0.5, min_density=0.25, **options)["b"].sum() == 4
     assert not mg.select(scores, density=0, **options)["a"].any()

@@ -1,4 +1,4 @@
-"""From scores to masks."""
+"""`select`, which turns scores into masks."""
 
 import math
 import reprlib
@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.distributed import whole
-from maskgrad.core.selection import Selections, Shape, resolve
-from maskgrad.errors import MaskError, warn
+from maskgrad.core.selection import Selections, Shape, highest, resolve
+from maskgrad.errors import MaskError
 from maskgrad.layer_types import Axes
-from maskgrad.pruning.arguments import checked_fraction, checked_int, density_of
+from maskgrad.pruning.arguments import checked_fraction, checked_pattern, density_of
 from maskgrad.pruning.budgets import erk_counts, least_count
 from maskgrad.pruning.pools import Pools
 from maskgrad.pruning.score_tensor import axes_of
-from maskgrad.pruning.thresholds import highest_in_rows, highest_overall
+from maskgrad.pruning.thresholds import highest_overall
 
 OneOrMany = TypeVar("OneOrMany", Tensor, dict[str, Tensor])
 
@@ -39,7 +39,9 @@ def select(
 ) -> OneOrMany:
     """Masks that are True at the highest scores, for `mg.prune(keep=...)` or `mg.train_only`.
 
-    Of `n` candidates exactly `round(density * n)` are kept, and the earlier one wins a tie.
+    Of `n` candidates exactly `round(density * n)` are kept, and the earlier one wins a tie. No
+    tensor is emptied: one that would be keeps its best element, at the others' expense. Under
+    `"layer"` and `"row"` there are no others, so a count of zero becomes one.
 
     Args:
         scores: Tensors by name, or one tensor. The result has the same form.
@@ -55,7 +57,7 @@ def select(
         output_axis: For `"row"` and `pattern`: 0 if weights are (outputs, inputs), 1 if they are
             transposed. What `mg.scores` returns knows its own, and other tensors have 0.
         min_density: Each tensor keeps at least this fraction of its candidates, rounded up, at the
-            others' expense. Without it, a tensor that keeps nothing brings a warning; 0 allows it.
+            others' expense. Pass 0 to let a tensor keep nothing.
 
     >>> import torch, maskgrad as mg
     >>> scores = torch.tensor([[1.0, 2.0, 3.0, 4.0], [8.0, 7.0, 6.0, 5.0]])
@@ -96,8 +98,6 @@ def select(
             ]
         else:
             kept = _in_layers(layers, fraction, floor, scope)
-    if min_density is None and fraction > 0:
-        _warn_of_emptied(layers, kept)
     masks = {layer.name: layer.spread(mask) for layer, mask in zip(layers, kept, strict=True)}
     return masks["scores"] if isinstance(scores, Tensor) else masks
 
@@ -133,36 +133,15 @@ def _check_options(
         raise MaskError(f"scope: got {scope!r} with pattern=, which has its own. Leave it out.")
 
 
-def checked_pattern(pattern: object) -> tuple[int, int]:
-    """`pattern` as whole numbers `(n, m)`."""
-    if not (isinstance(pattern, tuple | list) and len(pattern) == 2):
-        raise MaskError(f"pattern: got {pattern!r}, expected (n, m), such as (2, 4).")
-    count = checked_int(pattern[0], "pattern", 0)
-    return count, checked_int(pattern[1], "m of pattern=(n, m)", max(count, 1))
-
-
-def _checked_floor(min_density: object, density: float) -> float:
-    floor = 0.0 if min_density is None else checked_fraction(min_density, "min_density")
+def _checked_floor(min_density: object, density: float) -> float | None:
+    if min_density is None:
+        return None if density > 0 else 0.0
+    floor = checked_fraction(min_density, "min_density")
     if floor > density:
         raise MaskError(
             f"min_density: got {floor}, expected at most the density of the whole, {density:g}."
         )
     return floor
-
-
-def _warn_of_emptied(layers: list[Pools], kept: list[Tensor]) -> None:
-    names = [
-        layer.name
-        for layer, mask in zip(layers, kept, strict=True)
-        if not mask.any() and len(layer.candidates())
-    ]
-    if names:
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        warn(
-            f"{', '.join(names[:5])}{more}: select keeps no element, so pruning by these masks "
-            "cuts the network there. Pass min_density= to keep a part of each tensor, or "
-            "min_density=0 if this is meant."
-        )
 
 
 def checked_scores(name: str, given: Tensor) -> Tensor:
@@ -199,11 +178,23 @@ def _eligible(scores: dict[str, Tensor], among: object, is_bare: bool) -> dict[s
     return {ref.name: found.mask for ref, found in resolve(holder, among).items()}
 
 
-def _in_layers(layers: list[Pools], density: float, floor: float, scope: str) -> list[Tensor]:
+def _in_layers(
+    layers: list[Pools], density: float, floor: float | None, scope: str
+) -> list[Tensor]:
     candidates = [layer.candidates() for layer in layers]
     sizes = [len(scores) for scores in candidates]
-    least = [least_count(floor, size) for size in sizes]
     left, free = round(density * sum(sizes)), list(range(len(layers)))
+    if floor is not None:
+        least = [least_count(floor, size) for size in sizes]
+    else:
+        # A tensor that is already pruned whole has no best element.
+        least = [int(len(scores) > 0 and scores.max() > -math.inf) for scores in candidates]
+        if scope != "layer" and left < sum(least):
+            raise MaskError(
+                f"select: a density of {density:g} keeps {left} of {sum(sizes)} candidates, too "
+                f"few to leave one in each of {sum(least)} tensors. Keep more, or pass "
+                "min_density=0 to let a tensor keep nothing."
+            )
     chosen: dict[int, Tensor] = {}
     # A tensor that falls short gets its least, and the others share what is left anew.
     while free:
@@ -230,7 +221,7 @@ def _in_layers(layers: list[Pools], density: float, floor: float, scope: str) ->
     return [layer.place(chosen[i]) for i, layer in enumerate(layers)]
 
 
-def _in_rows(layer: Pools, density: float, floor: float, axes: Axes) -> Tensor:
+def _in_rows(layer: Pools, density: float, floor: float | None, axes: Axes) -> Tensor:
     layer.check_has_rows("scope='row'", axes)
     # A row is one output unit of one expert.
     units = (axes.outputs,) if axes.experts is None else (axes.experts, axes.outputs)
@@ -241,7 +232,9 @@ def _in_rows(layer: Pools, density: float, floor: float, axes: Axes) -> Tensor:
     counts = (sizes * density).round().long()
     if floor:
         counts = counts.maximum(torch.tensor([least_count(floor, n) for n in sizes.tolist()]))
-    kept = highest_in_rows(scores.reshape(rows), counts.to(scores.device), eligible.reshape(rows))
+    elif floor is None and not counts.any():
+        counts += 1
+    kept = highest(scores.reshape(rows), counts.to(scores.device), eligible.reshape(rows))
     return kept.view(scores.shape).movedim(front, units)
 
 
@@ -255,7 +248,7 @@ def _in_groups(layer: Pools, count: int, size: int, axes: Axes) -> Tensor:
         )
     groups = scores.reshape(-1, size)
     counts = torch.tensor(count, device=scores.device).expand(len(groups))
-    kept = highest_in_rows(groups, counts, eligible.reshape(-1, size))
+    kept = highest(groups, counts, eligible.reshape(-1, size))
     return kept.view(scores.shape).movedim(-1, axes.inputs)
 
 

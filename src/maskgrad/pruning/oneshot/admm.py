@@ -30,9 +30,27 @@ class Admm:
         if budget.is_decided:
             keep, steps = ~budget.pruned, _STEPS_WITHOUT_SEARCH
             sparse = target * keep
+            if (
+                not budget.frozen.any()
+                and (solved := self._without_inputs(target, keep)) is not None
+            ):
+                return solved.div_(self.scale), keep
         else:
             (sparse, keep), steps = self._search(target, budget), _STEPS_AFTER_SEARCH
         return self._refit(sparse, target, keep & ~budget.frozen, steps).div_(self.scale), keep
+
+    def _without_inputs(self, target: Tensor, keep: Tensor) -> Tensor | None:
+        """Solve directly if all rows that lose anything lose the same inputs. Otherwise None."""
+        inputs, is_whole = keep.all(0), keep.all(1, keepdim=True)
+        if not keep.equal(inputs | is_whole):
+            return None
+        rows = self.gram[inputs]
+        factor, failed = torch.linalg.cholesky_ex(rows[:, inputs])
+        if failed:
+            return None
+        solved = torch.zeros_like(target)
+        solved[:, inputs] = torch.cholesky_solve(times_transposed(rows, target), factor).T
+        return torch.where(is_whole, target, solved)
 
     @cached_property
     def _spectrum(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,16 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
 
 import torch
 from torch import Tensor
 
 from maskgrad.core.selection import highest
-from maskgrad.pruning.thresholds import highest_in_rows
-
-# Up to this size, comparing all pairs of a group is faster than sorting it.
-_SMALL_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,9 @@ class Budget:
             scores.masked_fill_(self.pruned, -torch.inf)
             scores.masked_fill_(self.frozen, torch.inf if self.pattern else -torch.inf)
         if self.pattern:
-            keep = _highest_in_groups(scores, *self.pattern)
+            groups = scores.reshape(-1, self.pattern[1])
+            counts = torch.full((len(groups),), self.pattern[0], device=scores.device)
+            keep = highest(groups, counts).view(scores.shape)
         else:
             keep = highest(scores, torch.tensor(self.count))
         return (keep & ~self.pruned) | self.frozen if self.has_held else keep
@@ -69,7 +66,7 @@ class Budget:
             return self.best(scores)
         free = self._free()
         counts = self._shares(free.sum(1)).to(scores.device)
-        return highest_in_rows(scores, counts, free) | self.frozen
+        return highest(scores, counts, free) | self.frozen
 
     def _free(self) -> Tensor:
         return ~(self.frozen | self.pruned)
@@ -79,19 +76,3 @@ class Budget:
         ends = rooms.cpu().cumsum(0).double()
         ends = (ends * (self.count / ends[-1].clamp(min=1))).add_(0.5).long()
         return ends.diff(prepend=ends.new_zeros(1))
-
-
-def _highest_in_groups(scores: Tensor, n: int, m: int) -> Tensor:
-    groups = scores.reshape(-1, m)
-    if m > _SMALL_GROUP:
-        counts = torch.full((len(groups),), n, device=scores.device)
-        everywhere = torch.ones_like(groups, dtype=torch.bool)
-        return highest_in_rows(groups, counts, everywhere).view(scores.shape)
-    members = groups.T.contiguous()
-    # Each starts behind the earlier members, which win ties, and trades places with those it beats.
-    places = torch.arange(m, dtype=torch.int8, device=scores.device)[:, None].repeat(1, len(groups))
-    for earlier, later in combinations(range(m), 2):
-        beats = (members[later] > members[earlier]).view(torch.int8)
-        places[earlier] += beats
-        places[later] -= beats
-    return (places < n).T.reshape(scores.shape)

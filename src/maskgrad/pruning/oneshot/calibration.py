@@ -6,32 +6,20 @@ as long as the code between the blocks only hands outputs on, which a real pass 
 tests. Where it does more, the chain of blocks ends, and the next one needs a new run.
 """
 
-import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import Generic, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from maskgrad.pruning.oneshot.recordings import (
-    BlockCall,
-    Recording,
-    Slot,
-    first_device,
-    leaves,
-    map_leaves,
-)
-from maskgrad.pruning.scores import Batch, BatchLoss
-
-# Takes a block, its arguments and keywords, and a function that makes the call.
-_Handler: TypeAlias = Callable[[nn.Module, object, Callable[[], object]], object]
+from maskgrad.core.running import copy_tensors, leaves, map_leaves
+from maskgrad.pruning.oneshot.recordings import BlockCall, Recording, Slot, first_device
+from maskgrad.pruning.scores import Batch, BatchLoss, ModuleCall, Padding, intercepting
 
 _SAMPLES = 1024
-_MASK = "attention_mask"
 
 
 class _Recorded(BaseException):
@@ -51,7 +39,7 @@ class Calibration(Generic[Batch]):
     Attributes:
         order: The blocks that the first batch reaches, once for each call.
         calls: How often it reaches each, also from within another block.
-        tokens: The attention mask of the call under way, as bools.
+        padding: Follows the padding masks of the pass under way.
     """
 
     def __init__(
@@ -61,38 +49,28 @@ class Calibration(Generic[Batch]):
         batch_loss: BatchLoss[Batch],
         batches: list[Batch],
     ) -> None:
-        self._blocks, self._batch_loss, self._batches = blocks, batch_loss, batches
-        inner = {module for block in blocks for module in block.modules()}
-        self._mask_takers = {
-            module: list(parameters).index(_MASK)
-            for module in model.modules()
-            if module not in inner and _MASK in (parameters := _parameters_of(module))
-        }
-        self.tokens: Tensor | None = None
+        self._blocks, self._batch_loss, self.batches = blocks, batch_loss, batches
+        self._model, self.padding = model, Padding(model)
         self._trace: list[_Traced] = []
 
-        def note(block: nn.Module, _: object, call: Callable[[], object]) -> object:
-            outputs = call()
-            self._trace.append(_Traced(block, map_leaves(_stand_in, outputs), _samples(outputs)))
+        def note(call: ModuleCall) -> object:
+            outputs = call.run()
+            form = map_leaves(_stand_in, outputs)
+            self._trace.append(_Traced(call.module, form, _samples(outputs)))
             return outputs
 
         with self._intercepting(note) as self.calls:
-            self._run(batches[0])
+            self.run(batches[0])
         self.order = [traced.block for traced in self._trace]
-
-    def run_all(self) -> None:
-        """Run the whole model on each batch."""
-        for batch in self._batches:
-            self._run(batch)
 
     def chain_from(self, start: int, stop: int) -> range:
         """The calls of `order[start:stop]` up to the first that a recording gets wrong.
 
         It compares with the first pass, so the model must not have changed.
         """
-        recording = Recording(self._record(self._batches[0], range(start, stop)))
+        recording = Recording(self._record(self.batches[0], range(start, stop)))
         # Whatever the model leaves on its blocks must now be another batch's, as it will be later.
-        self._record(self._batches[-1], range(start, stop))
+        self._record(self.batches[-1], range(start, stop))
         end = start
         with suppress(Exception):
             while recording.calls:
@@ -105,7 +83,7 @@ class Calibration(Generic[Batch]):
     def recordings(self, chain: range) -> list[Recording]:
         """One for each batch, or none at all if some batch takes another way through the model."""
         recordings = []
-        for batch in self._batches:
+        for batch in self.batches:
             recordings.append(Recording(self._record(batch, chain)))
             if len(recordings[-1].calls) < len(chain):
                 return []
@@ -117,16 +95,17 @@ class Calibration(Generic[Batch]):
         numbers = itertools.count()
         handed_out: list[object] = []  # Keeps the ids in `slots` from being used again.
 
-        def note(block: nn.Module, inputs: object, call: Callable[[], object]) -> object:
+        def note(call: ModuleCall) -> object:
             number = next(numbers)
-            if block is not self.order[number]:
+            if call.module is not self.order[number]:
                 raise _Recorded
             if number < chain.start:
-                return call()
+                return call.run()
+            inputs: object = call.arguments, call.keywords
             kind = first_device(inputs).type
             autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             inputs = map_leaves(lambda leaf: slots.get(id(leaf), leaf), inputs)
-            calls.append(BlockCall(inputs, self.tokens, autocast))
+            calls.append(BlockCall(inputs, self.padding.masks, autocast))
             if number == chain[-1]:
                 raise _Recorded
             handed_out.append(map_leaves(_stand_in, self._trace[number].form))
@@ -136,71 +115,38 @@ class Calibration(Generic[Batch]):
 
         try:
             with self._intercepting(note), suppress(_Recorded):
-                self._run(batch)
+                self.run(batch)
         except Exception:
             # Code that computes with a stand-in may well fail. Any other failure is the user's.
             if not calls:
                 raise
         return calls
 
-    def _run(self, batch: Batch) -> None:
-        self.tokens = _as_tokens(batch.get(_MASK)) if isinstance(batch, Mapping) else None
-        with ExitStack() as stack:
-            for module, place in self._mask_takers.items():
-                hook = partial(self._note_mask, place)
-                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            self._batch_loss(batch)
-
-    def _note_mask(
-        self, place: int, _: object, arguments: tuple[object, ...], keywords: dict[str, object]
-    ) -> None:
-        mask = arguments[place] if place < len(arguments) else keywords.get(_MASK)
-        # A decoder has a mask of its own, or none. One with more axes was made from the outer one.
-        if mask is None or _as_tokens(mask) is not None:
-            self.tokens = _as_tokens(mask)
+    def run(self, batch: Batch) -> None:
+        """Run the whole model on a copy of `batch`, which `batch_loss` is free to change."""
+        self.padding.start(batch)
+        with self.padding.watching(self._model):
+            self._batch_loss(copy_tensors(batch))
 
     @contextmanager
-    def _intercepting(self, handle: _Handler) -> Iterator[Counter[nn.Module]]:
-        """Pass the outermost calls of blocks to `handle`. Gives the counts of all calls."""
+    def _intercepting(self, handle: Callable[[ModuleCall], object]) -> Iterator[Counter[nn.Module]]:
+        """Pass the outermost calls of blocks to `handle`. Yields the counts of all calls."""
         counts: Counter[nn.Module] = Counter()
         is_inside = False
 
-        def forward(
-            block: nn.Module, own: Callable[..., object], /, *arguments: object, **keywords: object
-        ) -> object:
+        def outermost(call: ModuleCall) -> object:
             nonlocal is_inside
-            counts[block] += 1
-            call = partial(own, *arguments, **keywords)
+            counts[call.module] += 1
             if is_inside:
-                return call()
+                return call.run()
             is_inside = True
             try:
-                return handle(block, (arguments, keywords), call)
+                return handle(call)
             finally:
                 is_inside = False
 
-        with ExitStack() as undo:
-            for block in self._blocks:
-                attributes = vars(block)
-                if "forward" in attributes:
-                    undo.callback(attributes.update, forward=block.forward)
-                undo.callback(attributes.pop, "forward", None)
-                attributes["forward"] = partial(forward, block, block.forward)
+        with intercepting(self._blocks, outermost):
             yield counts
-
-
-def _parameters_of(module: nn.Module) -> Mapping[str, object]:
-    try:
-        return inspect.signature(module.forward).parameters
-    except (TypeError, ValueError):
-        return {}
-
-
-def _as_tokens(mask: object) -> Tensor | None:
-    """An attention mask of ones and zeros as bools. An additive one is not taken for such."""
-    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.any() and (mask >= 0).all():
-        return mask != 0
-    return None
 
 
 def _stand_in(leaf: object) -> object:

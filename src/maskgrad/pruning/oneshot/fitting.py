@@ -16,14 +16,15 @@ from maskgrad.pruning.oneshot.algebra import are_same, mirrored, times_transpose
 from maskgrad.pruning.oneshot.budget import Budget
 from maskgrad.pruning.oneshot.sparsegpt import SparseGpt
 from maskgrad.pruning.oneshot.weights import ChosenWeight
+from maskgrad.pruning.scores import wanda_scores
 
 Solver: TypeAlias = Callable[[Tensor, Budget], tuple[Tensor, Tensor]]
 Method: TypeAlias = Callable[[Tensor, float], Solver]
 
 
 def _wanda(gram: Tensor, damping: float) -> Solver:
-    norms = gram.diagonal().sqrt()
-    return lambda weight, budget: (weight, budget.best_in_rows(weight.abs() * norms))
+    squares = gram.diagonal()
+    return lambda weight, budget: (weight, budget.best_in_rows(wanda_scores(weight, squares)))
 
 
 # Each with its default damping.
@@ -54,10 +55,23 @@ class Fitter:
         self.method, self.damping, self.device = method, damping, device
         self._last: tuple[Tensor, Solver] | None = None
 
-    def fit(self, chosen: ChosenWeight, grams: Tensor | None) -> Fit:
-        """`grams` has an upper triangle for each matrix, or is None if the layer was not called."""
+    def fit(
+        self,
+        chosen: ChosenWeight,
+        grams: Tensor | None,
+        target: Tensor | None = None,
+        importance: Tensor | None = None,
+    ) -> Fit:
+        """Choose the mask and the values of one weight.
+
+        Args:
+            chosen: The weight.
+            grams: An upper triangle for each matrix, or None if the layer was not called.
+            target: The matrices to imitate, if they are not the weight's own.
+            importance: The cost of a squared error in each output, as (matrices, outputs).
+        """
         ref, layout, whole = chosen.ref, chosen.layout, chosen.budget()
-        stored = layout.as_matrices(ref.parameter.detach())
+        stored = layout.as_matrices(ref.parameter.detach()) if target is None else target
         values, keep = stored.clone(), torch.empty_like(stored, dtype=torch.bool)
         device = self.device or stored.device
         lost, total, unreached = 0.0, 0.0, []
@@ -71,7 +85,13 @@ class Fitter:
                 keep[number] = budget.best(weight.abs())
                 continue
             _check_finite(ref.name, gram, "its inputs on the batches are")
-            new, kept = self._solve(weight, gram.div_(gram.diagonal().mean()), budget)
+            gram.div_(gram.diagonal().mean())
+            if importance is None:
+                new, kept = self._solve(weight, gram, budget)
+            else:
+                scales = (importance[number] / importance[number].mean()).sqrt_()[:, None]
+                new, kept = self._solve(weight * scales, gram, budget)
+                new = new / scales
             values[number], keep[number] = new, kept
             _check_finite(ref.name, values[number], "its refitted values would be")
             # Of the values as they are stored, and weighted by how much this matrix was used.
@@ -86,14 +106,15 @@ class Fitter:
     def _solve(self, weight: Tensor, gram: Tensor, budget: Budget) -> tuple[Tensor, Tensor]:
         if budget.is_decided and not (weight * budget.pruned).any():
             return weight, ~budget.pruned
-        # An input that was never excited counts as a typical one that is unrelated to the others.
-        # So its weights compete by magnitude, and nothing makes them change.
+        # For refitting, an input that was always zero counts as a typical one that is unrelated to
+        # the others. So its weights compete by magnitude, and nothing makes them change.
         squares = gram.diagonal()
         is_dead = squares < 1e-20
         if self._last is None or not are_same(self._last[0], gram):
             self._last = None
             filled = gram.clone()
-            filled.diagonal().copy_(torch.where(is_dead, squares[~is_dead].median(), squares))
+            if self.method is not _wanda:
+                filled.diagonal().copy_(torch.where(is_dead, squares[~is_dead].median(), squares))
             self._last = gram, self.method(filled, self.damping)
         new, keep = self._last[1](weight, budget)
         return torch.where(budget.frozen | is_dead, weight, new) * keep, keep

@@ -2,20 +2,24 @@
 
 import copy
 from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from maskgrad.core.running import leaves, map_leaves, tensors_in
+from maskgrad.pruning.scores import TokenMasks
 
-@dataclass(frozen=True)
+
 class Slot:
-    """Stands for an output of an earlier call: the call's number, and its place among them."""
+    """Stands for an output of an earlier call. It is no dataclass, so that it counts as a leaf.
 
-    call: int
-    place: int
+    Attributes:
+        key: The number of that call, and the output's place among its leaves.
+    """
+
+    def __init__(self, call: int, place: int) -> None:
+        self.key = call, place
 
 
 class BlockCall(NamedTuple):
@@ -23,12 +27,12 @@ class BlockCall(NamedTuple):
 
     Attributes:
         inputs: Its arguments and keywords, with a `Slot` for each that another block makes.
-        tokens: False at padding, if that is known.
+        masks: The padding masks that applied to it.
         autocast: The dtype of the autocast that it ran under, if any.
     """
 
     inputs: object
-    tokens: Tensor | None
+    masks: TokenMasks
     autocast: torch.dtype | None
 
 
@@ -38,20 +42,15 @@ class Recording:
     def __init__(self, calls: list[BlockCall]) -> None:
         self.calls = deque(calls)
         self._needs = Counter(slot for call in calls for slot in _slots(call))
-        self._outputs: dict[Slot, object] = {}
+        self._outputs: dict[tuple[int, int], object] = {}
         self._made = 0
 
-    def run(
-        self,
-        block: nn.Module,
-        device: torch.device | None = None,
-        hook: Callable[..., None] | None = None,
-    ) -> object:
-        """Make the next call, and stay before it. `hook` serves as the block's forward pre-hook."""
+    def run(self, block: nn.Module, device: torch.device | None = None) -> object:
+        """Make the next call without consuming it."""
         call, copies = self.calls[0], {}
 
         def fill(leaf: object) -> object:
-            leaf = self._outputs[leaf] if isinstance(leaf, Slot) else leaf
+            leaf = self._outputs[leaf.key] if isinstance(leaf, Slot) else leaf
             # A block may write to its input, or add to a key-value cache.
             if id(leaf) not in copies:
                 copies[id(leaf)] = _copied(leaf, device)
@@ -60,13 +59,11 @@ class Recording:
         arguments, keywords = cast(tuple[tuple, dict], map_leaves(fill, call.inputs))
         kind = (device or first_device((arguments, keywords))).type
         with torch.autocast(kind, call.autocast, enabled=call.autocast is not None):
-            if hook:
-                hook(block, arguments, keywords)
             # The block's own hooks ran when the call was recorded.
             return block.forward(*arguments, **keywords)
 
     def advance(self, block: nn.Module, device: torch.device | None = None) -> object:
-        """Make the next call and go past it. What later ones need returns to its old device."""
+        """Make the next call and consume it. Outputs are kept on the device of its inputs."""
         outputs = self.run(block, device)
         call = self.calls.popleft()
         home = first_device([self._outputs[slot] for slot in _slots(call)] or call.inputs)
@@ -75,41 +72,19 @@ class Recording:
             if not self._needs[slot]:
                 del self._outputs[slot]
         for place, leaf in enumerate(leaves(outputs)):
-            if self._needs[slot := Slot(self._made, place)]:
+            if self._needs[slot := (self._made, place)]:
                 self._outputs[slot] = leaf.to(home) if device and isinstance(leaf, Tensor) else leaf
         self._made += 1
         return outputs
 
 
-def map_leaves(function: Callable[[object], object], tree: object) -> object:
-    """A copy of nested tuples, lists and dicts, with `function` applied to all else but None."""
-    if isinstance(tree, tuple | list):
-        items = [map_leaves(function, item) for item in tree]
-        return getattr(tree, "_make", type(tree))(items)
-    if isinstance(tree, dict):
-        mapped = copy.copy(tree)
-        for key, item in tree.items():
-            mapped[key] = map_leaves(function, item)
-        return mapped
-    return None if tree is None else function(tree)
-
-
-def leaves(tree: object) -> list[object]:
-    """What `map_leaves` visits, in its order."""
-    if isinstance(tree, tuple | list | dict):
-        items = tree.values() if isinstance(tree, dict) else tree
-        return [leaf for item in items for leaf in leaves(item)]
-    return [] if tree is None else [tree]
-
-
 def first_device(tree: object) -> torch.device:
-    """That of the first tensor in `tree`, or the CPU."""
-    tensors = (leaf for leaf in leaves(tree) if isinstance(leaf, Tensor))
-    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+    """Return the device of the first tensor in `tree`, or the CPU."""
+    return next((tensor.device for tensor in tensors_in(tree)), torch.device("cpu"))
 
 
-def _slots(call: BlockCall) -> list[Slot]:
-    return [leaf for leaf in leaves(call.inputs) if isinstance(leaf, Slot)]
+def _slots(call: BlockCall) -> list[tuple[int, int]]:
+    return [leaf.key for leaf in leaves(call.inputs) if isinstance(leaf, Slot)]
 
 
 def _copied(leaf: object, device: torch.device | None) -> object:

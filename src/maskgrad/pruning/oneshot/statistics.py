@@ -1,63 +1,43 @@
-"""The Gram matrix `X.T @ X` of each layer's inputs, which is all that the methods need of them."""
-
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+"""Sums the Gram matrix `X.T @ X` of each layer's inputs, which is all that the methods need."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from maskgrad.pruning.oneshot.algebra import are_same, upper_gram
+from maskgrad.pruning.oneshot.walk import BlockVisit
 from maskgrad.pruning.oneshot.weights import ChosenWeight
-from maskgrad.pruning.scores import Arguments, Keywords, Use
+from maskgrad.pruning.scores import Batch, ModuleCall, Use
 
 
-class Grams:
-    """Sums the upper triangles, for each matrix of each of `weights`.
+def block_grams(
+    visit: BlockVisit[Batch], batch_count: int, device: torch.device | None
+) -> dict[ChosenWeight, Tensor]:
+    """Run a block on all batches, and return the upper triangles for each weight that was used.
 
-    Args:
-        weights: Those to measure.
-        tokens: Gives the mask of the call under way that is False at padding.
-        copies: The modules that run in place of the model's own.
-        device: Where to sum; by default, where the inputs are.
+    The sums are on `device`, or else where the inputs are.
     """
+    sums: dict[ChosenWeight, Tensor] = {}
+    last: list[Tensor] = []
 
-    def __init__(
-        self,
-        weights: list[ChosenWeight],
-        tokens: Callable[[], Tensor | None],
-        copies: dict[nn.Module, nn.Module],
-        device: torch.device | None,
-    ) -> None:
-        self.sums: dict[ChosenWeight, Tensor] = {}
-        self._tokens, self._device = tokens, device
-        self._uses: dict[nn.Module, list[tuple[ChosenWeight, Use]]] = {}
-        for weight in weights:
-            for use in weight.uses:
-                self._uses.setdefault(copies.get(use.module, use.module), []).append((weight, use))
-        self._last: tuple[Tensor, Tensor] | None = None
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Add each call of the weights' modules within the block."""
-        with ExitStack() as stack:
-            for module in self._uses:
-                stack.enter_context(module.register_forward_pre_hook(self.add, with_kwargs=True))
-            yield
-
-    def add(self, module: nn.Module, arguments: Arguments, keywords: Keywords) -> None:
-        """Add the inputs that this call gives to the module's weights."""
-        for weight, use in self._uses.get(module, ()):
-            for first, rows in use.inputs(module, arguments, keywords, self._tokens()):
-                gram = self._gram(rows.to(self._device))
-                if weight not in self.sums:
-                    with torch.inference_mode(False):
-                        self.sums[weight] = gram.new_zeros(use.layout.count, *gram.shape[1:])
-                self.sums[weight][first : first + len(gram)] += gram
-
-    def _gram(self, rows: Tensor) -> Tensor:
+    def gram_of(rows: Tensor) -> Tensor:
         # Queries, keys and values have one input, and so one product.
-        if self._last is None or not are_same(self._last[0], rows):
-            self._last = None
+        if not (last and are_same(last[0], rows)):
+            last.clear()
             with torch.autocast(rows.device.type, enabled=False):
-                self._last = rows.clone(), upper_gram(rows)
-        return self._last[1]
+                last.extend((rows.clone(), upper_gram(rows)))
+        return last[1]
+
+    def add(call: ModuleCall, uses: list[tuple[ChosenWeight, Use]]) -> object:
+        for weight, use in uses:
+            for first, rows in use.inputs(call, visit.padding.real_rows):
+                gram = gram_of(rows.to(device))
+                if weight not in sums:
+                    with torch.inference_mode(False):
+                        sums[weight] = gram.new_zeros(use.layout.count, *gram.shape[1:])
+                sums[weight][first : first + len(gram)] += gram
+        return call.run()
+
+    with visit.watching(visit.weights, add):
+        for number in range(batch_count):
+            visit.run(number)
+    return sums

@@ -1,27 +1,30 @@
-"""`prune_oneshot`: its arguments, and writing one block after another."""
+"""`prune_oneshot`, which prunes and refits one block after another."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from maskgrad.core.masks import Model, apply_changes, uninterrupted, watch_children
-from maskgrad.core.selection import Params, Selections, check_module, resolve
+from maskgrad.core.masks import Model, apply_changes, prune, uninterrupted, watch_children
+from maskgrad.core.running import copy_tensors, observing
+from maskgrad.core.selection import Params, Selections, check_module
 from maskgrad.errors import MaskError, listed, warn
-from maskgrad.pruning.arguments import checked_int, checked_scale, density_of
+from maskgrad.pruning.arguments import checked_device, checked_scale
+from maskgrad.pruning.oneshot.amounts import choose_weights
 from maskgrad.pruning.oneshot.fitting import METHODS, Fit, Fitter
-from maskgrad.pruning.oneshot.walk import measured_blocks
-from maskgrad.pruning.oneshot.weights import ChosenWeight, prunable
-from maskgrad.pruning.scores import Batch, BatchLoss, Scoring, check_data, progress_bar
+from maskgrad.pruning.oneshot.statistics import block_grams
+from maskgrad.pruning.oneshot.walk import visit_blocks
+from maskgrad.pruning.oneshot.weights import ChosenWeight
+from maskgrad.pruning.scores import Batch, BatchLoss, check_data, progress_bar
 
 
 def prune_oneshot(
     model: Model,
     batch_loss: BatchLoss[Batch],
     batches: Iterable[Batch],
-    sparsity: float | None = None,
+    sparsity: float | Mapping[str, float] | None = None,
     method: str = "admm",
     params: Params = None,
     exclude: Params = None,
@@ -43,13 +46,14 @@ def prune_oneshot(
         model: Has linear layers, convolutions, attention or experts.
         batch_loss: Runs the model on a batch, in `eval()` and without gradients. What it returns
             is unused, and most calls are cut short.
-        batches: The calibration data. Tokens that an `attention_mask` marks as padding don't count.
-        sparsity: The fraction to remove from each weight.
+        batches: The calibration data, which is read once. Padding does not count.
+        sparsity: The fraction to remove from each weight, or a dict of them by name or pattern.
         method: `"admm"` is most accurate, `"sparsegpt"` is faster, and `"wanda"` refits nothing.
         params: Names or patterns; by default, all but a language model's head and its routers.
         exclude: Names or patterns to leave out of those.
         pattern: Instead of a fraction, `(n, m)` keeps `n` of each `m` consecutive inputs.
-        keep: Instead of a fraction, the masks to refit under, as for `mg.prune`.
+        keep: Instead of a fraction, the masks to refit under, as for `mg.prune`. With those of
+            `units.select`, the layers that read the removed units make up for them.
         damping: How strongly weights are held near their old values, relative to the size of their
             inputs. Raise it if the batches are few, or unlike the data to come.
         device: Where one block at a time is run and refitted. The model stays where it is.
@@ -71,18 +75,19 @@ def prune_oneshot(
     damping = usual if damping is None else checked_scale(damping, "damping")
     if not (report is None or callable(report)):
         raise MaskError(f"report: got {report!r}, expected a function such as print.")
-    place = _checked_device(device)
-    scoring, weights = _chosen(model, params, exclude, sparsity, pattern, keep)
-    if not (batches := list(batches)):
+    place = checked_device(device)
+    weights, last_masks = choose_weights(model, params, exclude, sparsity, pattern, keep)
+    # Copied, because a loader may fill the same tensors for every batch.
+    if not (batches := [copy_tensors(batch) for batch in batches]):
         raise MaskError("batches: is empty, expected at least one. An iterator serves once.")
 
     unreached, count = [], 0
     with ExitStack() as stack:
         done = stack.enter_context(_naming_finished(model))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(scoring.observing())
+        stack.enter_context(observing(model))
         show = stack.enter_context(progress_bar("Pruning" if progress else None, len(weights)))
-        for name, own, grams in measured_blocks(model, weights, batch_loss, batches, place):
+        for visit in visit_blocks(model, weights, batch_loss, batches, place):
+            own, grams = visit.weights, block_grams(visit, len(batches), place)
             fitter, fits = Fitter(solver, damping, place), []
             for weight in own:
                 with torch.autocast((place or weight.ref.parameter.device).type, enabled=False):
@@ -91,74 +96,22 @@ def prune_oneshot(
                 show(count, f"{weight.ref.name}: error {fits[-1].error:.1%}")
             with uninterrupted():
                 apply_changes(None, [fit.change for fit in fits])
-                done.append(name)
+                done.append(visit.name)
             torch.clear_autocast_cache()
             unreached += _reported(own, fits, report)
-            del fitter, fits
+            del visit, fitter, fits
+    if last_masks:
+        with uninterrupted():
+            prune(model, keep=last_masks)
+            # The masks of `units.select` also tell normalisation layers which channels are gone.
+            if after_prune := getattr(keep, "after_prune", None):
+                after_prune(model)
     if unreached:
         warn(
             f"{listed(unreached)}: got no input from the batches, and so was pruned by magnitude "
             "and not refitted. More or more varied batches may reach it."
         )
     return model
-
-
-def _chosen(
-    model: nn.Module,
-    params: Params,
-    exclude: Params,
-    sparsity: object,
-    pattern: object,
-    keep: Selections | None,
-) -> tuple[Scoring, list[ChosenWeight]]:
-    amounts = {"sparsity=": sparsity, "pattern=": pattern, "keep=": keep}
-    if len(given := [name for name, amount in amounts.items() if amount is not None]) != 1:
-        raise MaskError(
-            f"prune_oneshot: got {' and '.join(given) or 'no amount'}, expected exactly one of "
-            "sparsity= (the fraction removed), pattern= and keep=."
-        )
-    masks = {} if keep is None else {ref.name: s.mask for ref, s in resolve(model, keep).items()}
-    if keep is not None and not masks:
-        raise MaskError(f"keep: got {reprlib.repr(keep)}, expected a mask for at least one weight.")
-    scoring = Scoring(model, list(masks) if masks and params is None else params, exclude, None)
-    if scoring.group is not None:
-        raise MaskError(
-            "model: is spread over ranks, but prune_oneshot runs in one process. Prune it before "
-            "DistributedDataParallel or fully_shard, and let the ranks load the result."
-        )
-    uses = prunable(model, scoring.refs, are_named=params is not None or keep is not None)
-
-    def amount(name: str) -> float | tuple[int, int] | Tensor:
-        if keep is None:
-            return density_of(sparsity) if pattern is None else _checked_pattern(pattern)
-        if name not in masks:
-            raise MaskError(f"{name}: is among params=, but keep= has no mask for it.")
-        return masks[name]
-
-    weights = [ChosenWeight(ref, found, amount(ref.name)) for ref, found in uses.items()]
-    for weight in weights:
-        weight.budget()
-    return scoring, weights
-
-
-def _checked_pattern(pattern: object) -> tuple[int, int]:
-    if not (isinstance(pattern, tuple | list) and len(pattern) == 2):
-        raise MaskError(f"pattern: got {pattern!r}, expected (n, m), such as (2, 4).")
-    n = checked_int(pattern[0], "n of pattern=(n, m)", 0)
-    return n, checked_int(pattern[1], "m of pattern=(n, m)", max(n, 1))
-
-
-def _checked_device(device: torch.device | str | int | None) -> torch.device | None:
-    if device is None:
-        return None
-    try:
-        probe = torch.zeros(1, device=device)
-        probe.item()
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        raise MaskError(
-            f"device: got {device!r}, expected one that this machine can compute on ({error})."
-        ) from error
-    return probe.device
 
 
 def _reported(
@@ -178,7 +131,7 @@ def _reported(
 
 @contextmanager
 def _naming_finished(model: nn.Module) -> Iterator[list[str]]:
-    """Gives a list for the names of the blocks that are done, which any exception then tells."""
+    """Yield a list for the names of finished blocks, and add them to any exception's message."""
     done: list[str] = []
     try:
         yield done

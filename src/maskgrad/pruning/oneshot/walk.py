@@ -1,37 +1,74 @@
-"""Going through the blocks in order, so that each is measured behind the pruned earlier ones."""
+"""Visits a model's blocks in order, so that each runs on the outputs of the pruned ones."""
 
 import copy
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Generic
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from maskgrad.errors import MaskError
 from maskgrad.pruning.oneshot.blocks import find_blocks
 from maskgrad.pruning.oneshot.calibration import Calibration
 from maskgrad.pruning.oneshot.recordings import Recording
-from maskgrad.pruning.oneshot.statistics import Grams
 from maskgrad.pruning.oneshot.weights import ChosenWeight
-from maskgrad.pruning.scores import Batch, BatchLoss
+from maskgrad.pruning.scores import Batch, BatchLoss, ModuleCall, Use, intercepting
 
 
-class MeasuredBlock(NamedTuple):
-    """A block's weights, with the statistics of those whose layers were called."""
+class BlockVisit(Generic[Batch]):
+    """One block, which can be run on any of the batches as often as needed.
 
-    name: str
-    weights: list[ChosenWeight]
-    grams: dict[ChosenWeight, Tensor]
+    Attributes:
+        name: The block's name in the model.
+        weights: Those of the chosen weights that are first used in it.
+        padding: Knows the padding of the batch that is running.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        block: nn.Module,
+        weights: list[ChosenWeight],
+        calibration: Calibration[Batch],
+        recordings: list[Recording],
+        device: torch.device | None,
+    ) -> None:
+        self.name, self.weights, self.padding = name, weights, calibration.padding
+        self._calibration, self._recordings, self._device = calibration, recordings, device
+        self._copies = _copies_on(device, block) if recordings else {}
+        self._block = self._copies.get(block, block)
+
+    def run(self, number: int) -> None:
+        """Run the block on a batch. Without recordings, that takes a pass of the whole model."""
+        if not self._recordings:
+            self._calibration.run(self._calibration.batches[number])
+            return
+        self.padding.masks = self._recordings[number].calls[0].masks
+        with self.padding.watching(self._block):
+            self._recordings[number].run(self._block, self._device)
+
+    def watching(
+        self,
+        weights: list[ChosenWeight],
+        handle: Callable[[ModuleCall, list[tuple[ChosenWeight, Use]]], object],
+    ) -> AbstractContextManager[None]:
+        """Pass each call of the layers of `weights` to `handle`, with the weights that it uses."""
+        uses: dict[nn.Module, list[tuple[ChosenWeight, Use]]] = {}
+        for weight in weights:
+            for use in weight.uses:
+                uses.setdefault(self._copies.get(use.module, use.module), []).append((weight, use))
+        return intercepting(uses, lambda call: handle(call, uses[call.module]))
 
 
-def measured_blocks(
+def visit_blocks(
     model: nn.Module,
     weights: list[ChosenWeight],
     batch_loss: BatchLoss[Batch],
     batches: list[Batch],
     device: torch.device | None,
-) -> Iterator[MeasuredBlock]:
-    """The blocks, one by one. The caller prunes each before it asks for the next."""
+) -> Iterator[BlockVisit[Batch]]:
+    """Yield the blocks that have `weights`. The caller prunes each before it asks for the next."""
     names = find_blocks(model, {use.module for weight in weights for use in weight.uses})
     calibration = Calibration(model, list(names), batch_loss, batches)
     order = calibration.order
@@ -44,31 +81,23 @@ def measured_blocks(
     for weight, blocks in blocks_of.items():
         waiting.setdefault(blocks[0], []).append(weight)
 
-    def measure(block: nn.Module, recordings: list[Recording]) -> MeasuredBlock:
+    def visit(block: nn.Module, recordings: list[Recording]) -> BlockVisit[Batch]:
         own = waiting.pop(block)
         # A weight that serves in several calls has inputs that this call's recordings lack.
         if any(sum(calibration.calls[b] for b in blocks_of[weight]) != 1 for weight in own):
             recordings = []
-        copies = _copies_on(device, block) if recordings else {}
-        grams = Grams(own, lambda: calibration.tokens, copies, device)
-        with grams.watching():
-            for recording in recordings:
-                calibration.tokens = recording.calls[0].tokens
-                recording.run(copies.get(block, block), device, grams.add)
-            if not recordings:
-                calibration.run_all()
-        return MeasuredBlock(names[block], own, grams.sums)
+        return BlockVisit(names[block], block, own, calibration, recordings, device)
 
     for chain, is_recorded in _chains(calibration, set(waiting)):
         recordings = calibration.recordings(chain) if is_recorded else []
         for number in chain:
             if order[number] in waiting:
-                yield measure(order[number], recordings)
+                yield visit(order[number], recordings)
             if recordings and number != chain[-1]:
                 _advance(recordings, order[number], device)
         recordings.clear()
     for block in list(waiting):
-        yield measure(block, [])
+        yield visit(block, [])
 
 
 def _blocks_of(

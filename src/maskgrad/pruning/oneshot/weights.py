@@ -25,11 +25,11 @@ class ChosenWeight:
 
     @property
     def layout(self) -> MatrixLayout:
-        """How it is a stack of matrices."""
+        """The view of the weight as a stack of matrices."""
         return self.uses[0].layout
 
     def budget(self) -> Budget:
-        """For that stack. Raises if the amount cannot be met."""
+        """Work out which elements may stay, and how many. Raises if the amount cannot be met."""
         name, state, amount = self.ref.name, mask_state(self.ref), self.amount
         frozen = self.layout.as_matrices(state.effectively_frozen & ~state.pruned)
         pruned = self.layout.as_matrices(state.pruned)
@@ -59,12 +59,12 @@ class ChosenWeight:
 def prunable(model: nn.Module, refs: list[ParamRef], are_named: bool) -> dict[ParamRef, list[Use]]:
     """Those of `refs` that get pruned. One that cannot be is an error only if it was named."""
     if not are_named:
-        spared = _heads_and_routers(model, refs)
+        spared = heads_and_routers(model, refs)
         refs = [ref for ref in refs if not any(module in spared for module, _ in ref.readers)]
     if not refs:
         raise MaskError("model: has only a head or routers to prune. Name them with params=.")
     for ref in refs:
-        _check_writable(ref)
+        check_writable(ref)
     uses = uses_of(model, refs)
     obstacles: dict[str, list[str]] = {}
     for ref in refs:
@@ -86,7 +86,8 @@ def _obstacle(ref: ParamRef, uses: list[Use]) -> str | None:
     return None
 
 
-def _check_writable(ref: ParamRef) -> None:
+def check_writable(ref: ParamRef) -> None:
+    """Raise unless this is a plain, finite parameter whose values can be replaced."""
     if is_quantized(ref.parameter):
         problem = "is quantized. Prune the model first, and quantize it afterwards."
     elif ref.storage or any(name in transforms_of(module) for module, name in ref.readers):
@@ -100,8 +101,8 @@ def _check_writable(ref: ParamRef) -> None:
     raise MaskError(f"{ref.name}: {problem}")
 
 
-def _heads_and_routers(model: nn.Module, refs: list[ParamRef]) -> set[nn.Module]:
-    """Small errors in these change which token or expert is picked."""
+def heads_and_routers(model: nn.Module, refs: list[ParamRef]) -> set[nn.Module]:
+    """Find the layers that pick a token or an expert, where a small error changes the pick."""
     spared: set[nn.Module] = set()
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     spared.update(tables)  # With them goes a head that is tied to one.

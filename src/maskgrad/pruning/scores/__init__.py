@@ -12,13 +12,17 @@ Every score takes these:
 """
 
 from maskgrad.pruning.scores.activations import wanda
+from maskgrad.pruning.scores.activations import wanda_scores as wanda_scores
 from maskgrad.pruning.scores.data_free import magnitude, random, synflow
 from maskgrad.pruning.scores.gradients import fisher, grasp, snip
-from maskgrad.pruning.scores.inputs import Arguments as Arguments
-from maskgrad.pruning.scores.inputs import Keywords as Keywords
 from maskgrad.pruning.scores.inputs import MatrixLayout as MatrixLayout
 from maskgrad.pruning.scores.inputs import Use as Use
 from maskgrad.pruning.scores.inputs import uses_of as uses_of
+from maskgrad.pruning.scores.intercepting import ModuleCall as ModuleCall
+from maskgrad.pruning.scores.intercepting import intercepting as intercepting
+from maskgrad.pruning.scores.padding import Padding as Padding
+from maskgrad.pruning.scores.padding import RowFilter as RowFilter
+from maskgrad.pruning.scores.padding import TokenMasks as TokenMasks
 from maskgrad.pruning.scores.progress import progress_bar as progress_bar
 from maskgrad.pruning.scores.scoring import Batch as Batch
 from maskgrad.pruning.scores.scoring import BatchLoss as BatchLoss

@@ -1,17 +1,18 @@
 """Wanda: a weight's magnitude times the size of the input that it multiplies."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from maskgrad.core.running import observing
 from maskgrad.core.selection import ParamRef, Params
 from maskgrad.errors import MaskError
 from maskgrad.pruning import ranks
 from maskgrad.pruning.ranks import Group
-from maskgrad.pruning.scores.inputs import Arguments, Keywords, Use, uses_of
+from maskgrad.pruning.scores.inputs import Use, uses_of
+from maskgrad.pruning.scores.intercepting import ModuleCall, intercepting
+from maskgrad.pruning.scores.padding import Padding
 from maskgrad.pruning.scores.scoring import Batch, BatchLoss, Scoring, check_data
 
 
@@ -28,7 +29,7 @@ def wanda(
     """Wanda (Sun et al., 2024): `|w|` times the L2 norm of its input feature over all batches.
 
     Select with `scope="row"`. It is called like `snip`, but `batch_loss` only has to run the
-    model, which is in `eval()` and records no gradient. Padding counts like any other token.
+    model, which is in `eval()` and records no gradient. Padding does not count.
     Linear, convolution and attention layers can be scored, and experts by the tokens they get.
 
     >>> import torch, maskgrad as mg
@@ -47,21 +48,31 @@ def wanda(
                 "the weight of a linear, convolution or attention layer. Name those with params=."
             )
     squares: dict[Use, Tensor] = {}
+    padding = Padding(model)
+    uses_in: dict[nn.Module, list[Use]] = {}
+    for use in (use for found in uses.values() for use in found):
+        uses_in.setdefault(use.module, []).append(use)
 
-    def measure(use: Use, module: nn.Module, arguments: Arguments, keywords: Keywords) -> None:
-        for first, rows in use.inputs(module, arguments, keywords, None):
-            sums = rows.abs().square_().sum(1, keepdim=True)
-            # Not in place, since only some calls may be under inference mode.
-            total = squares.get(use, sums.new_zeros(use.layout.count, 1, sums.shape[-1]))
-            squares[use] = total.clone()
-            squares[use][first : first + len(sums)] += sums
+    def measure(call: ModuleCall) -> object:
+        for use in uses_in[call.module]:
+            for first, rows in use.inputs(call, padding.real_rows):
+                sums = rows.abs().square_().sum(1, keepdim=True)
+                # Not in place, since only some calls may be under inference mode.
+                total = squares.get(use, sums.new_zeros(use.layout.count, 1, sums.shape[-1]))
+                squares[use] = total.clone()
+                squares[use][first : first + len(sums)] += sums
+        return call.run()
 
-    with ExitStack() as stack:
-        for use in (use for found in uses.values() for use in found):
-            hook = partial(measure, use)
-            stack.enter_context(use.module.register_forward_pre_hook(hook, with_kwargs=True))
-        stack.enter_context(scoring.observing())
-        scoring.run(batch_loss, batches, "Wanda" if progress else None)
+    def run(batch: Batch) -> None:
+        padding.start(batch)
+        batch_loss(batch)
+
+    with (
+        observing(model, restore_rng=False),
+        intercepting(uses_in, measure),
+        padding.watching(model),
+    ):
+        scoring.run(run, batches, "Wanda" if progress else None)
 
     seen = [int(any(use in squares for use in uses[ref])) for ref in scoring.refs]
     seen = ranks.summed_counts(seen, scoring.device, scoring.group)
@@ -72,13 +83,18 @@ def wanda(
         )
 
     def score(ref: ParamRef, weight: Tensor) -> Tensor:
-        magnitudes = weight.abs()
-        total = torch.zeros_like(magnitudes)
+        total = torch.zeros_like(weight.real)
         for use in filter(squares.__contains__, uses[ref]):
             sums = squares.pop(use)
             # A sparse layer has one score for each connection.
             columns = ref.sparse.pattern.coordinates()[1] if ref.sparse else None
             total += use.layout.as_weight(sums) if columns is None else sums.flatten()[columns]
-        return ranks.summed(total, scoring.group).sqrt_().mul_(magnitudes)
+        return wanda_scores(weight, ranks.summed(total, scoring.group))
 
     return scoring.result(map(score, scoring.refs, scoring.weights()))
+
+
+def wanda_scores(weight: Tensor, squares: Tensor) -> Tensor:
+    """Compute the scores from the summed squares of the inputs, which broadcast to `weight`."""
+    # The floor ranks the weights of inputs that were always zero last, and among them by magnitude.
+    return weight.abs() * squares.clamp(min=1e-30).sqrt_()

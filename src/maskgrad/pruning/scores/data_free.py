@@ -1,19 +1,28 @@
 """Scores that need no data."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import cast
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.computed import evaluating
+from maskgrad.core.running import (
+    ExampleInputs,
+    call_model,
+    map_tensors,
+    output_tensors,
+    without_side_effects,
+)
 from maskgrad.core.selection import Params, helper_modules, param_refs
 from maskgrad.errors import MaskError
 from maskgrad.pruning.ranks import Group
 from maskgrad.pruning.scores.gradients import gradients_of
 from maskgrad.pruning.scores.scoring import Scoring, probing, reading_as
+
+Tree = TypeVar("Tree")
 
 
 def magnitude(
@@ -61,7 +70,7 @@ def random(
 
 def synflow(
     model: nn.Module,
-    example_input: object,
+    example_input: ExampleInputs,
     params: Params = None,
     *,
     exclude: Params = None,
@@ -92,17 +101,14 @@ def synflow(
             if ref.is_maskable and ref.owners[0][0] not in helpers:
                 stack.enter_context(reading_as(ref.readers, _positive))
         probes = stack.enter_context(probing(scoring.refs))
-        stack.enter_context(scoring.leaving_no_trace())
+        stack.enter_context(without_side_effects(model))
         for module in set(model.modules()) - helpers:
             buffers = _torch.own_buffers(module)
             for name, buffer in buffers.items():
-                buffers[name] = cast(Tensor | None, _replaced(buffer, _positive))
-        ones = _replaced(example_input, lambda tensor: torch.ones_like(tensor, dtype=torch.float64))
-        if isinstance(ones, Mapping):
-            output = model(**ones)
-        else:
-            output = model(*ones) if isinstance(ones, tuple) else model(ones)
-        sums = [tensor.sum().to(scoring.device) for tensor in _attached_tensors(output)]
+                buffers[name] = _map_floats(_positive, buffer)
+        ones = _map_floats(lambda x: torch.ones_like(x, dtype=torch.float64), example_input)
+        output = call_model(model, ones, "example_input")
+        sums = [x.sum().to(scoring.device) for x in output_tensors(output) if x.requires_grad]
         if not sums:
             raise MaskError(
                 f"model: returned a {type(output).__name__} with no tensor that depends on its "
@@ -118,20 +124,5 @@ def _positive(tensor: Tensor) -> Tensor:
     return tensor.detach().abs().double()
 
 
-def _replaced(tree: object, replace: Callable[[Tensor], Tensor]) -> object:
-    """A copy of nested tuples, lists and dicts, with each floating tensor replaced."""
-    if isinstance(tree, Tensor):
-        return replace(tree) if tree.is_floating_point() else tree
-    if isinstance(tree, Mapping):
-        return {key: _replaced(item, replace) for key, item in tree.items()}
-    if type(tree) is tuple or type(tree) is list:
-        return type(tree)(_replaced(item, replace) for item in tree)
-    return tree
-
-
-def _attached_tensors(tree: object) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor) and tree.requires_grad:
-        yield tree
-    elif isinstance(tree, Mapping | tuple | list):
-        for item in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from _attached_tensors(item)
+def _map_floats(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
+    return map_tensors(lambda x: function(x) if x.is_floating_point() else x, tree)

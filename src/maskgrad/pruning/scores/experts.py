@@ -1,32 +1,30 @@
-"""The inputs of each expert in a fused weight, which only its module's own code can tell."""
+"""Finds the inputs of each expert in a fused weight, by watching its module's products."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from maskgrad.core.computed import compute
 from maskgrad.layer_types import Axes
+from maskgrad.pruning.scores.intercepting import ModuleCall
+from maskgrad.pruning.scores.padding import RowFilter
 from maskgrad.pruning.scores.scoring import reading_as
 
 _PRODUCTS = ("matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm")
 
 
 def expert_inputs(
-    name: str,
-    axes: Axes,
-    module: nn.Module,
-    arguments: Sequence[object],
-    keywords: dict[str, object],
-    tokens: Tensor | None,
+    name: str, axes: Axes, call: ModuleCall, rows: RowFilter
 ) -> Iterator[tuple[int, Tensor]]:
-    """Run the module, and give what each expert of its weight `name` was multiplied with."""
+    """Run the module, and yield what each expert of its weight `name` was multiplied with."""
+    module, _, arguments, keywords = call
     given = [*arguments, *keywords.values()]
-    per_token = [x for x in given if isinstance(x, Tensor) and x.ndim == 2]
-    # The tokens come with their routing, a row for each.
-    if tokens is not None and [len(x) for x in per_token] == [tokens.numel()] * len(given):
-        given = [x[tokens.flatten().to(x.device)] for x in per_token]
+    # If each argument has a row for each token, as the routing does, padding can be left out.
+    are_rows = all(isinstance(x, Tensor) and x.ndim == 2 and len(x) == len(given[0]) for x in given)
+    if are_rows and (mask := rows(call.input.shape[:1], call.input)) is not None:
+        given = [x[mask.to(x.device)] for x in given]
     # Under transformers' decorator lies a loop over the experts; its fused kernels hide them.
     forward = inspect.unwrap(type(module).forward)
     weight = compute(module, name).contiguous()

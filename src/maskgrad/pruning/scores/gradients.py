@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad.core.masks import mask_state
+from maskgrad.core.running import copy_tensors, without_side_effects
 from maskgrad.core.selection import Params
 from maskgrad.errors import MaskError
 from maskgrad.kernels import working_dtype
@@ -67,7 +68,9 @@ def grasp(
     """
     scoring = Scoring(model, params, exclude, process_group)
     check_data(batch_loss, batches)
-    batches = list(batches) if isinstance(batches, Iterator) else batches
+    if isinstance(batches, Iterator):
+        # Copied, because a loader may fill the same tensors for every batch.
+        batches = [copy_tensors(batch) for batch in batches]
     labels = ("GraSP, gradient", "GraSP, Hessian") if progress else (None, None)
     direction = _sum(scoring, batch_loss, batches, gradients_of, labels[0])
     for ref, gradient in zip(scoring.refs, direction, strict=True):
@@ -141,7 +144,7 @@ def _sum(
     """For each weight, the sum of `terms(loss, probes)` over all batches and ranks."""
     check_data(batch_loss, batches)
     scoring.check_not_sharded()
-    with probing(scoring.refs) as probes, scoring.leaving_no_trace():
+    with probing(scoring.refs) as probes, without_side_effects(scoring.model, restore_rng=False):
         totals = [
             probe.new_zeros(probe.shape, dtype=working_dtype(probe.dtype)) for probe in probes
         ]

@@ -1,11 +1,11 @@
-"""Any weight as a stack of matrices, and the rows of inputs that each of them multiplies."""
+"""Views any weight as a stack of matrices, and finds the rows that each of them multiplies."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +15,10 @@ from maskgrad.core.selection import ParamRef, Shape
 from maskgrad.kernels import working_dtype
 from maskgrad.layer_types import Axes, weight_type
 from maskgrad.pruning.scores.experts import expert_inputs
+from maskgrad.pruning.scores.intercepting import ModuleCall
+from maskgrad.pruning.scores.padding import RowFilter, as_token_mask
 from maskgrad.pruning.scores.scoring import reading_as
 
-Arguments: TypeAlias = tuple[Tensor, ...]
-Keywords: TypeAlias = dict[str, Tensor]
 # The number of a matrix, and the inputs of it and the next ones as (matrices, rows, features).
 Inputs: TypeAlias = Iterator[tuple[int, Tensor]]
 
@@ -48,7 +48,7 @@ class MatrixLayout:
         return weight.permute(self._order()).reshape(self.count, -1, self.features)
 
     def as_weight(self, matrices: Tensor) -> Tensor:
-        """The way back. A single row stands for all the rows of its matrix."""
+        """Undo `as_matrices`. A single row stands for all the rows of its matrix."""
         order, rows = self._order(), math.prod(self.shape[axis] for axis in self._units())
         moved = matrices.expand(-1, rows // self.count, -1).reshape([self.shape[a] for a in order])
         return moved.movedim(list(range(len(order))), order)
@@ -63,21 +63,35 @@ class MatrixLayout:
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """One place where a weight is multiplied, which the calls of `module` show."""
+    """One place where a weight is multiplied, which shows in the calls of `module`.
+
+    Attributes:
+        channel_axis: If the module's first output is the product plus a bias, its axis of output
+            channels, counted from the end. Otherwise None.
+    """
 
     module: nn.Module
     layout: MatrixLayout
-    _read: Callable[..., Inputs]
+    _read: Callable[[ModuleCall, RowFilter], Inputs]
+    channel_axis: int | None = None
 
-    def inputs(
-        self, module: nn.Module, arguments: Arguments, keywords: Keywords, tokens: Tensor | None
-    ) -> Inputs:
-        """The inputs in one call of the module or a copy of it, in at least single precision.
+    def inputs(self, call: ModuleCall, rows: RowFilter) -> Inputs:
+        """Yield the inputs in a call of the module or a copy of it, in at least float32."""
+        for first, found in self._read(call, rows):
+            yield first, found.detach().to(working_dtype(found.dtype))
 
-        `tokens` is False at padding, which is left out of the inputs whose shape it fits.
-        """
-        for first, rows in self._read(module, arguments, keywords, tokens):
-            yield first, rows.detach().to(working_dtype(rows.dtype))
+    def outputs(self, output: Tensor, call: ModuleCall, rows: RowFilter) -> Tensor:
+        """Copy a tensor shaped like the output of `call` to (matrices, rows, outputs)."""
+        assert self.channel_axis is not None
+        output = output.detach()
+        if self.channel_axis != -1:
+            output = output.reshape(-1, *output.shape[self.channel_axis :]).movedim(1, -1)
+        if isinstance(call.module, nn.MultiheadAttention):
+            mask = _attention_rows(call, "query", rows)[1]
+        else:
+            mask = rows(output.shape[:-1], call.input)
+        found = _counted(output, mask)[0].unflatten(1, (self.layout.count, -1)).transpose(0, 1)
+        return found.to(working_dtype(found.dtype), copy=True)
 
 
 def uses_of(model: nn.Module, refs: list[ParamRef]) -> dict[ParamRef, list[Use]]:
@@ -93,7 +107,7 @@ def uses_of(model: nn.Module, refs: list[ParamRef]) -> dict[ParamRef, list[Use]]
             return None
         layout = partial(MatrixLayout, ref.shape, entry.axes)
         if module in attention_of and name == "weight":
-            return Use(attention_of[module], layout(1), _attention_output)
+            return Use(attention_of[module], layout(1), _attention_output, -1)
         if entry.axes.experts is not None and len(ref.shape) == 3:
             read = partial(expert_inputs, name, entry.axes)
             return Use(module, layout(ref.shape[entry.axes.experts]), read)
@@ -101,29 +115,23 @@ def uses_of(model: nn.Module, refs: list[ParamRef]) -> dict[ParamRef, list[Use]]
             which = [_PROJECTIONS.index(name)] if name in _PROJECTIONS else [0, 1, 2]
             return Use(module, layout(len(which)), partial(_attention_inputs, which))
         if entry.product == "convolution" and isinstance(module.groups, int):
-            return Use(module, layout(module.groups), _patches)
-        return Use(module, layout(1), _features) if entry.product == "linear" else None
+            return Use(module, layout(module.groups), _patches, 1 - len(ref.shape))
+        return Use(module, layout(1), _features, -1) if entry.product == "linear" else None
 
     return {ref: [u for reader in ref.readers if (u := use(ref, *reader))] for ref in refs}
 
 
-def _first(arguments: Arguments, keywords: Keywords) -> Tensor:
-    return (*arguments, *keywords.values())[0]
+def _counted(x: Tensor, mask: Tensor | None) -> Tensor:
+    return (x if mask is None else x[mask.to(x.device)]).reshape(1, -1, x.shape[-1])
 
 
-def _rows(x: Tensor, tokens: Tensor | None) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    if tokens is not None and x.shape[:-1] in (tokens.shape, (tokens.numel(),)):
-        rows = rows[tokens.flatten().to(rows.device)]
-    return rows[None]
+def _features(call: ModuleCall, rows: RowFilter) -> Inputs:
+    yield 0, _counted(call.input, rows(call.input.shape[:-1], call.input))
 
 
-def _features(_: object, arguments: Arguments, keywords: Keywords, tokens: Tensor | None) -> Inputs:
-    yield 0, _rows(_first(arguments, keywords), tokens)
-
-
-def _patches(layer: nn.Conv2d, arguments: Arguments, keywords: Keywords, _: object) -> Inputs:
-    x, rank = _first(arguments, keywords), len(layer.kernel_size)
+def _patches(call: ModuleCall, rows: RowFilter) -> Inputs:
+    layer = cast(nn.Conv2d, call.module)
+    x, rank = call.input, len(layer.kernel_size)
     spans = [d * (k - 1) + 1 for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
     if isinstance(layer.padding, str):
         sides = [((s - 1) // 2, s // 2) if layer.padding == "same" else (0, 0) for s in spans]
@@ -131,37 +139,50 @@ def _patches(layer: nn.Conv2d, arguments: Arguments, keywords: Keywords, _: obje
         sides = [(size, size) for size in layer.padding]
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     x = F.pad(x.reshape(-1, *x.shape[-rank - 1 :]), [n for side in sides[::-1] for n in side], mode)
+    # With the channels last in memory, a patch is copied in long runs.
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1)
     for axis in range(rank):
         x = x.unfold(2 + axis, spans[axis], layer.stride[axis])[..., :: layer.dilation[axis]]
     # To (groups, samples, places..., kernel..., channels), which is still a view.
     x = x.unflatten(1, (layer.groups, -1)).movedim((1, 2), (0, -1))
-    for part in x.split(max(_PATCH_ELEMENTS * x.shape[1] // max(x.numel(), 1), 1), dim=1):
+    mask = rows(x.shape[1 : rank + 2], call.input)
+    samples = max(_PATCH_ELEMENTS * x.shape[1] // max(x.numel(), 1), 1)
+    if mask is not None:
+        samples *= max(mask.numel() // max(int(mask.sum()), 1), 1)
+    for start in range(0, x.shape[1], samples):
+        part = x[:, start : start + samples]
+        if mask is not None:
+            part = part[:, mask[start : start + samples].to(x.device)]
         yield 0, part.flatten(-rank - 1).flatten(1, -2)
 
 
-def _attention_inputs(
-    which: list[int], _: object, arguments: Arguments, keywords: Keywords, tokens: Tensor | None
-) -> Inputs:
-    by_name = dict(zip(_ATTENTION_INPUTS, arguments, strict=False)) | keywords
+def _attention_rows(call: ModuleCall, name: str, rows: RowFilter) -> tuple[Tensor, Tensor | None]:
+    """Return an attention layer's query, key or value, and the mask of its rows that count."""
+    names = (*_ATTENTION_INPUTS, "key_padding_mask")
+    given = dict(zip(names, call.arguments, strict=False)) | call.keywords
+    x, real = given[name], as_token_mask(given.get(names[-1]), marks_padding=True)
+    mask = rows(x.shape[:-1], x)
+    if real is not None and x.ndim == 3 and (name != "query" or x is given["key"]):
+        real = real if call.module.batch_first else real.T
+        mask = real if mask is None else real & mask.to(real.device)
+    return x, mask
+
+
+def _attention_inputs(which: list[int], call: ModuleCall, rows: RowFilter) -> Inputs:
     for number, index in enumerate(which):
-        yield number, _rows(by_name[_ATTENTION_INPUTS[index]], tokens)
+        yield number, _counted(*_attention_rows(call, _ATTENTION_INPUTS[index], rows))
 
 
-def _attention_output(
-    attention: nn.MultiheadAttention,
-    arguments: Arguments,
-    keywords: Keywords,
-    tokens: Tensor | None,
-) -> Inputs:
+def _attention_output(call: ModuleCall, rows: RowFilter) -> Inputs:
     """`out_proj` is never called. With the identity in its place, the output is its input."""
 
     def identity(weight: Tensor) -> Tensor:
         return torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
 
+    projection = cast(nn.MultiheadAttention, call.module).out_proj
     with ExitStack() as stack:
-        stack.enter_context(reading_as([(attention.out_proj, "weight")], identity))
-        if attention.out_proj.bias is not None:
-            stack.enter_context(reading_as([(attention.out_proj, "bias")], torch.zeros_like))
-        forward: Callable[..., tuple[Tensor, object]] = attention.forward
-        mixed = forward(*arguments, **keywords)[0]
-    yield 0, _rows(mixed, tokens)
+        stack.enter_context(reading_as([(projection, "weight")], identity))
+        if projection.bias is not None:
+            stack.enter_context(reading_as([(projection, "bias")], torch.zeros_like))
+        mixed = cast(tuple[Tensor, object], call.run())[0]
+    yield 0, _counted(mixed, _attention_rows(call, "query", rows)[1])

@@ -1,4 +1,4 @@
-"""What all scores share: which weights, a pass over data that leaves no trace, and the result."""
+"""What all scores share: choosing the weights, passing over the batches, naming the result."""
 
 import math
 import operator
@@ -11,17 +11,16 @@ from typing import TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 
-from maskgrad import _torch
 from maskgrad.core.computed import (
     WeightTransform,
     add_transform,
     compute,
     evaluating,
     remove_transform,
-    scratch_buffers,
 )
 from maskgrad.core.distributed import is_sharded, whole
 from maskgrad.core.masks import mask_state
+from maskgrad.core.running import copy_tensors
 from maskgrad.core.selection import (
     Owner,
     ParamRef,
@@ -44,7 +43,7 @@ BatchLoss: TypeAlias = Callable[[Batch], object]
 
 
 class Scoring:
-    """One call of a score."""
+    """The model, the weights and the ranks of one call of a score."""
 
     def __init__(
         self, model: nn.Module, params: Params, exclude: Params, process_group: Group
@@ -60,7 +59,7 @@ class Scoring:
         self.group = ranks.group_for(model, process_group)
         self.device = self.refs[0].parameter.device
         self.batch_count = 0
-        """Of the last pass, over all ranks."""
+        """The number of batches in the last pass, over all ranks."""
 
     def weights(self) -> Iterator[Tensor]:
         """Each weight as its module reads it in `eval()`, in at least single precision."""
@@ -71,7 +70,7 @@ class Scoring:
             yield weight.to(working_dtype(weight.dtype))
 
     def result(self, scores: Iterable[Tensor]) -> dict[str, Tensor]:
-        """The scores by name, with pruned elements last. It takes over the tensors."""
+        """Name the scores, and overwrite those of pruned elements with `-inf`."""
         named = {}
         for ref, score in zip(self.refs, scores, strict=True):
             module, name = ref.readers[0]
@@ -81,7 +80,7 @@ class Scoring:
         return named
 
     def shared_result(self, scores: Iterable[Tensor]) -> dict[str, Tensor]:
-        """For scores without data, which each rank could compute: the first rank's."""
+        """Like `result`, but every rank gets the first rank's scores."""
         return self.result(ranks.from_first_rank(score, self.group) for score in scores)
 
     def check_not_sharded(self) -> None:
@@ -93,42 +92,14 @@ class Scoring:
                     "Score before fully_shard, with process_group= to share the batches."
                 )
 
-    @contextmanager
-    def leaving_no_trace(self) -> Iterator[None]:
-        """Let the model run without changing a buffer, compiling a graph or involving DDP."""
-        with ExitStack() as stack:
-            stack.enter_context(scratch_buffers(self.model))
-            stack.enter_context(_torch.without_compilation())
-            for module in self.model.modules():
-                if isinstance(module, nn.parallel.DistributedDataParallel):
-                    # Its broadcast of buffers would hang ranks with unequal numbers of batches.
-                    flag = "require_forward_param_sync"
-                    stack.callback(setattr, module, flag, getattr(module, flag))
-                    setattr(module, flag, False)
-                    stack.enter_context(module.no_sync())
-            yield
-
-    @contextmanager
-    def observing(self) -> Iterator[None]:
-        """Let the model run in `eval()` without gradients, and call each of its layers."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(evaluating(self.model.modules()))
-            stack.enter_context(self.leaving_no_trace())
-            # The fused transformer layer would call none of its children.
-            fast_path = torch.backends.mha
-            stack.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())
-            fast_path.set_fastpath_enabled(False)
-            yield
-
     def run(
         self, visit: Callable[[Batch], object], batches: Iterable[Batch], label: str | None
     ) -> None:
-        """Visit each batch. A long pass shows a bar with `label`, unless that is None."""
+        """Call `visit` on a copy of each batch. A long pass shows a bar, if it has a `label`."""
         count = 0
         with progress_bar(label, operator.length_hint(batches) or None) as show:
             for batch in batches:
-                visit(batch)
+                visit(copy_tensors(batch))
                 count += 1
                 show(count, "")
         (self.batch_count,) = ranks.summed_counts([count], self.device, self.group)

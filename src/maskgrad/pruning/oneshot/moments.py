@@ -1,0 +1,133 @@
+"""Weighted sums over a sample of a layer's inputs, and the ridge regression that they allow."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from maskgrad.core.selection import Shape
+from maskgrad.pruning.oneshot.algebra import flushed, mirrored, upper_gram
+from maskgrad.pruning.scores import MatrixLayout, Padding, RowFilter
+
+# More rows than this add little to a fit, and an image has thousands for each early convolution.
+_ROWS_PER_FEATURE, _LEAST_ROWS = 12, 32_768
+
+
+def sampled_rows(padding: Padding, layout: MatrixLayout, number: int, count: int) -> RowFilter:
+    """Return a filter that keeps enough of the real rows of batch `number` out of `count`.
+
+    It chooses the same rows whenever it is given the same shape, in any model.
+    """
+    limit = max(_ROWS_PER_FEATURE * layout.features, _LEAST_ROWS) / count
+
+    def rows(shape: Shape, x: Tensor) -> Tensor | None:
+        real = padding.real_rows(shape, x)
+        share = limit / max(math.prod(shape) if real is None else int(real.sum()), 1)
+        if share >= 1 or layout.axes.experts is not None:
+            return real
+        generator = torch.Generator().manual_seed(number)
+        drawn = torch.rand(shape, generator=generator, device="cpu") < share
+        return drawn if real is None else drawn & real.cpu()
+
+    return rows
+
+
+def joined(inputs: Iterable[tuple[int, Tensor]]) -> dict[int, Tensor]:
+    """Join what `Use.inputs` yields into one tensor for each first matrix."""
+    parts: dict[int, list[Tensor]] = {}
+    for first, rows in inputs:
+        parts.setdefault(first, []).append(rows)
+    return {
+        first: rows[0] if len(rows) == 1 else torch.cat(rows, 1) for first, rows in parts.items()
+    }
+
+
+class Moments:
+    """The first and second moments of the inputs of each matrix of a weight.
+
+    Args:
+        layout: That of the weight.
+        like: A tensor with the dtype and device for the sums.
+        is_centered: Whether to subtract the means, because a bias can take them up.
+        columns: The inputs to look at, as indices; by default, all.
+    """
+
+    def __init__(
+        self, layout: MatrixLayout, like: Tensor, is_centered: bool, columns: Tensor | None = None
+    ) -> None:
+        self.is_centered, self.columns = is_centered, columns
+        size = layout.features if columns is None else len(columns)
+        self._upper = like.new_zeros(layout.count, size, size)
+        self._sums = like.new_zeros(layout.count, 1, size)
+        self._totals = like.new_zeros(layout.count, 1, 1)
+        self._rows = [0] * layout.count
+        self._outputs = math.prod(layout.shape) // (layout.count * layout.features)
+        self._error_sums: tuple[Tensor, Tensor] | None = None
+
+    def add(
+        self, first: int, x: Tensor, weights: Tensor | None = None, errors: Tensor | None = None
+    ) -> None:
+        """Add the (matrices, rows, features) inputs of the matrices from `first` on.
+
+        `weights` has one number for each row, and `errors` what each output is short of.
+        """
+        if not x.shape[1]:
+            return
+        which = slice(first, first + len(x))
+        roots = x.new_ones(x.shape[1], 1) if weights is None else weights.sqrt()[:, None]
+        x = (x if self.columns is None else x.index_select(2, self.columns)) * roots
+        self._upper[which] += upper_gram(x)
+        self._sums[which] += roots.T @ x
+        self._totals[which] += roots.square().sum()
+        self._rows[which] = [count + x.shape[1] for count in self._rows[which]]
+        if errors is not None:
+            if self._error_sums is None:
+                shape = (len(self._rows), self._outputs)
+                self._error_sums = x.new_zeros(*shape, x.shape[2]), x.new_zeros(*shape, 1)
+            errors = (errors * roots).mT
+            self._error_sums[0][which] += errors @ x
+            self._error_sums[1][which] += errors @ roots
+
+    @property
+    def has_errors(self) -> bool:
+        """Whether `add` was given any errors."""
+        return self._error_sums is not None
+
+    def mean(self, number: int) -> Tensor:
+        """Return the mean input of a matrix, or zeros if the inputs are not centered."""
+        mean = self._sums[number, 0] / self._totals[number, 0].clamp(min=1e-30)
+        return mean if self.is_centered else torch.zeros_like(mean)
+
+    def gram(self, number: int) -> Tensor:
+        """Return the Gram matrix of a matrix's inputs, with zeros for those that never vary."""
+        gram = mirrored(self._upper[number])
+        squares = gram.diagonal().clone()
+        gram.addr_(self.mean(number), self._sums[number, 0], alpha=-1)
+        varies = gram.diagonal() > 1e-5 * squares
+        return gram if varies.all() else gram.mul_(varies).mul_(varies[:, None])
+
+    def damping(self, number: int) -> float:
+        """Return a ridge penalty, relative to the diagonal, that suits the number of rows."""
+        return 0.01 + 0.1 * self._upper.shape[1] / max(self._rows[number], 1)
+
+    def correction(self, number: int, gram: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the change of a matrix that best removes the errors, and the mean error."""
+        assert self._error_sums is not None
+        products, sums = (tensor[number] for tensor in self._error_sums)
+        factor, scales = damped_factor(gram, self.damping(number))
+        products = (products - sums * self.mean(number)) * (gram.diagonal() > 0) / scales
+        change = torch.cholesky_solve(products.T, factor).T / scales
+        return change, sums[:, 0] / self._totals[number, 0].clamp(min=1e-30)
+
+
+def damped_factor(gram: Tensor, damping: float) -> tuple[Tensor, Tensor]:
+    """Scale `gram` to a unit diagonal and damp it. Returns its Cholesky factor and the scales."""
+    squares = gram.diagonal()
+    # Without a floor, an input that barely varies could get a huge weight.
+    scales = squares.clamp(min=1e-4 * squares.mean()).clamp_(min=1e-30).sqrt_()
+    scaled = flushed((gram / scales).div_(scales[:, None]))
+    scaled.diagonal().add_(damping)
+    while (result := torch.linalg.cholesky_ex(scaled)).info and damping < 1e3:
+        scaled.diagonal().add_(damping := 10 * damping)
+    return result.L, scales

@@ -16,7 +16,7 @@ EDGES = [("TP53", "Repair, late"), ("NA", "Repair, late"), ("BAX", "Death")]
     [
         SETS,
         gzip.compress(SETS.encode()),
-        SETS.replace("\n", "\t\t\r\n").encode("utf-16"),
+        SETS.replace("\n", "\t\t\r\n").encode("utf-8-sig"),
         SETS.replace("Repair, late", '"Repair, late"'),
         SETS.replace("\t", " \t "),
         SETS.replace("\t", ";"),

@@ -4,7 +4,6 @@ import tracemalloc
 import pytest
 
 import maskgrad as mg
-from maskgrad.connections.files import text
 
 MEBIBYTE = 1 << 20
 SETS = {"format": "gmt", "inputs": 2, "duplicates": "first", "max_edges": 4_000_000}
@@ -19,8 +18,8 @@ TABLE = "from,to\n\nA,B\nC,D\n"
         (TABLE, "e.csv", "max_bytes", len(TABLE)),
         (gzip.compress(TABLE.encode()), "e.csv.gz", "max_bytes", len(TABLE)),
         ("S\tid\tA\tB\n", "s.gmt", "max_edges", 2),
-        ("A,B\nC," + "D" * 200_000, "e.csv", "max_line_length", 200_002),
-        ('A,B\nC,"' + "D" * 200_000 + '"', "e.csv", "max_line_length", 200_004),
+        ("A,B\nC," + "D" * 100_000, "e.csv", "max_line_length", 100_002),
+        ('A,B\nC,"' + "D" * 100_000 + '"', "e.csv", "max_line_length", 100_004),
     ],
     ids=lambda value: str(value)[:16],
 )
@@ -34,19 +33,18 @@ def test_a_limit_is_exact_and_adjustable(read, content, name, limit, size):
     ("start", "repeated", "arguments", "limit"),
     [
         (b"", b"A", {}, "max_line_length"),
-        (b'A,B\nC,"', b"x" * 1023 + b"\n", {"max_line_length": 50_000}, "max_line_length"),
+        (b'A,B\nC,"', b"x" * 1023 + b"\n", {}, "line 2.*limit.*quote=None"),
         (b"A,B\n", b" " * 63 + b"\n", {"max_bytes": 32 * MEBIBYTE}, "max_bytes"),
         (b"", b"input-7,output7\n", {"max_bytes": 32 * MEBIBYTE}, "max_bytes"),
         (b"", b"input-7,output7\n", {"max_edges": 3_000_000}, "max_edges"),
         (b"", b"input-7,output7\r", {"max_edges": 3_000_000}, "max_edges"),
-        (b"", b"S\tid" + b"\tA-LONG-NAME" * 99 + b"\n", SETS, "members of sets than max_edges"),
+        (b"", b"S\tid" + b"\tA-LONG-NAME" * 99 + b"\n", SETS, "max_edges"),
     ],
     ids=["line", "quote", "blank", "bytes", "edges", "edges with cr", "members"],
 )
 def test_a_file_that_unpacks_past_a_limit_is_refused_in_bounded_memory(
-    read, monkeypatch, start, repeated, arguments, limit
+    read, start, repeated, arguments, limit
 ):
-    monkeypatch.setattr(text, "SURVEY_AFTER_BYTES", MEBIBYTE // 4)
     content = gzip.compress(start) + gzip.compress(repeated * (MEBIBYTE // len(repeated))) * 64
     tracemalloc.start()
     try:

@@ -33,19 +33,19 @@ def under(comment, separator):
 )
 def test_ids_and_timestamps_under_a_commented_header_are_no_values(read, comment, separator):
     content = under(comment, separator)
-    with pytest.warns(mg.MaskWarning, match="line 1.*left out.*values=2"):
-        assert listed(read(content)) == PAIRS
+    assert listed(read(content)) == PAIRS
     assert listed(read(content, inputs=0, outputs=1)) == PAIRS
     assert listed(read(content, values=False)) == PAIRS
     assert listed(read(content, values=2)) == WHOLE
     assert listed(read(f"Table S1\n\n{content}", values=False)) == PAIRS
 
 
-@pytest.mark.parametrize("comment", ["#a\tb\ttaxon", "# node1 node2 time", "# caller callee year"])
-def test_whole_numbers_under_an_unknown_label_are_read_with_a_warning(read, comment):
-    with pytest.warns(mg.MaskWarning, match="line 1.*read as the values.*values=False"):
-        assert listed(read(under(comment, "\t"))) == WHOLE
-    assert listed(read(under(comment, "\t") + "D\tB\t0.5\n")) == [*WHOLE, ("D", "B", 0.5)]
+@pytest.mark.parametrize("comment", ["#a\tb\ttaxon", "# caller callee year"])
+def test_whole_numbers_under_a_doubtful_label_are_asked_about(read, comment):
+    with pytest.raises(mg.MaskError, match=r"line 1.*values=2.*values=False"):
+        read(under(comment, "\t"))
+    assert listed(read(under(comment, "\t"), values=2)) == WHOLE
+    assert listed(read(under(comment, "\t"), values=False)) == PAIRS
 
 
 @pytest.mark.parametrize(
@@ -195,6 +195,6 @@ def test_a_fault_among_rows_with_dicts(read, last, message):
 
 def test_weights_in_the_dicts_of_another_table_are_not_lost_in_silence(read):
     content = pd.DataFrame({"from": ["A"], "to": ["B"], "data": [{"k": 1, "weight": 2}]}).to_csv()
-    with pytest.warns(mg.MaskWarning, match="line 2.*values=False"):
+    with pytest.raises(mg.MaskError, match=r"line 2.*values=False"):
         read(content)
     assert listed(read(content, values=False)) == [("A", "B")]

@@ -86,11 +86,13 @@ def test_the_refusal_of_a_matrix_names_the_argument_that_reads_it(read, name):
 @pytest.mark.parametrize(
     "content",
     [
-        FRAME.to_csv().encode("utf-16"),
-        FRAME.to_csv(sep=";", decimal=",", lineterminator="\r\n").encode("cp1252"),
+        FRAME.to_csv().encode("utf-8-sig"),
+        FRAME.to_csv(sep=";", decimal=",", lineterminator="\r\n"),
         gzip.compress(FRAME.to_csv(sep="\t", lineterminator="\r").encode()),
         FRAME.replace(0, np.nan).to_csv(),
         FRAME.to_csv(lineterminator=",\n\n"),
+        FRAME.assign(**{"": NAMES}).to_csv(index=False),
+        FRAME.assign(notes=["checked", "", "new"]).to_csv(),
         "Table 1, wiring\n" + FRAME.to_csv(sep=" "),
         '"","Zoë","NA","A b"\n"Zoë",0,2.5,0\n"NA",0,0,-1\n"A b",0,4,0\n',  # R's write.csv
         '"Zoë" "NA" "A b"\n"Zoë" 0 2.5 0\n"NA" 0 0 -1\n"A b" 0 4 0\n',  # and write.table.
@@ -131,8 +133,8 @@ def test_a_matrix_with_numbers_or_nothing_for_labels(read, content, row_names, c
 
 def test_labels_in_a_comment_are_read_when_asked_for(read):
     content = saved_by_numpy(header="a b c")
-    with pytest.warns(mg.MaskWarning, match="line 1 may label the columns"):
-        assert read(content, rows="inputs").output_names is None
+    with pytest.raises(mg.MaskError, match=r"line 1 may label the columns.*header=True"):
+        read(content, rows="inputs")
     assert described(read(content, rows="inputs", header=True)) == (None, ABC, WEIGHTS.tolist())
     assert read(content, rows="inputs", header=False).output_names is None
 
@@ -145,8 +147,7 @@ def test_nodes_without_edges_keep_their_place(read):
     assert read("0 0 0\n0 0 0\n", rows="outputs").shape == (2, 3)
 
 
-def test_zeros_do_not_count_as_edges_against_the_limit(read, monkeypatch):
-    monkeypatch.setattr("maskgrad.connections.files.text.SURVEY_AFTER_BYTES", 1)
+def test_zeros_do_not_count_as_edges_against_the_limit(read):
     assert len(read(saved_by_numpy(), rows="inputs", max_edges=3)) == 3
 
 
@@ -154,6 +155,11 @@ def test_zeros_do_not_count_as_edges_against_the_limit(read, monkeypatch):
     ("content", "arguments", "message"),
     [
         ("0,1,2\n0,1,0\n1,0,0\n0,0,1\n", {}, "line 1 may be the labels.*header=True"),
+        (",A,B\na,0,1\nb,1,0\n", {}, "'A', differ.*only in case.*header=True"),
+        (",p,q,r\na,0,1,x\nb,1,0,\n", {}, "line 2, the value is 'x'"),
+        ("0,9,7\n9,0,1\n7,1,0\n", {}, "line 1 may be the labels.*header=True"),
+        ("Wiring of worms\n0 1 0\n1 0 0\n0 0 1\n", {}, "skip=1 if it is a title"),
+        ("Wiring, by cell\n0,1\n1,1\n", {}, "skip=1 if it is a title"),
         ("0,0,1,0\n1,1,0,0\n2,0,0,1\n", {}, "first column.*row_names=True"),
         ("gene,a,b\n7157,0,1\n672,1,0\n581,1,1\n", {}, "first column.*row_names=True"),
         ("0,1,0\nx,0,0\n0,0,1\n", {}, "first column.*row_names=True"),

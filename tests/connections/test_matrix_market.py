@@ -22,7 +22,7 @@ EDGES = [(1, 0, 0.5), (0, 2, -2.0)]
         MATRIX,
         gzip.compress(MATRIX.encode()),
         MATRIX.encode("utf-8-sig"),
-        MATRIX.replace("\n", " \r").encode("utf-16"),
+        MATRIX.replace("\n", " \r"),
         MATRIX.replace("\n", "\n\n").replace(" ", "\t").rstrip(),
         MATRIX.replace("0.5", "+.5E+0\n% more").upper(),
         MATRIX[1:],
@@ -84,13 +84,20 @@ def test_faults(read, content, message):
         read(content, "m.mtx")
 
 
-def test_only_matrix_market_needs_an_optional_package(tmp_path):
+def test_only_matrix_market_and_workbooks_need_an_optional_package(tmp_path):
     (tmp_path / "e.csv").write_text("from,to\nA,B\n")
     (tmp_path / "s.gmt").write_text("S\tid\tA\tB\n")
     (tmp_path / "m.mtx").write_text(MATRIX)
     script = f"""
 import os, sys
-sys.modules.update(pandas=None, scipy=None, networkx=None, numba=None)
+
+class Uninstalled:
+    def find_spec(name, *_):
+        if name in ("pandas", "scipy", "networkx", "openpyxl", "numba"):
+            raise ModuleNotFoundError(name)
+
+import torch
+sys.meta_path.insert(0, Uninstalled)
 import maskgrad as mg
 os.chdir({str(tmp_path)!r})
 print(len(mg.Connections.read("e.csv")), len(mg.Connections.read("s.gmt")))

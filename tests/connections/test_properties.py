@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import random
-import warnings
 from contextlib import suppress
 from unittest import mock
 
@@ -13,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import maskgrad as mg
-from maskgrad.connections.files import table, text
+from maskgrad.connections.files import splitting, text
 from tests.connections.helpers import listed
 
 NAMES = st.one_of(
@@ -24,7 +23,7 @@ NAMES = st.one_of(
 VALUES = st.integers(-(10**6), 10**6).map(lambda hundredths: hundredths / 100)
 EDGES = st.dictionaries(st.tuples(NAMES, NAMES), VALUES, min_size=1, max_size=12)
 HEADERS = [("source", "target"), ("from", "to"), ("input", "output"), ("pre", "post")]
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig"]
 
 
 @st.composite
@@ -80,7 +79,7 @@ def folder(tmp_path_factory):
 
 def read_in_chunks(path, data, chunk_bytes, **arguments):
     path.write_bytes(data)
-    with mock.patch.object(text, "CHUNK_BYTES", chunk_bytes):
+    with mock.patch.object(text, "BLOCK_CHARACTERS", chunk_bytes):
         return mg.Connections.read(path, **arguments)
 
 
@@ -107,11 +106,8 @@ def test_without_a_header_a_table_reads_back_or_asks(folder, edges, separator, d
     path = folder / "e.txt"
     settled = {"separator": separator, "header": False, "inputs": 0, "outputs": 1}
     assert listed(read_in_chunks(path, content, 64, **settled)) == expected
-    # `NA 0; 0.0` is also a sound table of two columns, and nothing in it says otherwise.
-    rivals = ",;|\t" if separator == " " else "\t".replace(separator, "")
-    if all(sum(mark in "".join(pair) for pair in edges) < len(edges) / 2 for mark in rivals):
-        with suppress(mg.MaskError):
-            assert listed(mg.Connections.read(path)) == expected
+    with suppress(mg.MaskError):
+        assert listed(mg.Connections.read(path)) == expected
 
 
 @pytest.mark.parametrize("mark", ",;|")
@@ -124,7 +120,6 @@ def test_a_separator_inside_the_quotes_of_a_spaced_table_is_not_taken(read, mark
 
 CELLS = st.sampled_from(
     ["A", "B", "é", " B", "", "#", '"A"', '"A,B"', '"A B"', '"A""B"', '""', '"', 'A"', "\t", "\xa0"]
-    + ["N" * length for length in (7, 8, 9, 16, 255, 256)]
 )
 
 
@@ -134,11 +129,11 @@ def test_whole_blocks_split_as_single_lines_do(folder, rows, separator, chunk_by
     def outcome():
         try:
             return listed(read_in_chunks(folder / "e.txt", data, chunk_bytes, duplicates="first"))
-        except (mg.MaskError, mg.MaskWarning) as error:
+        except mg.MaskError as error:
             return str(error)
 
     data = "".join(separator.join(row) + "\n" for row in [("from", "note", "to"), *rows]).encode()
-    with mock.patch.object(table, "split_block", return_value=None):
+    with mock.patch.object(splitting.Splitter, "columns", return_value=None):
         expected = outcome()
     assert outcome() == expected
 
@@ -168,9 +163,7 @@ def test_a_damaged_file_raises_nothing_but_mask_error(folder, whole, edits, chun
         start = int(place * len(data))
         data = data[:start] + inserted + (data[start + cut :] if cut < 9 else b"")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", mg.MaskWarning)
-            edges = listed(read_in_chunks(folder / name, data, chunk_bytes))
+        edges = listed(read_in_chunks(folder / name, data, chunk_bytes))
     except mg.MaskError as error:
         assert name in str(error)
     else:

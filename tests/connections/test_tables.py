@@ -1,6 +1,8 @@
 """Tables as people save them read like clean ones, or say what settles them."""
 
+import bz2
 import gzip
+import lzma
 import os
 import threading
 
@@ -43,11 +45,12 @@ SAME_EDGES = {
     "cr cr lf": CLEAN.replace("\n", "\r\r\n"),
     "no last line end": CLEAN.rstrip(),
     "utf-8 mark": CLEAN.encode("utf-8-sig"),
-    "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 unmarked": CLEAN.encode("utf-16-be"),
-    "utf-32": CLEAN.encode("utf-32"),
-    "windows": CLEAN.encode("cp1252"),
-    "gzip without the ending": gzip.compress(CLEAN.encode("utf-16")),
+    "joined with their marks": CLEAN.replace("\nNA", "\n\ufeffNA").encode("utf-8-sig"),
+    "gzip without the ending": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "a score": CLEAN.replace("weight", "Score"),
+    "a sign": CLEAN.replace("weight", "sign"),
     "header case": "SOURCE, Target ,Weight\n" + BODY,
     "from and to": "from,to,weight\n" + BODY,
     "input and output": "inputs,outputs,weights\n" + BODY,
@@ -106,6 +109,54 @@ AMBIGUOUS = {
         "line 1.*header=True",
         {"header": True},
         [*AB, ("E", "F")],
+    ),
+    "words over words": (
+        "kinase\tsubstrate\nakt\tfoxo\nerk\telk\n",
+        "line 1.*header=True",
+        {"header": True},
+        [("akt", "foxo"), ("erk", "elk")],
+    ),
+    "codes over codes": (
+        "BAIT1,PREY1\nTP53,MDM2\n",
+        "line 1.*header=True or header=False",
+        {"header": False},
+        [("BAIT1", "PREY1"), ("TP53", "MDM2")],
+    ),
+    "a sign beside the weight": (
+        "from,to,weight,sign\nA,B,2,-1\n",
+        "'weight' or 'sign'.*values=",
+        {"values": "sign"},
+        [("A", "B", -1.0)],
+    ),
+    "signs as words": (
+        "from,to,Sign\nA,B,+\nC,D,-\n",
+        "line 2.*values=False",
+        {"values": False},
+        AB,
+    ),
+    "a value that is no weight": (
+        "from,to,p_value\nA,B,0.01\n",
+        "values='p_value'.*values=False",
+        {"values": False},
+        AB[:1],
+    ),
+    "numbers under an unknown name": (
+        "from,to,Gewicht\nA,B,2\n",
+        "values='Gewicht'",
+        {"values": "gewicht"},
+        [("A", "B", 2.0)],
+    ),
+    "commas in a table of spaces": (
+        "A B,b 1\nC D,d 2\n",
+        "line 1.*separator=' '",
+        {"separator": " "},
+        [("A", "B,b", 1.0), ("C", "D,d", 2.0)],
+    ),
+    "ditto marks": (
+        'from,to,note\nA,B,"\nC,D,"\n',
+        "line 2.*joins 2 lines.*quote=None",
+        {"quote": None},
+        AB,
     ),
     "two usual pairs": (
         "source,target,from,to\nx,y,A,B\nx,y,C,D\n",
@@ -196,6 +247,8 @@ def test_an_ambiguous_file_names_the_line_and_the_argument(read, case):
 @pytest.mark.parametrize(
     ("name", "encoding"),
     [
+        ("Zoë", "cp1252"),
+        ("Plzeň", "cp1250"),
         ("Белок", "cp1251"),
         ("Müller", "mac-roman"),
         ("Müller", "cp850"),
@@ -204,18 +257,34 @@ def test_an_ambiguous_file_names_the_line_and_the_argument(read, case):
         ("蛋白", "gbk"),
     ],
 )
-def test_other_encodings_are_not_taken_for_western(read, name, encoding):
+def test_an_encoding_is_never_guessed(read, name, encoding):
     content = f"from,to\nA,B\nA,{name}\n".encode(encoding)
     with pytest.raises(mg.MaskError, match=r"line 3.*encoding="):
         read(content)
     assert read(content, encoding=encoding).output_names == ["B", name]
 
 
-@pytest.mark.parametrize(
-    "name", ["São João", "Ação", "l\u2019été", "Œuf", "5 µm", "Größe", "Šiška"]
-)
-def test_western_names_survive_the_windows_encoding(read, name):
-    assert read(f"A,{name}\n".encode("cp1252")).output_names == [name]
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("content", [CLEAN, CLEAN.replace("ë", "e")], ids=["accents", "ascii"])
+def test_a_wide_encoding_is_asked_for(read, content, encoding):
+    with pytest.raises(mg.MaskError, match=r"encoding=.*'utf-16'"):
+        read(content.encode(encoding))
+    assert listed(read(content.encode(encoding), encoding=encoding)) == listed(read(content))
+
+
+def test_a_first_row_is_an_edge_if_a_name_comes_again_anywhere(read):
+    rows = "akt,foxo\n" + "".join(f"g{i},p\n" for i in range(500))
+    with pytest.raises(mg.MaskError, match="line 1 may be the header"):
+        read(rows)
+    assert listed(read(rows + "foxo,p\n"))[0] == ("akt", "foxo")
+
+
+def test_ids_years_and_notes_are_no_values(read):
+    assert listed(read("from,to,PubMed ID,year,note\nA,B,9001,1999,x\nC,D,9002,2001,y\n")) == AB
+
+
+def test_tabs_in_some_names_do_not_become_the_separator(read):
+    assert read("A,B,1\nC\tc,D,2\n").input_names == ["A", "C\tc"]
 
 
 @pytest.mark.parametrize(
@@ -237,7 +306,6 @@ def test_western_names_survive_the_windows_encoding(read, name):
         (CLEAN + "A\0,B,1\n", "line 5.*NUL"),
         ("from,to\nA,B\nfrom,to\nC,D\n", "header is repeated on line 3"),
         (CLEAN.encode() + "é,B,1\n".encode("cp1252"), "line 5.*encoding="),
-        ("é,B,1\n".encode("cp1252") + BODY.encode(), "line 3.*encoding="),
         (gzip.compress(CLEAN.encode())[:-9], "gzip"),
         (b"PK\x03\x04....", "Excel"),
     ],
@@ -247,7 +315,8 @@ def test_a_fault_is_reported_with_its_line(read, content, message):
         read(content)
 
 
-def test_lines_are_counted_through_blocks_comments_and_quoted_line_ends(read):
+def test_lines_are_counted_through_blocks_comments_and_quoted_line_ends(read, monkeypatch):
+    monkeypatch.setattr("maskgrad.connections.files.text.BLOCK_CHARACTERS", 1000)
     rows = "".join(f'g{i},p,"a\nnote"\n' if i % 999 else f"# c\ng{i},p,\n" for i in range(20_000))
     with pytest.raises(mg.MaskError, match="line 20002 and line 40002"):
         read(f"from,to,note\n{rows}g10000,p,again\n")
@@ -268,8 +337,8 @@ def test_a_pair_listed_under_two_types(read):
 
 
 def test_names_stay_text(read):
-    content = 'from,to\nNA,"Smith, J"\n007,7\n1e3,"say ""hi"""\nnull,True\n'
-    expected = [("NA", "Smith, J"), ("007", "7"), ("1e3", 'say "hi"'), ("null", "True")]
+    content = 'from,to\nNA,"Smith, J"\n007,7\n1E5,"say ""hi"""\nnull,True\n'
+    expected = [("NA", "Smith, J"), ("007", "7"), ("1E5", 'say "hi"'), ("null", "True")]
     assert listed(read(content)) == expected
 
 
@@ -291,7 +360,7 @@ def test_parent_before_child_without_a_header(read):
 
 def test_columns_are_chosen_by_name_or_position(read):
     content = "Table 2\nGene Symbol,Set,p,Score\nA,B,0.1,4\n"
-    assert listed(read(content, inputs="gene_symbol", outputs="SET")) == [("A", "B")]
+    assert listed(read(content, inputs="gene_symbol", outputs="SET")) == [("A", "B", 4.0)]
     assert listed(read(content, inputs=1, outputs=0, values=-1)) == [("B", "A", 4.0)]
     assert listed(read(CLEAN, values=False)) == PAIRS
     assert listed(read(CLEAN, inputs="target")) == [(b, a, value) for a, b, value in EDGES]
@@ -310,11 +379,6 @@ def test_row_numbers_are_not_taken_for_names(read):
         read(",a,b\n0,A,B\n1,C,D\n", inputs=0, outputs=1)
 
 
-def test_ditto_marks_that_swallow_a_row_are_reported(read):
-    with pytest.warns(mg.MaskWarning, match="line 2 joins 2 lines"):
-        read('from,to,note\nA,B,"\nC,D,"\n')
-
-
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -331,6 +395,8 @@ def test_ditto_marks_that_swallow_a_row_are_reported(read):
         {"encoding": "zlib"},
         {"comment": ""},
         {"skip": -1},
+        {"sheet": 1.5},
+        {"sheet": "S1"},
         {"max_edges": None},
     ],
     ids=str,
@@ -343,7 +409,9 @@ def test_a_bad_argument_is_named(read, arguments):
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 def test_a_pipe_is_read_once(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
-    threading.Thread(target=pipe.write_bytes, args=(CLEAN.encode("cp1252"),), daemon=True).start()
+    threading.Thread(
+        target=pipe.write_bytes, args=(gzip.compress(CLEAN.encode()),), daemon=True
+    ).start()
     assert listed(mg.Connections.read(pipe)) == EDGES
 
 

@@ -11,7 +11,7 @@ _SHOWN = 5
 
 
 class Alignment:
-    """The edges whose ends are both among the given names, and an account of the others."""
+    """Keeps the edges whose ends are both among the given names, and describes the lost ones."""
 
     def __init__(self, edges: EdgeList, inputs: Names | None, outputs: Names | None) -> None:
         self._before = edges
@@ -35,7 +35,7 @@ class Alignment:
         return f"{self.lost:,} of {len(before):,} edges ({share:.1%}), for {' and '.join(parts)}"
 
     def describe_isolated(self) -> str:
-        """The outputs that lost their every edge, and so put out their bias alone."""
+        """Count the outputs that lost all their edges, and so would return only their bias."""
         moved = self._after.outputs.ids
         isolated = np.setdiff1d(moved[moved >= 0], self.edges.outputs.ids)
         return f" Outputs left with no edge: {len(isolated):,}." if len(isolated) else ""
@@ -61,6 +61,7 @@ def on_layer(edges: EdgeList, inputs: Names | None, outputs: Names | None, name:
 
 
 def _check_ids_are_no_names(axis: Axis, names: Names, argument: str, name: str) -> None:
+    """Refuse an id that is also the name of another position of the layer."""
     as_names = axis.moved_to(names).ids
     clashes = (as_names >= 0) & (as_names != axis.ids)
     if clashes.any():
@@ -84,7 +85,7 @@ def _describe_missing(argument: str, before: Axis, after: Axis) -> list[str]:
 
 
 def _near_name(name: Name, names: Names) -> str:
-    """Only case and padding count as near: ABCA3 and ABCA13 are different genes."""
+    """Suggest a name that differs only in case or padding. ABCA3 is no misspelling of ABCA13."""
     folded = key_of(name).strip().casefold()
     near = [other for other in names if key_of(other).strip().casefold() == folded]
     return f"; there is {show(near[0])}" if near else ""

@@ -21,7 +21,6 @@ from maskgrad.connections.edges import (
     names_of,
     with_reverses,
 )
-from maskgrad.connections.files import ReadOptions, read_edges
 from maskgrad.connections.placement import flat_positions
 from maskgrad.connections.sources import (
     edges_of_dataframe,
@@ -51,7 +50,9 @@ class Connections(PositionSelection):
         outputs: Where each edge ends.
         values: A number for each edge, or one for all.
         duplicates: For a pair that is listed twice: raise, add its values, or keep the first.
-        undirected: Add the reverse of each edge, so that both axes hold all the nodes.
+        undirected: Add the reverse of each edge after the edges given, so that both axes hold all
+            the nodes. An edge given both ways counts once if its values agree; otherwise
+            `duplicates` decides, and `"sum"` adds the two in any case.
 
     >>> import maskgrad as mg
     >>> c = mg.Connections(inputs=["TP53", "BAX", "TP53"], outputs=["death", "death", "repair"])
@@ -90,6 +91,7 @@ class Connections(PositionSelection):
         rows: Rows | None = None,
         row_names: bool | None = None,
         undirected: bool = False,
+        sheet: str | int | None = None,
         format: Literal["table", "gmt", "mtx"] | None = None,
         separator: str | None = None,
         decimal: Literal[".", ","] | None = None,
@@ -101,27 +103,37 @@ class Connections(PositionSelection):
         max_bytes: int = 2**32,
         max_line_length: int = 4_000_000,
     ) -> "Connections":
-        """Read CSV, TSV, whitespace-separated text, GMT or Matrix Market, plain or gzipped.
+        """Read a table from text, an Excel workbook or Parquet, or read GMT or Matrix Market.
 
         What is left at None is worked out from the file. Where that is ambiguous, the error gives
         the line and the argument that settles it. Names are always text, even `7157` and `NA`.
-        A table has one edge a row, unless `rows` says that it is an adjacency matrix.
+        A table has one edge a row, unless `rows` says that it is an adjacency matrix. The file
+        may be packed with gzip, bzip2, xz or zip.
+
+        The layout comes from the first 200 rows. A first row without a known header is an edge if
+        one of its names occurs again, or if a cell is of one series with a cell below it (two
+        numbers, two single letters, or `R-17` and `R-9`). Otherwise `header` must be given.
 
         Args:
             path: The file.
             inputs: The column where edges start, by name or by position from 0. In GMT, the
                 position of the first member.
             outputs: The column where edges end. In GMT, 0 labels the sets by name and 1 by id.
-            values: The column of values, or False to read none.
+            values: The column of values, or False to read none. By default it is the one headed
+                weight, sign, score, value or strength. If another column may hold them, as one
+                headed `p_value` may, this must be given.
             header: Whether the first row names the columns.
             duplicates: For a pair that is listed twice: raise, add its values, or keep the first.
-            rows: Read a matrix, whose rows are the `"inputs"` or the `"outputs"`.
+            rows: Read a matrix, whose rows are the `"inputs"` or the `"outputs"`. In Matrix
+                Market they are the outputs by default.
             row_names: Whether the first column of a matrix labels its rows.
             undirected: Add the reverse of each edge, so that both axes hold all the nodes.
+            sheet: The name or position of a workbook's sheet, or of a zip archive's file. It is
+                needed only where there are several tables.
             format: By default Matrix Market is known by its banner and GMT by its ending.
             separator: One character; a space stands for any run of spaces and tabs.
             decimal: The decimal mark. The other mark may then group thousands.
-            encoding: By default UTF-8, UTF-16, UTF-32 or else Western Windows.
+            encoding: The encoding of a text file, if it is not UTF-8.
             quote: The mark around quoted cells, or None if quotes are part of the names.
             comment: The mark that starts a comment line, or False for none. By default `#` and `%`.
             skip: How many lines to leave out at the top.
@@ -129,12 +141,16 @@ class Connections(PositionSelection):
             max_bytes: Refuse a file that unpacks to more bytes.
             max_line_length: Refuse a file with more characters in one line.
         """
+        # Imported here, since the readers load PyArrow.
+        from maskgrad.connections.files import ReadOptions, read_edges
+
         options = ReadOptions(
             ColumnChoice(inputs, outputs, values),
             header=header,
             rows=rows,
             row_names=row_names,
             duplicates=duplicates,
+            sheet=sheet,
             format=format,
             separator=separator,
             decimal=decimal,
@@ -177,7 +193,8 @@ class Connections(PositionSelection):
 
         Args:
             matrix: A DataFrame, whose labels become the names in their order. Or an array, a
-                tensor or a nested list, dense or sparse, which gives ids.
+                tensor or a nested list, dense or sparse, which gives ids, as pandas' default
+                labels do. NaN is an error.
             rows: Whether its rows are the `"inputs"` or the `"outputs"`. It must be given.
             values: False to leave its numbers out. A matrix of bools has none.
             duplicates: With `undirected`, for mirrored elements: raise if they differ and neither
@@ -286,7 +303,7 @@ class Connections(PositionSelection):
         return self._of(alignment.edges)
 
     def positions(self, shape: Shape, name: str) -> Tensor:
-        """Where the edges lie in a flattened weight of `shape`, in their own order."""
+        """The index of each edge in a flattened weight of `shape`, in the order of the edges."""
         return torch.from_numpy(flat_positions(self._edges, shape, name))
 
     def aligned_to(self, axis_names: AxisNames, name: str) -> "Connections":

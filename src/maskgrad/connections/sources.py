@@ -38,7 +38,7 @@ def edges_of_sequences(inputs: object, outputs: object, values: object) -> EdgeL
 
 
 def _with_values(edges: EdgeList, values: object) -> EdgeList:
-    """`values` is one number per edge, or one for all."""
+    """Attach `values`, which is one number per edge or one for all."""
     try:
         given = as_array(values) if isinstance(values, torch.Tensor) else np.asarray(values)
         # NumPy would drop an imaginary part, and count the days of a date.
@@ -69,7 +69,8 @@ def edges_of_dataframe(frame: "pd.DataFrame", choice: ColumnChoice) -> EdgeList:
         )
     choice.check()
     try:
-        columns = choose_columns([str(label) for label in frame.columns], choice)
+        numeric = [i for i, dtype in enumerate(frame.dtypes) if dtype.kind in "iuf"]
+        columns = choose_columns([str(label) for label in frame.columns], choice, numeric)
     except MaskError as error:
         raise MaskError(f"{error} For an adjacency matrix, use Connections.from_matrix.") from None
     return edges_of_sequences(*(None if i is None else frame.iloc[:, i] for i in columns))
@@ -97,7 +98,7 @@ def edges_of_matrix(matrix: object, rows: object, values: object) -> EdgeList:
 
 
 def _labels(frame: object, axis: str) -> tuple[Name, ...] | None:
-    """None for pandas' default labels, which are the positions."""
+    """The names along one axis of a frame, or None if it has pandas' default labels."""
     labels = list(getattr(frame, axis))
     return None if labels == list(range(len(labels))) else names_of(labels, f"matrix.{axis}")
 
@@ -133,7 +134,7 @@ def _as_numbers(matrix: object) -> np.ndarray:
         if array.dtype.kind != "O":
             is_numeric = array.dtype.kind in "biufc"
         else:
-            # A frame with columns of several types. Its text may be labels, even if it is digits.
+            # A frame with columns of several types. Text is refused, since digits may be labels.
             kinds = set(map(type, array.flat))
             is_numeric = not any(issubclass(kind, (str, bytes)) for kind in kinds)
             array = array.astype(bool if kinds <= {bool, np.bool_} else np.float64)

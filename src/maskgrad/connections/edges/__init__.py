@@ -3,7 +3,6 @@
 from maskgrad.connections.edges.adjacency import check_rows, edges_of_cells
 from maskgrad.connections.edges.axis import (
     Axis,
-    AxisBuilder,
     Name,
     as_array,
     axis_of,
@@ -11,6 +10,7 @@ from maskgrad.connections.edges.axis import (
     keys_of,
     names_of,
     show,
+    sorted_axis,
 )
 from maskgrad.connections.edges.columns import (
     Column,
@@ -18,6 +18,8 @@ from maskgrad.connections.edges.columns import (
     Columns,
     choose_columns,
     find_named,
+    is_id_label,
+    is_value_label,
     usual_pairs,
 )
 from maskgrad.connections.edges.edge_list import DUPLICATES, EdgeList, check_choice
@@ -26,7 +28,6 @@ from maskgrad.connections.edges.undirected import with_reverses
 __all__ = [
     "DUPLICATES",
     "Axis",
-    "AxisBuilder",
     "Column",
     "ColumnChoice",
     "Columns",
@@ -39,10 +40,13 @@ __all__ = [
     "choose_columns",
     "edges_of_cells",
     "find_named",
+    "is_id_label",
+    "is_value_label",
     "key_of",
     "keys_of",
     "names_of",
     "show",
+    "sorted_axis",
     "usual_pairs",
     "with_reverses",
 ]

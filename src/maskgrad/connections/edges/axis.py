@@ -27,7 +27,7 @@ def show(value: object) -> str:
 
 
 def key_of(name: Name) -> str:
-    """What two names must share to be the same node.
+    """Normalize a name. Two names with the same key are the same node.
 
     A file gives the id 7157 as text and a DataFrame as a number, macOS stores an accent apart
     from its letter, and text pasted from a web page has no-break spaces.
@@ -72,6 +72,11 @@ class Axis:
         """The name, or else the id, of each edge."""
         return self.ids.copy() if self.names is None else np.array(self.names, object)[self.ids]
 
+    def is_named(self, name: Name) -> np.ndarray:
+        """Whether each edge has this name."""
+        names = self.names or ()
+        return self.ids == names.index(name) if name in names else np.zeros(len(self.ids), bool)
+
     def moved_to(self, names: tuple[Name, ...]) -> "Axis":
         """The same edges over other names, at position -1 where theirs is not among them."""
         if self.names == names:
@@ -87,38 +92,21 @@ class Axis:
         return Axis(moves[ids], names)
 
 
-class AxisBuilder:
-    """Numbers names as they arrive in batches, so that each distinct name is held once."""
+def sorted_axis(names: Sequence[Name], ids: np.ndarray | None = None) -> Axis:
+    """An axis for edges whose `ids` index `names`, with each name once.
 
-    def __init__(self) -> None:
-        self._codes: dict[Name, int] = defaultdict(itertools.count().__next__)
-        self._batches = [np.empty(0, np.int32)]
-
-    def codes(self, labels: Sequence[Name]) -> np.ndarray:
-        """A number for each label. Any that is new joins the axis, even if it gets no edge."""
-        return np.fromiter(map(self._codes.__getitem__, labels), np.int32, len(labels))
-
-    def extend(self, codes: np.ndarray) -> None:
-        """Append edges, by the `codes` of their labels."""
-        self._batches.append(codes)
-
-    def build(self, *, strip: bool = False) -> Axis:
-        """Sort the names, so that the order of the edges cannot change what a position means."""
-        names = [str(name).strip() for name in self._codes] if strip else list(self._codes)
-        keys = keys_of(names)
-        # The sort is stable, so the first spelling of a name leads its run.
-        ranked = sorted(range(len(keys)), key=keys.__getitem__)
-        if all(map(str.isdigit, keys)):
-            # In numeric order, so that a file's nodes 0 to n - 1 are at those positions.
-            ranked.sort(key=list(map(len, keys)).__getitem__)
-        order = np.array(ranked, np.int64)
-        ordered = np.array(keys, object)[order]
-        leads = np.ones(len(keys), bool)
-        leads[1:] = ordered[1:] != ordered[:-1]
-        positions = np.empty_like(order)
-        positions[order] = leads.cumsum() - 1
-        distinct = np.array(names, object)[order[leads]]
-        return Axis(positions[np.concatenate(self._batches)], tuple(distinct.tolist()))
+    The names are sorted, so that the order of the edges cannot change what a position means.
+    """
+    keys = keys_of(names)
+    # Of several spellings of one name, the first is kept.
+    spellings = dict(zip(reversed(keys), reversed(names), strict=True))
+    ordered = sorted(spellings)
+    if all(map(str.isdigit, ordered)):
+        # In numeric order, so that a file's nodes 0 to n - 1 are at those positions.
+        ordered.sort(key=len)
+    position = dict(zip(ordered, itertools.count()))
+    moves = np.fromiter(map(position.__getitem__, keys), np.int64, len(keys))
+    return Axis(moves if ids is None else moves[ids], tuple(map(spellings.__getitem__, ordered)))
 
 
 def axis_of(labels: object, argument: str) -> Axis:
@@ -138,9 +126,9 @@ def axis_of(labels: object, argument: str) -> Axis:
         return _axis_of_ids(np.array(listed, object), argument)
     # Strings are checked below, once for each distinct name instead of for each edge.
     names = cast(list[Name], listed) if kinds == {str} else _as_names(listed, argument)
-    builder = AxisBuilder()
-    builder.extend(builder.codes(names))
-    axis = builder.build()
+    codes: dict[Name, int] = defaultdict(itertools.count().__next__)
+    ids = np.fromiter(map(codes.__getitem__, names), np.int32, len(names))
+    axis = sorted_axis(list(codes), ids)
     _as_names(axis.names or (), argument, where=listed.index)
     return axis
 
@@ -159,7 +147,7 @@ def names_of(labels: object, argument: str) -> tuple[Name, ...]:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """A copy on the CPU; NumPy has no bfloat16."""
+    """Copy a tensor to NumPy, with bfloat16 as float32, since NumPy lacks it."""
     dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
     return tensor.detach().to("cpu", dtype, copy=True).numpy()
 

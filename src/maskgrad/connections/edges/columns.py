@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from maskgrad.connections.edges.axis import key_of, show
@@ -18,13 +18,24 @@ USUAL_PAIRS = (
     ("src", "dst"),
     ("presynaptic", "postsynaptic"),
 )
-USUAL_VALUES = "weight"
+# A column with one of these names is read as the values.
+_VALUE_NAME = re.compile(r"(?:edge)?(?:weight|sign|score|value|strength)s?")
+# A column whose name holds one of these words may be the values, so it is never just dropped.
+_VALUE_WORD = re.compile(
+    r"w|wt|n|num|(?:weight|sign|score|value|val|strength|count|rating|cost|distance|length|capacity"
+    r"|confidence|synapse|coef|coefficient|correlation|probability|effect|polarity)s?"
+)
+_ID_WORD = re.compile(
+    r"(?:node|edge|gene|tax|pm|uu)?ids?|(?:unix|date)?(?:timestamp|ts|time)s?|date|year|epoch"
+    r"|index|unnamed"
+)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # 'Source ID', 'FromNodeId', 'pre_root_id' and 'inputs' are usual headers too.
 _SUFFIX = re.compile(r"(?:node|root)?(?:id|name)?s?")
 
 
 class ColumnChoice(NamedTuple):
-    """What the user asked for. None is 'find it', and `values=False` is 'read none'."""
+    """The columns that the user chose. None finds a column, and `values=False` reads none."""
 
     inputs: Column | None
     outputs: Column | None
@@ -56,7 +67,7 @@ class Columns(NamedTuple):
 
 
 def find_named(header: Sequence[str], name: str) -> list[int]:
-    """The columns called `name`, or failing that, called so but for case and punctuation."""
+    """Find the columns called `name`. If none matches exactly, ignore case and punctuation."""
     exact = [position for position, cell in enumerate(header) if cell == name]
     folded = _fold(name)
     return exact or [i for i, cell in enumerate(header) if folded and _fold(cell) == folded]
@@ -71,21 +82,35 @@ def _find_usual(header: Sequence[str], word: str) -> list[int]:
 
 
 def usual_pairs(header: Sequence[str]) -> list[tuple[str, str]]:
-    """Those of source/target, from/to and the like that the header holds."""
+    """Find the pairs such as source/target and from/to that the header holds."""
     return [pair for pair in USUAL_PAIRS if all(_find_usual(header, word) for word in pair)]
 
 
-def choose_columns(header: Sequence[str], choice: ColumnChoice) -> Columns:
-    """Apply the choice to a table. One without a header has `""` for every column."""
+def is_value_label(label: str) -> bool:
+    """Whether a column's name speaks of values, as `combined_score` does."""
+    return any(_VALUE_WORD.fullmatch(word.lower()) for word in _WORD.findall(label))
+
+
+def is_id_label(label: str) -> bool:
+    """Whether a column's name speaks of ids or times, as `PubMedID` does."""
+    return any(_ID_WORD.fullmatch(word.lower()) for word in _WORD.findall(label))
+
+
+def choose_columns(
+    header: Sequence[str], choice: ColumnChoice, numeric: Collection[int] = ()
+) -> Columns:
+    """Apply the choice to a table, whose `numeric` columns hold only numbers.
+
+    A table without a header has `""` for every column.
+    """
     inputs, outputs, values = (
         None if column is None or column is False else _position(header, column, argument)
         for argument, column in choice._asdict().items()
     )
     if inputs is None or outputs is None:
-        inputs, outputs = _complete(header, inputs, outputs, values)
+        inputs, outputs = _find_ends(header, inputs, outputs, values)
     if choice.values is None:
-        found = [i for i in _find_usual(header, USUAL_VALUES) if i not in (inputs, outputs)]
-        values = _only(found, header, "values") if found else None
+        values = _find_values(header, (inputs, outputs), numeric)
     if len({inputs, outputs, values}) < 3:
         raise MaskError(
             f"inputs={show(choice.inputs)}, outputs={show(choice.outputs)} and "
@@ -94,7 +119,28 @@ def choose_columns(header: Sequence[str], choice: ColumnChoice) -> Columns:
     return Columns(inputs, outputs, values)
 
 
-def _complete(
+def _find_values(
+    header: Sequence[str], ends: tuple[int, int], numeric: Collection[int]
+) -> int | None:
+    """Find the one column of values. Raise rather than leave out a column that may hold them."""
+    # pandas numbers the columns that have no name.
+    others = [
+        i for i, label in enumerate(header) if label and not label.isdigit() and i not in ends
+    ]
+    named = [i for i in others if _VALUE_NAME.fullmatch(_fold(header[i]))]
+    possible = [i for i in others if i in named or is_value_label(header[i])]
+    possible = possible or [i for i in others if i in numeric and not is_id_label(header[i])]
+    if possible == named and len(named) < 2:
+        return named[0] if named else None
+    labels = [header[i] for i in possible]
+    raise MaskError(
+        f"The values of the edges may be in {' or '.join(map(show, labels[:5]))}. Name the column, "
+        f"as in values={show(header[(named or possible)[0]])}, or pass values=False to read the "
+        "edges alone."
+    )
+
+
+def _find_ends(
     header: Sequence[str], inputs: int | None, outputs: int | None, values: int | None
 ) -> tuple[int, int]:
     given = outputs if inputs is None else inputs

@@ -20,7 +20,7 @@ def check_choice(argument: str, value: object, choices: tuple[object, ...]) -> N
 
 @dataclass(frozen=True, eq=False)
 class EdgeList:
-    """Never changed once made, so that several `Connections` may share its arrays."""
+    """The two ends and the value of each edge. Immutable, so `Connections` can share its arrays."""
 
     inputs: Axis
     outputs: Axis
@@ -46,7 +46,7 @@ class EdgeList:
     def without_duplicates(
         self, duplicates: str, line_of: Callable[[int], int] | None = None
     ) -> "EdgeList":
-        """Each pair once, where it first appeared. `line_of` finds an edge in its file."""
+        """Keep each pair once, where it first appeared. `line_of` gives the line of an edge."""
         check_choice("duplicates", duplicates, DUPLICATES)
         # Sorting the pairs themselves is several times faster than sorting their indices.
         ordered = self.pair_codes()
@@ -78,7 +78,7 @@ class EdgeList:
         return sums
 
     def pair_codes(self) -> np.ndarray:
-        """A number for each edge, which only edges with the same two ends share."""
+        """Encode the two ends of each edge as one integer."""
         rows, columns, width = self.outputs.ids, self.inputs.ids, self.inputs.extent
         if self.outputs.extent * width > np.iinfo(np.int64).max:
             rows, columns = (np.unique(ids, return_inverse=True)[1] for ids in (rows, columns))

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from maskgrad.connections.edges.axis import Axis, AxisBuilder, keys_of
+from maskgrad.connections.edges.axis import Axis, keys_of, sorted_axis
 from maskgrad.connections.edges.edge_list import EdgeList
 from maskgrad.errors import MaskError
 
 
 def with_reverses(edges: EdgeList, duplicates: str) -> EdgeList:
-    """The edges, which hold no pair twice, and then the reverses that they lack.
+    """Append the reverse of each edge that lacks one. `edges` must hold no pair twice.
 
     An edge that is given both ways, as in a symmetric matrix, is no error if its values agree.
     """
@@ -53,7 +53,5 @@ def _on_same_nodes(edges: EdgeList) -> tuple[Axis, Axis]:
         )
     if keys_of(inputs.names) == keys_of(outputs.names):
         return inputs, outputs
-    builder = AxisBuilder()
-    builder.codes([*inputs.names, *outputs.names])
-    nodes = builder.build().names or ()
+    nodes = sorted_axis([*inputs.names, *outputs.names]).names or ()
     return inputs.moved_to(nodes), outputs.moved_to(nodes)

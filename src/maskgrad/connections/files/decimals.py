@@ -1,47 +1,34 @@
-"""A column of numbers, written with a decimal point or a decimal comma."""
+"""Decides whether a column's numbers have a decimal point or a comma. PyArrow converts them."""
 
-import math
 import re
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from maskgrad.connections.edges import show
 from maskgrad.errors import MaskError
 
-_OTHER_MARK = {".": ",", ",": "."}
-_SPACES = r" \xa0\u202f\u2009'\u2019"
-_FORMS = {
-    mark: re.compile(
-        rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other}{_SPACES}]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
-        r"(?:[eE][-+]?\d+)?"
-    )
-    for mark, other in _OTHER_MARK.items()
+_MINUS = "\u2212"
+# What may group thousands, under each decimal mark.
+_GROUPING = {mark: f"[{other} \xa0\u202f\u2009'\u2019]" for mark, other in (".,", ",.")}
+_NUMBER = {
+    mark: f"^[-+{_MINUS}]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:{group}[0-9]{{3}})+)(?:[{mark}][0-9]*)?"
+    f"|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?$"
+    for mark, group in _GROUPING.items()
 }
-_GROUPING = {mark: re.compile(f"[{other}{_SPACES}]") for mark, other in _OTHER_MARK.items()}
+_ANY_NUMBER = re.compile("|".join(_NUMBER.values()))
 _MISSING = ("", "na", "n/a", "nan", "null", "none", "inf", "-inf", "#n/a", "-")
-TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 _REMEDY = (
     "Mend the line, choose another column with values=, or pass values=False to read the edges "
     "alone."
 )
 
-Sighting = tuple[int, str]
-
-
-def readings(cell: str) -> dict[str, float]:
-    """The value of a cell under each decimal mark that it fits."""
-    cell = cell.strip().replace("\u2212", "-")
-    return {
-        mark: float(_GROUPING[mark].sub("", cell).replace(",", "."))
-        for mark, form in _FORMS.items()
-        if form.fullmatch(cell)
-    }
-
 
 def is_number(cell: str) -> bool:
     """Whether the cell is a number under either decimal mark."""
-    return bool(readings(cell))
+    return bool(_ANY_NUMBER.match(cell))
 
 
 def is_number_or_missing(cell: str) -> bool:
@@ -49,32 +36,42 @@ def is_number_or_missing(cell: str) -> bool:
     return cell.lower() in _MISSING or is_number(cell)
 
 
-class NumberColumn:
-    """Parses batches of cells, and holds the whole column to one decimal mark.
+def is_truth_value(cell: str) -> bool:
+    """Whether the cell is TRUE or FALSE, in any case."""
+    return cell.lower() in ("true", "false")
+
+
+class NumberParser:
+    """Converts the batches of a column, which must all have the same decimal mark.
 
     A cell such as `1,250` fits both marks. It is read with its own mark as the decimal one, and
-    `finish` raises unless the rest of the column bears that out.
+    `check_decimal_mark` raises unless the rest of the column confirms that.
     """
 
     def __init__(self, decimal: str | None, separator: str, remedy: str = _REMEDY) -> None:
-        self._remedy = remedy
-        self._decimal = decimal
-        self._separator = separator
-        self._batches = [np.empty(0)]
-        # The first cell that fits one mark alone, and the first that holds a mark but fits both.
-        self._certain: dict[str, Sighting] = {}
-        self._doubtful: dict[str, Sighting] = {}
-        self._saw_bare_integer = False
+        self._decimal, self._separator, self._remedy = decimal, separator, remedy
+        # For each mark, the line and text of the first cell that fits it alone, and of the first
+        # that holds it but fits both.
+        self._certain: dict[str, tuple[int, str]] = {}
+        self._doubtful: dict[str, tuple[int, str]] = {}
+        self._has_integers = False
 
-    def add(self, cells: list[str], lines: Sequence[int]) -> None:
-        """Parse the next cells of the column."""
-        values = self._parse_plain(cells, lines)
+    def parse(self, cells: pa.Array, lines: Sequence[int]) -> np.ndarray:
+        """Convert the next cells to finite float64."""
+        values = self._parse_plain(cells)
         if values is None:
-            values = np.array(list(map(self._parse, cells, lines)), np.float64)
-        self._batches.append(values)
+            values = self._parse_formatted(pc.utf8_trim_whitespace(cells), lines)
+        if not (finite := np.isfinite(values)).all():
+            index = int(finite.argmin())
+            written = f" written with decimal={self._decimal!r}" if self._decimal else ""
+            raise MaskError(
+                f"On line {lines[index]}, the value is {show(cells[index].as_py().strip())}; "
+                f"expected a finite number{written}. {self._remedy}"
+            )
+        return values
 
-    def finish(self) -> np.ndarray:
-        """All the values, unless the decimal mark is still in doubt."""
+    def check_decimal_mark(self) -> None:
+        """After the last batch, raise if the decimal mark is still in doubt."""
         seen = {**self._doubtful, **self._certain}
         if len(seen) == 2:
             (line, cell), (other_line, other) = sorted(seen.values())
@@ -82,59 +79,58 @@ class NumberColumn:
                 f"The value {show(cell)} on line {line} and the value {show(other)} on line "
                 f"{other_line} may not have the same decimal mark. Pass decimal='.' or decimal=','."
             )
-        # Semicolons separate cells where a point groups thousands, as in 980 and 1.250.
-        point_in_doubt = self._separator == ";" and self._saw_bare_integer
+        # Countries that separate cells by semicolons group thousands by points: 980 and 1.250.
+        point_in_doubt = self._separator == ";" and self._has_integers
         for mark, (line, cell) in self._doubtful.items():
             if mark not in self._certain and (mark == "," or point_in_doubt):
-                both = readings(cell)
+                point, comma = (_convert(pa.array([cell]), mark)[0] for mark in ".,")
                 raise MaskError(
-                    f"On line {line}, the value {show(cell)} may be {both['.']:g} or "
-                    f"{both[',']:g}. Pass decimal='.' for the first, or decimal=',' for the second."
+                    f"On line {line}, the value {show(cell)} may be {point:g} or {comma:g}. Pass "
+                    "decimal='.' for the first, or decimal=',' for the second."
                 )
-        return np.concatenate(self._batches)
 
-    def _parse_plain(self, cells: list[str], lines: Sequence[int]) -> np.ndarray | None:
-        """All cells at once, if they are finite and have no grouping."""
-        joined = "\n".join(cells)
-        mark = self._decimal or ("," if "," in joined else ".")
-        if _OTHER_MARK[mark] in joined or "_" in joined:
-            return None
-        pointed = joined.replace(",", ".").split("\n") if mark == "," else cells
-        if len(pointed) != len(cells):
+    def _parse_plain(self, cells: pa.Array) -> np.ndarray | None:
+        """The quick way, for cells that hold no grouping and no mark but the known one."""
+        mark = self._decimal or next(iter(self._certain), None)
+        if mark != "." and pc.any(pc.match_substring(cells, ".")).as_py():
             return None
         try:
-            values = np.fromiter(map(float, pointed), np.float64, len(cells))
-        except ValueError:
+            pointed = pc.replace_substring(cells, ",", ".") if mark == "," else cells
+            values = pc.ascii_trim_whitespace(pointed).cast(pa.float64()).to_numpy()
+        except pa.ArrowInvalid:
             return None
-        if not np.isfinite(values).all():
-            return None
-        if mark not in joined:
-            self._saw_bare_integer = True
-        elif self._decimal is None:
-            for cell, line in zip(cells, lines, strict=True):
-                if mark in self._certain:
-                    break
-                self._parse(cell, line)
+        self._has_integers |= mark is None
         return values
 
-    def _parse(self, cell: str, line: int) -> float:
-        found = readings(cell)
-        if self._decimal is not None:
-            value = found.get(self._decimal, math.nan)
-        elif len(found) == 1:
-            ((mark, value),) = found.items()
-            self._certain.setdefault(mark, (line, cell.strip()))
+    def _parse_formatted(self, cells: pa.Array, lines: Sequence[int]) -> np.ndarray:
+        """Note which mark each cell shows, and convert it. What is no number becomes NaN."""
+        point, comma = (_matches(cells, _NUMBER[mark]) for mark in ".,")
+        if self._decimal:
+            chosen = {self._decimal: point if self._decimal == "." else comma}
         else:
-            mark = "," if "," in cell else "."
-            value = found.get(mark, math.nan)
-            if mark in cell:
-                self._doubtful.setdefault(mark, (line, cell.strip()))
-            else:
-                self._saw_bare_integer = True
-        if not math.isfinite(value):
-            written = f" written with decimal={self._decimal!r}" if self._decimal else ""
-            raise MaskError(
-                f"On line {line}, the value is {show(cell.strip())}; expected a finite number"
-                f"{written}. {self._remedy}"
-            )
-        return value
+            both, has_point, has_comma = point & comma, _matches(cells, r"\."), _matches(cells, ",")
+            for seen, mark, where in (
+                (self._certain, ".", point & ~comma),
+                (self._certain, ",", comma & ~point),
+                (self._doubtful, ".", both & has_point),
+                (self._doubtful, ",", both & has_comma),
+            ):
+                for index in np.flatnonzero(where)[:1].tolist():
+                    seen.setdefault(mark, (lines[index], cells[index].as_py()))
+            self._has_integers |= bool((both & ~has_point & ~has_comma).any())
+            is_comma = comma & (has_comma | ~point)
+            chosen = {".": point & ~is_comma, ",": is_comma}
+        values = np.full(len(cells), np.nan)
+        for mark, where in chosen.items():
+            values[where] = _convert(cells.filter(where), mark)
+        return values
+
+
+def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
+
+
+def _convert(cells: pa.Array, mark: str) -> np.ndarray:
+    cells = pc.replace_substring_regex(cells, rf"^\+|{_GROUPING[mark]}", "")
+    cells = pc.replace_substring(pc.replace_substring(cells, _MINUS, "-"), ",", ".")
+    return cells.cast(pa.float64()).to_numpy()

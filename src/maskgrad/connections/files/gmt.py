@@ -1,56 +1,70 @@
 """Gene sets in GMT: a name, a description or id, and the members, one set a line."""
 
+import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Iterator
 
-from maskgrad.connections.edges import EdgeList, key_of, show
+import numpy as np
+
+from maskgrad.connections.edges import EdgeList, key_of, show, sorted_axis
 from maskgrad.connections.files.collector import EdgeCollector
 from maskgrad.connections.files.options import ReadOptions
-from maskgrad.connections.files.rows import Dialect, TableRow, check_comment
-from maskgrad.connections.files.separator import declared_separator, sample_rows
-from maskgrad.connections.files.text import MEMBERS, TextFile
+from maskgrad.connections.files.rows import RowSource, Sample, TableRow, check_comment, read_rows
+from maskgrad.connections.files.text import count_lines
 from maskgrad.errors import MaskError
 
 _FIRST_MEMBER = 2
 _PLACEHOLDERS = ("na", "n/a", "null", "none", "-", ".")
 _HEADERS = ("gene", "genes", "members", "gene symbols")
-# So many sets hardly share their first member by chance.
+# This many sets are unlikely to share their first member by chance.
 _MANY_SETS = 10
 
 
-def read_gmt(text: TextFile, options: ReadOptions) -> EdgeList:
+def read_gmt(source: RowSource, options: ReadOptions) -> EdgeList:
     """Each member is an input, and each set an output."""
     label, first_member = _columns(options)
-    text.counted = MEMBERS
-    dialect, sample = _find_sets(text, options)
-    filler = _filler(sample) if first_member is None else None
+    separator, first_line, sets = _find_sets(source.samples(), options)
+    filler = _filler(sets) if first_member is None else None
     start = first_member or _FIRST_MEMBER + (filler is not None)
-    collector = EdgeCollector(options)
+    collector = EdgeCollector(options, separator)
     seen: dict[str, TableRow] = {}
-    for row in _sets(text, dialect, options):
+    has_members = False
+    for row in read_rows(source, separator, first_line):
+        if row.is_comment:
+            if row.filled_width > _FIRST_MEMBER:
+                check_comment(row, options)
+            continue
         if len(row.cells) < _FIRST_MEMBER or not row.cell(label):
             raise MaskError(
                 f"The row {show(row.cells)} on line {row.line} is no set; expected a label in "
                 f"column {label} of a name, a description and the members, separated by "
-                f"{dialect.separator!r}. Mend the line, or pass outputs= or separator=."
+                f"{separator!r}. Mend the line, or pass outputs= or separator=."
             )
-        if filler is not None and _loose(row.cell(_FIRST_MEMBER)) != _loose(filler):
+        if filler is not None and _folded(row.cell(_FIRST_MEMBER)) != _folded(filler):
             raise _filler_or_member(filler, f"other sets, but not on line {row.line}")
         name = row.cells[label]
         earlier = seen.setdefault(key_of(name), TableRow(row.line, row.cells[:_FIRST_MEMBER]))
         if earlier.line != row.line:
             _check_repeat(earlier, row, label, options)
         members = list(filter(None, row.cells[start:]))
-        collector.outputs.codes([name])
-        collector.add(members, [name] * len(members), [row.line] * len(members))
-    edges = collector.build()
-    if not len(edges):
+        collector.add([row.line] * len(members), members, [name] * len(members))
+        has_members = has_members or bool(members)
+    if not has_members:
         raise MaskError(
             "The file lists no edges; expected lines of a name, a description and the members, "
             "separated by tabs. Pass separator=, or format='table' if it has one edge a row."
         )
-    return edges.without_duplicates(options.duplicates, collector.line_of)
+    edges = collector.build()
+    # A set without members stays an output.
+    names = sorted_axis([row.cells[label] for row in seen.values()]).names or ()
+    return dataclasses.replace(edges, outputs=edges.outputs.moved_to(names))
+
+
+def count_members(data: bytes) -> int:
+    """Estimate the members in a chunk: the tabs that text follows, less two for each line."""
+    array = np.frombuffer(data, np.uint8)
+    cells = np.count_nonzero((array[:-1] == ord("\t")) & (array[1:] > ord(" ")))
+    return int(cells) - _FIRST_MEMBER * count_lines(data)
 
 
 def _columns(options: ReadOptions) -> tuple[int, int | None]:
@@ -70,35 +84,21 @@ def _columns(options: ReadOptions) -> tuple[int, int | None]:
     return int(outputs or 0), None if inputs is None else int(inputs)
 
 
-def _find_sets(text: TextFile, options: ReadOptions) -> tuple[Dialect, list[TableRow]]:
-    """The dialect and the first sets, with `text` advanced past any title and header."""
-    declared = declared_separator(text, options)
-    head = text.head()
+def _find_sets(samples: dict[str, Sample], options: ReadOptions) -> tuple[str, int, list[TableRow]]:
+    """The separator, the line after any title and header, and the first sets."""
+
+    def lists_members(sample: Sample) -> bool:
+        return 2 * sum(len(row.cells) > _FIRST_MEMBER for row in sample.rows) >= len(sample.rows)
+
     # A spreadsheet may have saved the file with its own separator.
-    for separator in [declared] if declared else "\t;,":
-        dialect = Dialect(separator, options)
-        rows = sample_rows(head, dialect)
-        if 2 * sum(len(row.cells) > _FIRST_MEMBER for row in rows) >= len(rows):
-            break
-    else:
-        dialect = Dialect(declared or "\t", options)
-        rows = sample_rows(head, dialect)
+    candidates = [samples[mark] for mark in "\t;," if mark in samples] or list(samples.values())
+    separator, rows, _ = next(filter(lists_members, candidates), candidates[0])
     sets = list(itertools.dropwhile(lambda row: row.filled_width < 2, rows))
-    unasked = options.header is None and sets and sets[0].cell(2).lower() in _HEADERS
-    if options.header or unasked:
+    looks_like_header = sets and sets[0].cell(_FIRST_MEMBER).lower() in _HEADERS
+    if options.header or (options.header is None and looks_like_header):
         sets = sets[1:]
-    if len(sets) < len(rows):
-        text.skip_to(rows[len(rows) - len(sets) - 1].line + 1)
-    return dialect, sets
-
-
-def _sets(text: TextFile, dialect: Dialect, options: ReadOptions) -> Iterator[TableRow]:
-    for first, block in text:
-        for row, comment in dialect.rows(first, block, text):
-            if comment is None:
-                yield row
-            elif row.filled_width > _FIRST_MEMBER:
-                check_comment(row, comment, options)
+    skipped = rows[: len(rows) - len(sets)]
+    return separator, skipped[-1].next_line if skipped else 0, sets
 
 
 def _filler(rows: list[TableRow]) -> str | None:
@@ -107,8 +107,8 @@ def _filler(rows: list[TableRow]) -> str | None:
     if not members:
         return None
     firsts = [row.cell(_FIRST_MEMBER) for row in rows]
-    ((commonest, count),) = Counter(map(_loose, firsts)).most_common(1)
-    text = next(key_of(first) for first in firsts if _loose(first) == commonest)
+    ((commonest, count),) = Counter(map(_folded, firsts)).most_common(1)
+    text = next(key_of(first) for first in firsts if _folded(first) == commonest)
     is_phrase = " " in text and 2 * sum(" " in member for member in members) < len(members)
     if not text or len(rows) == 1 or count < len(rows):
         # A phrase among symbols is no member; the caller refuses the sets that lack it.
@@ -122,7 +122,7 @@ def _filler(rows: list[TableRow]) -> str | None:
     raise _filler_or_member(text, f"every set from line {rows[0].line} on")
 
 
-def _loose(text: str) -> str:
+def _folded(text: str) -> str:
     return key_of(text).casefold()
 
 
@@ -134,7 +134,7 @@ def _filler_or_member(text: str, where: str) -> MaskError:
 
 
 def _check_repeat(earlier: TableRow, row: TableRow, label: int, options: ReadOptions) -> None:
-    """Only a set whose name and id both repeat is the same set, to merge with `duplicates=`."""
+    """Refuse two sets with one label. If name and id both repeat, `duplicates=` may merge them."""
     same = earlier.cells == row.cells[:_FIRST_MEMBER]
     if same and options.duplicates != "error":
         return

@@ -1,11 +1,10 @@
-"""Finding a table's header, and telling it from a title or an edge."""
+"""Finds a table's header, and tells it from a title or an edge."""
 
 import re
 
-from maskgrad.connections.edges import ColumnChoice, find_named, show, usual_pairs
+from maskgrad.connections.edges import ColumnChoice, find_named, key_of, show, usual_pairs
 from maskgrad.connections.files.decimals import is_number, is_number_or_missing
-from maskgrad.connections.files.rows import MOST_COLUMNS, WHITESPACE, TableRow
-from maskgrad.connections.files.separator import usual_width
+from maskgrad.connections.files.rows import WHITESPACE, TableRow, usual_width
 from maskgrad.errors import MaskError
 
 # Headers that do not say which way an edge runs, but that are hardly the name of a node.
@@ -21,7 +20,7 @@ _SEARCHED_ROWS = 50
 
 def names_columns(row: TableRow, choice: ColumnChoice) -> bool:
     """Whether `row` holds the columns that the user named, or else a usual pair."""
-    if not 2 <= row.filled_width <= MOST_COLUMNS:
+    if row.filled_width < 2:
         return False
     if choice.names:
         return all(find_named(row.cells, name) for name in choice.names)
@@ -45,45 +44,64 @@ def find_known_header(rows: list[TableRow], choice: ColumnChoice, separator: str
 
 
 def check_known_header(rows: list[TableRow], index: int, *, by_name: bool) -> None:
-    """A flow network may have an edge from a node 'source' to a node 'target'."""
+    """Refuse a header that may be an edge, as from a node 'source' to a node 'target'."""
     header, above, below = rows[index], rows[:index], rows[index + 1 :]
     names = {cell for row in below if row.cells != header.cells for cell in row.cells}
     names = {cell for cell in names if not is_number_or_missing(cell)}
-    shape = _shape(below[0]) if below else _shape(header)
+    numbers = _number_cells(below[0]) if below else _number_cells(header)
     for row in above:
-        if _shape(row) == shape and (any(shape) or names.intersection(row.cells)):
+        if _number_cells(row) == numbers and (any(numbers) or names.intersection(row.cells)):
             raise MaskError(
                 f"The row {show(row.cells)} on line {row.line} looks like an edge, but line "
                 f"{header.line} looks like the header. Pass header=False if both are edges, or "
                 f"skip={header.line - 1} to start at the header."
             )
-    numbered = any(map(is_number, header.cells)) and _shape(header) == shape
+    numbered = any(map(is_number, header.cells)) and _number_cells(header) == numbers
     recurs = header.filled_width == 2 and names.intersection(header.cells)
     if not by_name and (numbered or recurs):
-        raise _header_or_edge(header)
+        raise header_or_edge(header)
 
 
 def is_unknown_header(row: TableRow, below: list[TableRow]) -> bool:
-    """Whether a first row with no usual pair is a header. Raises where it may be either."""
+    """Whether a first row without a usual pair is surely a header, such as `gene,pathway`."""
     if not row.cell(0) and has_row_numbers(below):
         return True
-    seen = {cell for other in below for cell in other.cells[:2]}
-    wordy = not any(map(is_header_word, seen))
-    words = sum(map(is_header_word, row.cells)) if wordy else 0
-    above_numbers = [
-        column
-        for column, cell in enumerate(row.cells)
-        if not is_number_or_missing(cell) and is_numeric(below, column, share=1)
-    ]
-    if words > 1 or any(is_header_word(row.cells[column]) for column in above_numbers):
+    # If the nodes themselves are called `gene_1` and the like, such words show nothing.
+    are_telling = not any(is_header_word(cell) for other in below for cell in other.cells[:2])
+    words = [column for column, cell in enumerate(row.cells) if is_header_word(cell)]
+    if (are_telling and len(words) > 1) or any(is_numeric(below, c, share=1) for c in words):
         return True
-    if seen.intersection(row.cells[:2]):
-        return False
-    in_names = wordy and any(map(is_header_word, row.cells[:2]))
-    over_values = any(column > 1 for column in above_numbers) or above_numbers[:2] == [0, 1]
-    if in_names or over_values or _stands_out(row, below) or _numbers_columns(row, below):
-        raise _header_or_edge(row)
+    names = {cell for other in below for cell in other.cells[:2]}
+    over_numbers = any(
+        not is_number_or_missing(cell)
+        and is_numeric(below, column, share=1)
+        # Beside a number, a name above `NA` and `007` is no sign of a header.
+        and (not any(map(is_number, row.cells)) or all(is_number(r.cell(column)) for r in below))
+        for column, cell in enumerate(row.cells)
+    )
+    # pandas heads unnamed columns with their numbers.
+    is_count = row.cells == list(map(str, range(len(row.cells)))) and bool(below)
+    is_count = is_count and not (is_numeric(below, 0) and is_numeric(below, 1))
+    if names.isdisjoint(row.cells[:2]) and (over_numbers or is_count):
+        raise header_or_edge(row)
     return False
+
+
+def resembles_rows_below(row: TableRow, below: list[TableRow]) -> bool:
+    """Whether a cell of a first row is like one below it, so that the row is no header."""
+    if not below:
+        return any(map(is_number, row.cells))
+    return any(
+        cell and name_pattern(cell) in {name_pattern(other.cell(column)) for other in below}
+        for column, cell in enumerate(row.cells)
+    )
+
+
+def name_pattern(cell: str) -> str:
+    """What the names of one series share: `R-HSA-17` and `R-HSA-9`, two letters, two numbers."""
+    if len(cell) == 1 and cell.isalpha():
+        return "A" if cell.isupper() else "a"
+    return "0" if is_number(cell) else re.sub(r"\d+", "0", key_of(cell))
 
 
 def has_row_numbers(rows: list[TableRow]) -> bool:
@@ -95,7 +113,7 @@ def has_row_numbers(rows: list[TableRow]) -> bool:
 
 
 def is_numeric(rows: list[TableRow], column: int, share: float = 0.5) -> bool:
-    """Whether a column holds numbers, so that a cell that is none is a fault to report."""
+    """Whether at least this share of a column is numbers, or stands for missing ones."""
     cells = [row.cell(column) for row in rows]
     fitting = sum(map(is_number_or_missing, cells))
     return any(map(is_number, cells)) and fitting >= share * len(cells)
@@ -106,29 +124,14 @@ def is_header_word(cell: str) -> bool:
     return len(cell) < 50 and bool(_HEADER_WORD.fullmatch(cell.lower()))
 
 
-def _shape(row: TableRow) -> list[bool]:
+def _number_cells(row: TableRow) -> list[bool]:
     """Which of the filled cells are numbers."""
     return [is_number(cell) for cell in row.cells if cell]
 
 
-def _stands_out(row: TableRow, below: list[TableRow]) -> bool:
-    """Whether both names are words, above nothing but codes such as TP53 or R-HSA-73843."""
-
-    def is_code(cell: str) -> bool:
-        return cell.isupper() or any(map(str.isdigit, cell))
-
-    codes_below = all(is_code(cell) for other in below for cell in other.cells[:2])
-    return len(below) > 2 and codes_below and not any(map(is_code, row.cells[:2]))
-
-
-def _numbers_columns(row: TableRow, below: list[TableRow]) -> bool:
-    """Whether the row is `0,1,...` above names, as pandas writes it for unnamed columns."""
-    counts = row.cells == [str(column) for column in range(len(row.cells))]
-    return counts and bool(below) and not (is_numeric(below, 0) and is_numeric(below, 1))
-
-
-def _header_or_edge(row: TableRow) -> MaskError:
+def header_or_edge(row: TableRow) -> MaskError:
+    """The error for a first row that may be either."""
     return MaskError(
         f"The row {show(row.cells)} on line {row.line} may be the header or an edge. Pass "
-        "header=True or header=False."
+        f"header=True or header=False, or skip={row.line} if it is a title."
     )

@@ -1,111 +1,125 @@
-"""The layout of a table, worked out from its first lines."""
+"""Works out from the first rows of a table where it starts and which columns hold the edges."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from maskgrad.connections.edges import ColumnChoice, Columns, choose_columns, show
-from maskgrad.connections.files.comments import commented_header, commented_labels, holds_values
+from maskgrad.connections.files.comments import commented_labels, holds_values, is_surely_labels
 from maskgrad.connections.files.header import (
     check_known_header,
     find_known_header,
     has_row_numbers,
     is_numeric,
     is_unknown_header,
+    names_columns,
+    resembles_rows_below,
 )
 from maskgrad.connections.files.lookalikes import check_not_matrix
 from maskgrad.connections.files.options import ReadOptions
-from maskgrad.connections.files.rows import MOST_COLUMNS, WHITESPACE, Dialect, TableRow
-from maskgrad.connections.files.separator import (
-    SEPARATORS,
-    declared_separator,
-    guess_separator,
-    sample_rows,
-    usual_width,
-)
-from maskgrad.connections.files.text import Line, TextFile
+from maskgrad.connections.files.rows import WHITESPACE, Sample, TableRow, usual_width
+from maskgrad.connections.files.separator import choose_separator
 from maskgrad.errors import MaskError
 
+# As many as a spreadsheet has.
+_MOST_COLUMNS = 16_384
 # The line that Markdown and database clients draw under a header.
 _RULE = re.compile(r"[-=:+]{3,}")
+_WEIGHT_IN_DICT = re.compile(r"""[{ ]['"]+weight['"]+:""")
 
 
 @dataclass(frozen=True)
 class TableLayout:
-    """How to split the rows of a table, and which of their cells to read."""
+    """Where the edges of a table start, and which of their cells to read."""
 
-    dialect: Dialect
+    separator: str
+    start: int
     # A name for each column, which is "" where the file gives none.
     header: list[str]
     columns: Columns
+    # The usual number of cells, with any empty ones at the end.
+    cells_per_row: int
+    # A first row that counts as an edge only if one of its names occurs again in the file.
+    possible_header: TableRow | None
 
     @property
     def least_width(self) -> int:
         """A row may leave out unread cells at its end, if a header shows which those are."""
-        if self.dialect.separator == WHITESPACE or not any(self.header):
+        if self.separator == WHITESPACE or not any(self.header):
             return len(self.header)
         return max(column or 0 for column in self.columns) + 1
 
 
-def find_layout(text: TextFile, options: ReadOptions) -> TableLayout:
-    """Work out the layout, and advance `text` past the title and the header."""
-    declared = declared_separator(text, options)
-    head = text.head()
-    dialects = {mark: Dialect(mark, options) for mark in ([declared] if declared else SEPARATORS)}
-    samples = {mark: sample_rows(head, dialect) for mark, dialect in dialects.items()}
-    known = None if options.header is False else _known_header(samples, options)
-    separator = known[0] if known else guess_separator(samples)
-    dialect, rows = dialects[separator], samples[separator]
-    for row in rows:
-        if row.filled_width > MOST_COLUMNS:
-            raise MaskError(
-                f"The row on line {row.line} has more than {MOST_COLUMNS:,} cells; expected a "
-                "table with one edge a row. Pass format='gmt' if it has one set a row, or rows= if "
-                "it is an adjacency matrix."
-            )
-    commented = commented_header(head, rows, dialect, options) if rows else None
-    check_not_matrix(rows, options.choice, has_header=bool(known or commented))
-    header: TableRow | None
-    if known:
-        above, header, body = rows[: known[1]], rows[known[1]], rows[known[1] + 1 :]
-    else:
-        above, body = _split_off_titles(rows, head, options)
-        header = commented_header(head, body, dialect, options)
-        if header is None and _starts_with_header(body, options):
-            header, body = body[0], body[1:]
-    last_skipped = header or (above[-1] if above else None)
-    if header and body and all(map(_RULE.fullmatch, filter(None, body[0].cells))):
-        last_skipped, body = body[0], body[1:]
+def find_layout(samples: dict[str, Sample], options: ReadOptions) -> TableLayout:
+    """Work out the layout, or raise if the file can be read in two ways."""
+    _check_width(samples)
+    sample, above, header, body = _find_header(samples, options)
+    choice, possible_header = options.choice, None
     if header is None:
         names = [""] * usual_width(body)
-        choice = _headerless_choice(body, len(names), options.choice)
-        labels = commented_labels(head, body, dialect, options)
-        by_position = choice.values if options.choice.values is None else None
-        if isinstance(by_position, int) and not holds_values(
-            by_position, labels, body, options.choice
-        ):
-            choice = choice._replace(values=False)
+        labels = list(commented_labels(sample, body, options))
+        choice = _headerless_choice(body, len(names), choice)
+        is_guess = options.choice.values is None
+        if is_guess and isinstance(choice.values, int):
+            choice = (
+                choice
+                if holds_values(choice.values, labels, body)
+                else choice._replace(values=False)
+            )
         if is_numeric(body, 2):
-            # Words above numbers are no edge that has been commented out.
-            last_skipped = max([*above, *(row for row, sure in labels if sure)], default=None)
+            # Words above numbers are labels, and need no check for an edge that is commented out.
+            above += filter(is_surely_labels, labels)
+        if options.header is None and not resembles_rows_below(body[0], body[1:]):
+            possible_header = body[0]
     else:
-        names = _header_names(header, body, separator)
-        choice = options.choice
-        if options.header and not known and choice[:2] == (None, None) and len(names) == 2:
+        above.append(header)
+        if body and all(map(_RULE.fullmatch, filter(None, body[0].cells))):
+            above.append(body.pop(0))
+        names = _header_names(header, body, sample.separator)
+        is_plain_pair = len(names) == 2 and not names_columns(header, choice)
+        if options.header and is_plain_pair and choice[:2] == (None, None):
             choice = choice._replace(inputs=0, outputs=1)
+    numeric = [i for i, name in enumerate(names) if name and is_numeric(body, i, share=1)]
     try:
-        columns = choose_columns(names, choice)
+        columns = choose_columns(names, choice, numeric)
     except MaskError as error:
         raise MaskError(f"{error} The table starts on line {(header or body[0]).line}.") from None
     _check_not_row_numbers(names, columns, body)
-    text.skip_to(_line_after(last_skipped))
-    return TableLayout(dialect, names, columns)
+    if columns.values is None and options.choice.values is None:
+        _check_no_weights_in_dicts(sample.rows)
+    start = max((row.next_line for row in above), default=0)
+    width = Counter(len(row.cells) for row in body).most_common(1)[0][0] if body else len(names)
+    return TableLayout(sample.separator, start, names, columns, width, possible_header)
+
+
+def _find_header(
+    samples: dict[str, Sample], options: ReadOptions
+) -> tuple[Sample, list[TableRow], TableRow | None, list[TableRow]]:
+    """The sample with the right separator, divided into titles, the header and the rest."""
+    if options.header is not False and (known := _known_header(samples, options)):
+        sample, index = known
+        check_not_matrix(sample.rows, options.choice, has_header=True)
+        return sample, sample.rows[:index], sample.rows[index], sample.rows[index + 1 :]
+    sample = choose_separator(samples)
+
+    def commented_header(body: list[TableRow]) -> TableRow | None:
+        """A header such as `# source target`, as SNAP and `numpy.savetxt` write it."""
+        rows = commented_labels(sample, body, options)
+        return next((row for row in rows if names_columns(row, options.choice)), None)
+
+    check_not_matrix(sample.rows, options.choice, has_header=bool(commented_header(sample.rows)))
+    above, body = _split_off_titles(sample, options)
+    header = commented_header(body)
+    if header is None and _starts_with_header(body, options):
+        header, body = body[0], body[1:]
+    return sample, above, header, body
 
 
 def _split_off_titles(
-    rows: list[TableRow], head: list[Line], options: ReadOptions
+    sample: Sample, options: ReadOptions
 ) -> tuple[list[TableRow], list[TableRow]]:
     """The rows above a table that has no known header, and the table."""
-    width = usual_width(rows)
+    rows, width = sample.rows, usual_width(sample.rows)
     if not width:
         found = f"line {rows[0].line} holds {show(rows[0].cells[0])}" if rows else "it has no rows"
         raise MaskError(
@@ -114,7 +128,7 @@ def _split_off_titles(
         )
     start = next(index for index, row in enumerate(rows) if row.filled_width == width)
     names = {cell for row in rows[start:] for cell in row.cells[:2]}
-    filled_lines = {number for number, line in head if re.search(r"[^\s,;|]", line)}
+    filled_lines = {n for row in rows + sample.comments for n in range(row.line, row.next_line)}
     for index, row in enumerate(rows[:start]):
         words = {*row.cells, *re.split(r"[\s,;|]+", row.cells[0])}
         set_apart = not filled_lines.issuperset(range(row.line, rows[start].line))
@@ -130,22 +144,22 @@ def _split_off_titles(
     return rows[:start], rows[start:]
 
 
-def _known_header(
-    samples: dict[str, list[TableRow]], options: ReadOptions
-) -> tuple[str, int] | None:
-    """The separator under which a row names the columns, and the index of that row."""
+def _known_header(samples: dict[str, Sample], options: ReadOptions) -> tuple[Sample, int] | None:
+    """The sample in which a row names the columns, and the index of that row."""
     found = {
-        separator: index
-        for separator, rows in samples.items()
-        if (index := find_known_header(rows, options.choice, separator)) is not None
+        mark: index
+        for mark, sample in samples.items()
+        if (index := find_known_header(sample.rows, options.choice, mark)) is not None
     }
     if not found:
         return None
     # Names are matched without punctuation, so tabs also find the header 'source,<tab>target'.
-    separator = guess_separator({mark: samples[mark][index:] for mark, index in found.items()})
-    if not (options.header and found[separator] == 0):
-        check_known_header(samples[separator], found[separator], by_name=bool(options.choice.names))
-    return separator, found[separator]
+    tables = {mark: Sample(mark, samples[mark].rows[index:], []) for mark, index in found.items()}
+    separator = choose_separator(tables).separator
+    sample, index = samples[separator], found[separator]
+    if not (options.header and index == 0):
+        check_known_header(sample.rows, index, by_name=bool(options.choice.names))
+    return sample, index
 
 
 def _starts_with_header(rows: list[TableRow], options: ReadOptions) -> bool:
@@ -197,7 +211,7 @@ def _starts_with_names(rows: list[TableRow], has_values: bool, may_be_numbered: 
     """Whether the first two of several columns are the ends of the edges."""
     if has_values:
         return not may_be_numbered
-    # The middle of `A activates B` shares no name with its left.
+    # In `A activates B` the first two columns share no name, but the first and third may.
     first, second, third = ({row.cell(column) for row in rows} for column in range(3))
     return bool(first & second) and not third & (first | second) and not has_row_numbers(rows)
 
@@ -210,5 +224,21 @@ def _check_not_row_numbers(header: list[str], columns: Columns, body: list[Table
         )
 
 
-def _line_after(row: TableRow | None) -> int:
-    return 0 if row is None else row.line + 1 + sum(cell.count("\n") for cell in row.cells)
+def _check_width(samples: dict[str, Sample]) -> None:
+    for row in (row for sample in samples.values() for row in sample.rows):
+        if row.filled_width > _MOST_COLUMNS:
+            raise MaskError(
+                f"The row on line {row.line} has more than {_MOST_COLUMNS:,} cells; expected a "
+                "table with one edge a row. Pass format='gmt' if it has one set a row, rows= if it "
+                "is an adjacency matrix, or else its separator=."
+            )
+
+
+def _check_no_weights_in_dicts(rows: list[TableRow]) -> None:
+    for row in rows:
+        if _WEIGHT_IN_DICT.search(row.text):
+            raise MaskError(
+                f"On line {row.line} there is a weight inside a dict, which is read only where "
+                "every row is two names and a dict. Pass skip= to start at such rows, or "
+                "values=False to leave the weights out."
+            )

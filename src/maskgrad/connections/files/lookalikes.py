@@ -1,17 +1,13 @@
-"""Files that would split into rows of cells, but whose rows are not edges."""
+"""Refuses files that would split into rows of cells, but whose rows are not edges."""
 
 import re
+from collections import Counter
 
 from maskgrad.connections.edges import ColumnChoice
-from maskgrad.connections.files.decimals import (
-    TRUTH_VALUES,
-    is_number,
-    is_number_or_missing,
-    readings,
-)
+from maskgrad.connections.files.decimals import is_number, is_number_or_missing, is_truth_value
 from maskgrad.connections.files.header import has_row_numbers
 from maskgrad.connections.files.rows import TableRow
-from maskgrad.connections.files.text import Line
+from maskgrad.connections.files.splitting import Line
 from maskgrad.errors import MaskError
 
 # By how the first line starts: what the file is, and the remedy.
@@ -33,16 +29,19 @@ _NOT_THE_DATA = {
         "Load GraphML or GEXF with NetworkX, and use Connections.from_networkx.",
     ),
 }
-# A list of edges may well have 3 or 4 columns of numbers, and by chance as many rows.
+# A square of numbers this wide is a matrix. A list may have 3 or 4 columns, and as many rows.
 _WIDE = 5
-# So many rows may be only the top of the matrix.
+# A sample of this many rows may be only the top of a square matrix.
 _MANY_ROWS = 50
 _MOST_TITLES = 10
+_ONE = re.compile(r"1(?:[.,]0*)?(?:e\+?0+)?|true", re.IGNORECASE)
+_NOT_ZERO = re.compile(r"[^e]*[1-9]|true", re.IGNORECASE)
+_FRACTION = re.compile(r"[-+]?\d*[.,]\d*[1-9]\d*(?:e(?:-\d+|\+?0+))?", re.IGNORECASE)
 
 
 def check_is_data(head: list[Line]) -> None:
     """Refuse what a clone or a download leaves in place of a file."""
-    for number, line in head[:1]:
+    for number, line in [line for line in head if line[1].strip()][:1]:
         for start, (kind, remedy) in _NOT_THE_DATA.items():
             if re.match(start, line.strip(), re.IGNORECASE):
                 raise MaskError(f"Line {number} starts {kind}; expected a list of edges. {remedy}")
@@ -76,7 +75,7 @@ def _below_own_labels(rows: list[TableRow]) -> list[TableRow]:
     for index, header in enumerate(rows[:_MOST_TITLES]):
         body, words = rows[index + 1 :], {cell for cell in header.cells if not _is_entry(cell)}
         repeated = words.intersection(row.cells[0] for row in body)
-        # The first row of a list of edges has two names, but also a value or no numbers below.
+        # The first edge of a list may repeat names too, but it holds a number or has text below.
         if 2 * len(repeated) > max(len(body), 2) and not any(map(is_number, header.cells)):
             entries = [_is_entry(cell) for row in body for cell in row.cells[1:3]]
             if sum(entries) > 0.7 * len(entries):
@@ -102,24 +101,20 @@ def _is_matrix(rows: list[TableRow], first_column: int) -> bool:
     side, height = width - first_column, len(rows)
     if side < 3 or height < 3:
         return False
-    numbers = {cell: _entry(cell) for cell in {"", *(c for row in rows for c in row.cells)}}
-    matrix = [[numbers[row.cell(i)] for i in range(first_column, width)] for row in rows]
-    entries = [entry for row in matrix for entry in row]
-    # As a list of edges, these would be the names of the outputs.
-    second = [numbers[row.cell(1)] for row in rows]
-    is_binary = set(entries) == {0, 1}
-    is_sparse = 2 * entries.count(0) > len(entries) and 2 * second.count(0) > height
+    matrix = [[row.cell(i) for i in range(first_column, width)] for row in rows]
+    counts = Counter(cell for row in matrix for cell in row)
+    zeros = {cell for cell in counts if not _NOT_ZERO.match(cell)}
+    # In a list of edges, these would be the names of the outputs.
+    second = [row.cell(1) for row in rows]
+    is_binary = 0 < len(zeros) < len(counts) and all(map(_ONE.fullmatch, counts.keys() - zeros))
+    is_sparse = 2 * sum(counts[cell] for cell in zeros) > side * height
+    is_sparse = is_sparse and 2 * sum(cell in zeros for cell in second) > height
     is_square = height == side or _MANY_ROWS <= height < side
-    # Names may have a point too, as the numbers of papers and of diagnoses do.
-    has_fractions = (is_square or side > 3) and any(entry % 1 > 0 for entry in second)
-    has_no_loops = is_square and not any(row[i] for i, row in enumerate(matrix))
+    # Three columns are too few to tell, since ids of papers or diagnoses have a point too.
+    has_fractions = (is_square or side > 3) and any(map(_FRACTION.fullmatch, second))
+    has_no_loops = is_square and all(row[i] in zeros for i, row in enumerate(matrix))
     return is_binary or is_sparse or has_fractions or has_no_loops or (is_square and side >= _WIDE)
 
 
 def _is_entry(cell: str) -> bool:
-    return is_number_or_missing(cell) or cell.lower() in TRUTH_VALUES
-
-
-def _entry(cell: str) -> float:
-    """The number in a cell, where a blank is 0."""
-    return next(iter(readings(cell).values()), TRUTH_VALUES.get(cell.lower(), 0.0))
+    return is_number_or_missing(cell) or is_truth_value(cell)

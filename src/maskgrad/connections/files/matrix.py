@@ -1,108 +1,109 @@
-"""Adjacency matrices as text, with or without labels. Only their edges are held in memory."""
+"""Adjacency matrices in files, with or without labels. Only their edges are held in memory."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from maskgrad.connections.edges import Axis, EdgeList, edges_of_cells, key_of, show
-from maskgrad.connections.files.decimals import TRUTH_VALUES, NumberColumn
-from maskgrad.connections.files.matrix_layout import MatrixFile, check_remark, find_matrix_layout
+from maskgrad.connections.edges import Axis, EdgeList, edges_of_cells, key_of, keys_of, show
+from maskgrad.connections.files.decimals import NumberParser
+from maskgrad.connections.files.matrix_layout import (
+    MatrixFile,
+    check_remark,
+    find_matrix_layout,
+    reorder,
+)
 from maskgrad.connections.files.options import ReadOptions
-from maskgrad.connections.files.rows import TableRow
-from maskgrad.connections.files.text import CELLS, TextFile
+from maskgrad.connections.files.rows import RowSource, TableRow
 from maskgrad.errors import MaskError
 
-_ZERO = re.compile(r"[-+]?(?:0+[.,]?0*)(?:e[-+]?\d+)?|false", re.IGNORECASE)
 _REMEDY = (
     "Mend the cell: where there is no edge, it holds 0 or nothing. Only the first row and the "
     "first column may hold labels."
 )
 
 
-def read_matrix(text: TextFile, options: ReadOptions) -> EdgeList:
+class _RowOutline(NamedTuple):
+    """What the checks of the whole matrix need to know of a row. Its label counts as no cell."""
+
+    line: int
+    label: str
+    length: int
+    filled_width: int
+    has_gaps: bool
+
+
+def read_matrix(source: RowSource, options: ReadOptions) -> EdgeList:
     """Each cell that is neither zero nor blank is an edge, row by row."""
-    text.counted = CELLS
-    layout = find_matrix_layout(text, options)
-    cells = _NonZeroCells(layout, options)
-    for row in _rows(text, layout, options):
-        cells.add(row)
-    width = _width(cells.rows, layout, writes_zeros=len(cells.zeros) > 1)
+    layout = find_matrix_layout(source.samples(), options)
+    numbers = NumberParser(options.decimal, layout.separator, _REMEDY)
+    outlines: list[_RowOutline] = []
+    found = []
+    count, writes_zeros, has_numbers = 0, False, False
+    for batch in source.batches(layout.separator, layout.start):
+        rows = [row for row in batch.rows if _holds_entries(row, layout, options)]
+        rows = [reorder(row, layout.order) for row in rows] if layout.order else rows
+        row_ids, column_ids, cells = _filled_cells(rows, layout.indent)
+        truths = pc.index_in(pc.ascii_lower(cells), pa.array(["false", "true"]))
+        # Truth values alone say where the edges are, and give them no values.
+        has_numbers = has_numbers or truths.null_count > 0
+        lines = np.array([row.line for row in rows], np.int64)[row_ids].tolist()
+        values = numbers.parse(pc.coalesce(truths.cast(pa.string()), cells), lines)
+        is_edge = values != 0
+        writes_zeros = writes_zeros or not is_edge.all()
+        count += int(is_edge.sum())
+        options.check_edge_count(count)
+        found.append((row_ids[is_edge] + len(outlines), column_ids[is_edge], values[is_edge]))
+        outlines += [_outline(row, layout) for row in rows]
+    width = _width(outlines, layout, writes_zeros=writes_zeros)
     row_names = column_names = None
     if layout.has_row_names:
-        row_names = _names([(row.line, row.label) for row in cells.rows], "row")
+        row_names = _names([(row.line, row.label) for row in outlines], "row")
     if layout.header is not None:
         column_names = _names([(layout.header.line, c) for c in layout.header.cells], "column")
-    values = cells.numbers.finish()
-    is_edge = values != 0
-    row_ids = np.repeat(np.arange(len(cells.rows)), list(map(len, cells.columns)))
+    if row_names and column_names and options.header is None:
+        _check_same_case(row_names, column_names)
+    numbers.check_decimal_mark()
+    row_ids, column_ids, values = map(np.concatenate, zip(*found, strict=True))
     return edges_of_cells(
-        Axis(row_ids[is_edge], row_names, len(cells.rows)),
-        Axis(np.concatenate(cells.columns)[is_edge], column_names, width),
-        values[is_edge] if cells.has_numbers and options.choice.values is None else None,
+        Axis(row_ids, row_names, len(outlines)),
+        Axis(column_ids, column_names, width),
+        values if has_numbers and options.choice.values is None else None,
         options.rows,
     )
 
 
-class _RowOutline:
-    """What the checks of the whole matrix need to know of a row. Its label counts as no cell."""
-
-    def __init__(self, row: TableRow, layout: MatrixFile) -> None:
-        self.line = row.line
-        self.label = row.cell(layout.indent - 1) if layout.has_row_names else ""
-        self.length = len(row.cells) - layout.indent
-        self.filled_width = max(row.filled_width - layout.indent, 0)
-        self.has_gaps = "" in row.cells[layout.indent : row.filled_width]
-
-
-class _NonZeroCells:
-    """Parses the rows one by one. Each spelling of zero is parsed once, for its decimal mark."""
-
-    def __init__(self, layout: MatrixFile, options: ReadOptions) -> None:
-        self.rows: list[_RowOutline] = []
-        self.columns: list[np.ndarray] = []
-        self.numbers = NumberColumn(options.decimal, layout.dialect.separator, _REMEDY)
-        self.zeros = {""}
-        # Truth values alone say where the edges are, and give them no values.
-        self.has_numbers = False
-        self._layout, self._options = layout, options
-        self._count = 0
-
-    def add(self, row: TableRow) -> None:
-        margin = self._layout.indent - self._layout.has_row_names
-        if any(row.cells[:margin]):
-            raise MaskError(
-                f"On line {row.line}, {show(row.cells[:margin])} stands left of the matrix; "
-                "expected those columns to be empty, as they are above. Remove it."
-            )
-        self.rows.append(_RowOutline(row, self._layout))
-        cells, zeros = row.cells[self._layout.indent :], self.zeros
-        columns = [column for column, cell in enumerate(cells) if cell not in zeros]
-        found = [cells[column] for column in columns]
-        spellings = set(found)
-        zeros.update(filter(_ZERO.fullmatch, spellings))
-        self._count += sum(cell not in zeros for cell in found)
-        self._options.check_edge_count(self._count, row.line)
-        truths = {c: f"{TRUTH_VALUES[c.lower()]:g}" for c in spellings if c.lower() in TRUTH_VALUES}
-        self.has_numbers = self.has_numbers or len(truths) < len(spellings)
-        if truths:
-            found = [truths.get(cell, cell) for cell in found]
-        if found:
-            self.numbers.add(found, [row.line] * len(found))
-        self.columns.append(np.array(columns, np.int64))
+def _holds_entries(row: TableRow, layout: MatrixFile, options: ReadOptions) -> bool:
+    """False for a comment. Raises for a row with text left of the matrix."""
+    if row.is_comment:
+        check_remark(row, options)
+    elif any(margin := row.cells[: layout.indent - layout.has_row_names]):
+        raise MaskError(
+            f"On line {row.line}, {show(margin)} stands left of the matrix; expected those "
+            "columns to be empty, as they are above. Remove it."
+        )
+    return not row.is_comment
 
 
-def _rows(text: TextFile, layout: MatrixFile, options: ReadOptions) -> Iterator[TableRow]:
-    for first, block in text:
-        for row, comment in layout.dialect.rows(first, block, text):
-            if comment is None:
-                yield row
-            else:
-                check_remark(row, comment, options)
+def _filled_cells(rows: list[TableRow], indent: int) -> tuple[np.ndarray, np.ndarray, pa.Array]:
+    """The row, the column and the text of each entry that is not blank."""
+    grid = pa.array([row.cells[indent:] for row in rows], pa.list_(pa.string()))
+    cells = grid.flatten()
+    filled = np.flatnonzero(pc.binary_length(cells).to_numpy())
+    row_ids = pc.list_parent_indices(grid).to_numpy()[filled]
+    return row_ids, filled - grid.offsets.to_numpy()[row_ids], cells.take(filled)
+
+
+def _outline(row: TableRow, layout: MatrixFile) -> _RowOutline:
+    label = row.cell(layout.indent - 1) if layout.has_row_names else ""
+    entries = row.cells[layout.indent : row.filled_width]
+    return _RowOutline(row.line, label, len(row.cells) - layout.indent, len(entries), "" in entries)
 
 
 def _width(rows: list[_RowOutline], layout: MatrixFile, *, writes_zeros: bool) -> int:
-    """The number of columns, once every row is seen to have them."""
+    """Find the number of columns, and check that every row has them."""
     if layout.header is not None:
         width, source = len(layout.header.cells), f"one for each label on line {layout.header.line}"
     else:
@@ -114,7 +115,7 @@ def _width(rows: list[_RowOutline], layout: MatrixFile, *, writes_zeros: bool) -
         if not row.filled_width <= width <= row.length or (writes_zeros and not row.filled_width):
             raise MaskError(
                 f"The row on line {row.line} has {row.filled_width:,} entries; expected {width:,}, "
-                f"{source}, separated by {layout.dialect.separator!r}. Mend or remove the line, or "
+                f"{source}, separated by {layout.separator!r}. Mend or remove the line, or "
                 "pass separator=, header= or row_names=."
             )
     is_labelled = layout.header is not None and layout.has_row_names
@@ -128,8 +129,20 @@ def _width(rows: list[_RowOutline], layout: MatrixFile, *, writes_zeros: bool) -
     return width
 
 
+def _check_same_case(rows: tuple[str, ...], columns: tuple[str, ...]) -> None:
+    """Refuse axes that differ only in case. They may be the same nodes, or genes of two species."""
+    row_keys, column_keys = set(keys_of(rows)), set(keys_of(columns))
+    is_alike = set(map(str.casefold, row_keys)) == set(map(str.casefold, column_keys))
+    if is_alike and column_keys - row_keys:
+        raise MaskError(
+            f"The labels of the columns, such as {show(min(column_keys - row_keys))}, differ from "
+            "those of the rows only in case. Spell them alike if they are the same nodes, or pass "
+            "header=True to keep them as they are."
+        )
+
+
 def _names(labels: Sequence[tuple[int, str]], kind: str) -> tuple[str, ...]:
-    """`labels` holds the line and the text of each."""
+    """Check that labels, given with their lines, are filled in and distinct."""
     first: dict[str, int] = {}
     for position, (line, label) in enumerate(labels):
         earlier = first.setdefault(key_of(label), position)

@@ -1,7 +1,6 @@
 """Matrix Market files, checked here and parsed by SciPy."""
 
 import io
-import itertools
 import re
 from collections.abc import Iterator
 
@@ -9,11 +8,12 @@ import numpy as np
 
 from maskgrad.connections.edges import Axis, EdgeList, show
 from maskgrad.connections.files.options import ReadOptions
-from maskgrad.connections.files.text import Line, TextFile
+from maskgrad.connections.files.splitting import Line
+from maskgrad.connections.files.text import TextBlock, TextFile
 from maskgrad.errors import MaskError
 
 # Some collections of graphs write the banner with one percent sign.
-BANNER = re.compile(
+_BANNER = re.compile(
     r"%%matrixmarket|%%? ?matrixmarket\s+matrix\s+(?:coordinate|array)", re.IGNORECASE
 )
 _KINDS = re.compile(
@@ -31,6 +31,12 @@ _FIELDS = {
 }
 
 
+def has_banner(head: list[Line]) -> bool:
+    """Whether one of the first lines of a file says that it is Matrix Market."""
+    lines = [line.lstrip() for _, line in head if line.strip()]
+    return any(map(_BANNER.match, lines[:5]))
+
+
 def read_matrix_market(text: TextFile, options: ReadOptions) -> EdgeList:
     """Rows are outputs and columns are inputs, as in a weight."""
     try:
@@ -41,7 +47,7 @@ def read_matrix_market(text: TextFile, options: ReadOptions) -> EdgeList:
     transposed = _is_transposed(options)
     (storage, field, symmetry), size_line = _preamble(text)
     shape, count = _size(size_line, storage, symmetry)
-    options.check_edge_count(count, size_line[0])
+    options.check_edge_count(count)
     fields = [_INDEX] * 2 * (storage == "coordinate") + _FIELDS[field]
     body, lines = _entries(text, fields, count, size_line[0])
     # Reading integers as real numbers spares them SciPy's limit of 64 bits.
@@ -54,7 +60,7 @@ def read_matrix_market(text: TextFile, options: ReadOptions) -> EdgeList:
         # SciPy counts the lines that it was given: the two above, and the entries.
         cause = re.sub(r"^Line (\d+)", lambda at: f"On line {lines[int(at[1]) - 3]}", str(error))
         raise MaskError(f"{cause} The matrix is {shape[0]} by {shape[1]}; mend the file.") from None
-    options.check_edge_count(matrix.nnz, size_line[0])
+    options.check_edge_count(matrix.nnz)
     rows, columns = matrix.row.astype(np.int64), matrix.col.astype(np.int64)
     if storage == "coordinate":
         # The mirror images of a symmetric file's entries follow all the entries.
@@ -85,8 +91,8 @@ def _is_transposed(options: ReadOptions) -> bool:
 
 
 def _preamble(text: TextFile) -> tuple[tuple[str, ...], Line]:
-    """The words of the banner and the line that gives the size, with `text` advanced past them."""
-    lines = [line for line in text.head() if line[1].strip()]
+    """The words of the banner, and the line that gives the size."""
+    lines = [line for line in text.head if line[1].strip()]
     number, first = lines[0] if lines else (1, "")
     banner = _KINDS.fullmatch(" ".join(first.lower().split()))
     if not banner:
@@ -97,7 +103,6 @@ def _preamble(text: TextFile) -> tuple[tuple[str, ...], Line]:
         )
     for line in lines[1:]:
         if not line[1].lstrip().startswith("%"):
-            text.skip_to(line[0] + 1)
             return banner.groups(), line
     raise MaskError(f"No size follows the banner on line {number}. The file is cut short.")
 
@@ -121,18 +126,19 @@ def _size(line: Line, storage: str, symmetry: str) -> tuple[tuple[int, int], int
 def _entries(
     text: TextFile, fields: list[str], count: int, size_line: int
 ) -> tuple[list[bytes], np.ndarray]:
-    """The entries and their lines. SciPy alone reads `1 2 3,5` as 3, and skips what follows."""
+    """Check the entries and number their lines. Unchecked, SciPy would read `3,5` as 3."""
     entry = re.compile(r"(?m)^[ \t]*" + r"[ \t]+".join(fields) + r"[ \t]*\n")
     body, numbers = [], [np.empty(0, np.int64)]
     found = 0
-    for first, block in text:
-        if entry.sub("", block):
-            kept = list(_entry_lines(first, block, entry, len(fields)))
-            block = "".join(line for _, line in kept)
+    for block in text.blocks(size_line + 1):
+        data = block.data.decode()
+        if entry.sub("", data):
+            kept = list(_entry_lines(block, entry, len(fields)))
+            data = "".join(line for _, line in kept)
             numbers.append(np.array([number for number, _ in kept], np.int64))
         else:
-            numbers.append(np.arange(first, first + block.count("\n")))
-        body.append(block.replace("+", "").encode())
+            numbers.append(block.first_line + np.arange(block.line_count))
+        body.append(data.replace("+", "").encode())
         found += len(numbers[-1])
         if found > count:
             break
@@ -144,8 +150,8 @@ def _entries(
     return body, np.concatenate(numbers)
 
 
-def _entry_lines(first: int, block: str, entry: re.Pattern[str], width: int) -> Iterator[Line]:
-    for number, line in zip(itertools.count(first), block.split("\n")):
+def _entry_lines(block: TextBlock, entry: re.Pattern[str], width: int) -> Iterator[Line]:
+    for number, line in block.lines():
         if entry.fullmatch(line + "\n"):
             yield number, line + "\n"
         elif line.strip() and not line.lstrip().startswith("%"):

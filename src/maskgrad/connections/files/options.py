@@ -1,6 +1,6 @@
 """The arguments of `Connections.read`, checked before the file is opened."""
 
-import codecs
+import functools
 import numbers
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +18,7 @@ class ReadOptions:
     rows: str | None
     row_names: bool | None
     duplicates: str
+    sheet: str | int | None
     format: str | None
     separator: str | None
     decimal: str | None
@@ -43,6 +44,10 @@ class ReadOptions:
             count = getattr(self, argument)
             if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 0:
                 raise MaskError(f"{argument}={show(count)} is no count; pass an integer from 0.")
+        if isinstance(self.sheet, bool) or not isinstance(self.sheet, (str, int, type(None))):
+            raise MaskError(
+                f"sheet={show(self.sheet)} is no sheet; pass a name, or a position counted from 0."
+            )
         if self.separator is not None and not self._is_mark(self.separator, " \t"):
             raise MaskError(
                 f"separator={show(self.separator)} is no separator; pass one character, such as "
@@ -56,12 +61,44 @@ class ReadOptions:
         if self.encoding is not None:
             self._check_encoding(self.encoding)
 
-    def check_edge_count(self, count: int, line: int) -> None:
+    @functools.cached_property
+    def comment_marks(self) -> tuple[str, ...]:
+        """What starts a comment line. A table that was copied from Markdown keeps its fences."""
+        return (*("#%" if self.comment is None else self.comment or ""), "```")
+
+    def is_comment(self, line: str) -> bool:
+        """Whether a line starts with one of the `comment_marks`."""
+        return line.lstrip().startswith(self.comment_marks)
+
+    def choose_sheet(self, names: list[str]) -> str:
+        """The table that `sheet` picks from those of a workbook or archive, or the only one."""
+        if self.sheet is None and len(names) == 1:
+            return names[0]
+        for position, name in enumerate(names):
+            if self.sheet in (name, position, position - len(names)):
+                return name
+        if not names:
+            raise MaskError("The file holds no table. Export it again.")
+        given = "" if self.sheet is None else f", but not sheet={show(self.sheet)}"
+        raise MaskError(
+            f"The file holds the tables {show(names)}{given}. Name the one to read, as in "
+            f"sheet={show(names[0])}."
+        )
+
+    def check_edge_count(self, count: int) -> None:
         """Refuse more than `max_edges` edges."""
         if count > self.max_edges:
             raise MaskError(
-                f"There are more than max_edges={self.max_edges:,} edges, as of line {line}. "
-                "Raise max_edges to read the file."
+                f"There are more than max_edges={self.max_edges:,} edges. Raise max_edges to read "
+                "the file."
+            )
+
+    def check_byte_count(self, count: int) -> None:
+        """Refuse more than `max_bytes` bytes."""
+        if count > self.max_bytes:
+            raise MaskError(
+                f"The data takes more than max_bytes={self.max_bytes:,} bytes. Raise max_bytes to "
+                "read the file."
             )
 
     def _check_matrix(self) -> None:
@@ -82,9 +119,8 @@ class ReadOptions:
     @staticmethod
     def _check_encoding(encoding: str) -> None:
         try:
-            # Unlike a look-up, this refuses codecs that are no text encodings, such as zlib.
+            # Unlike `codecs.lookup`, this refuses codecs that are no text encodings, such as zlib.
             "a".encode(encoding)
-            codecs.getincrementaldecoder(encoding)
         except (LookupError, TypeError, ValueError):
             raise MaskError(
                 f"encoding={show(encoding)} is no text encoding; pass one such as 'utf-8', "

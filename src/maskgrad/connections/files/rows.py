@@ -1,28 +1,30 @@
-"""Lines to cells: separators, padding, quotes and comments."""
+"""Rows of cells, whether they come from text or from a workbook."""
 
-import re
-from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
 
 from maskgrad.connections.edges import show
 from maskgrad.connections.files.options import ReadOptions
-from maskgrad.connections.files.text import Line, TextFile
-from maskgrad.errors import MaskError, warn
+from maskgrad.errors import MaskError
 
+# As a separator, a space stands for any run of spaces and tabs.
 WHITESPACE = " "
-# As many as a spreadsheet has.
-MOST_COLUMNS = 16_384
-_USUAL_COMMENT_MARKS = "#%"
-_CODE_FENCE = "```"
-_QUOTE_REMEDY = "Mend the quotes, or pass quote=None if they are part of the names."
+# The layout of a file is worked out from this many rows.
+SAMPLE_ROWS = 200
+_BATCH_ROWS = 10_000
 
 
 class TableRow(NamedTuple):
-    """The stripped cells of a row, and the line on which it starts."""
+    """The stripped cells of a row, the line on which it starts, and its text as written."""
 
     line: int
     cells: list[str]
+    text: str = ""
+    is_comment: bool = False
 
     @property
     def filled_width(self) -> int:
@@ -30,148 +32,97 @@ class TableRow(NamedTuple):
         last = next(filter(None, reversed(self.cells)), None)
         return 0 if last is None else len(self.cells) - self.cells[::-1].index(last)
 
+    @property
+    def next_line(self) -> int:
+        """The line after the row, whose quoted cells may hold line breaks."""
+        return self.line + self.text.count("\n") + 1
+
     def cell(self, column: int) -> str:
         """A cell, which is empty past the end of the row."""
         return self.cells[column] if column < len(self.cells) else ""
 
 
-class Dialect:
-    """Splits the lines of one file.
+class Sample(NamedTuple):
+    """The first rows of a file under one separator, and the comments among them."""
 
-    The `csv` module would not do: it either refuses padding after a closing quote or accepts an
-    unclosed one, and its limit on the size of a cell is global.
-    """
+    separator: str
+    rows: list[TableRow]
+    comments: list[TableRow]
 
-    def __init__(self, separator: str, options: ReadOptions) -> None:
-        self.separator = separator
-        self.quote = options.quote
-        self._limit = options.max_line_length
-        self._marks = _USUAL_COMMENT_MARKS if options.comment is None else options.comment or ""
-        quote = re.escape(options.quote or '"')
-        if separator == WHITESPACE:
-            self._padding, self._end = r"[ \t]*", re.compile(r"[ \t]*$|([ \t]+)")
-            self._plain = re.compile(r"[^ \t]*")
-        else:
-            self._padding = " *" if separator == "\t" else r"[ \t]*"
-            self._end = re.compile(f"{self._padding}(?:$|({re.escape(separator)}))")
-            self._plain = re.compile(f"[^{re.escape(separator)}]*")
-        self._opening = re.compile(self._padding + quote)
-        self._closing = re.compile(f"[^{quote}]*(?:{quote * 2}[^{quote}]*)*{quote}(?!{quote})")
-        self._doubtful_starts = f"\n \t\xa0{separator}{self._marks}{options.quote or ''}".encode()
-        filler = re.escape(f" \t\xa0{separator}") + quote
-        self._not_a_row = re.compile(f"\n[{filler}]*[\n{re.escape(self._marks)}]")
-
-    def is_comment(self, line: str) -> bool:
-        """Whether the line starts with a comment mark or a Markdown code fence."""
-        return line.lstrip().startswith((*self._marks, _CODE_FENCE))
-
-    def has_blank_or_comment(self, block: str, first_bytes: bytes) -> bool:
-        """`first_bytes` holds the first byte of each line, which mostly spares the search."""
-        if len(first_bytes.translate(None, self._doubtful_starts)) == len(first_bytes):
-            return False
-        return bool(self._not_a_row.search("\n" + block))
-
-    def split(self, line: Line, following: Iterator[Line]) -> tuple[TableRow, list[str]]:
-        """The stripped cells, and the lines they span: a quoted cell runs on into `following`."""
-        number, text = line
-        if not self.quote or self.quote not in text:
-            return TableRow(number, [cell.strip() for cell in self._split_plain(text)]), [text]
-        cells, spanned = [], [text]
-        position = size = 0
-        if self.separator == WHITESPACE:
-            text = text.lstrip(" \t")
-        while True:
-            if opening := self._opening.match(text, position):
-                pieces, position = [], opening.end()
-                while not (closing := self._closing.match(text, position)):
-                    pieces.append(text[position:])
-                    size += len(text) + 1
-                    further = next(following, None) if size <= self._limit else None
-                    if further is None:
-                        raise self._unclosed(number, size)
-                    text, position = further[1], 0
-                    spanned.append(text)
-                cell = "\n".join([*pieces, closing[0][:-1]]).replace(self.quote * 2, self.quote)
-                position = closing.end()
-            else:
-                cell = self._plain.match(text, position)[0]  # type: ignore[index]
-                position += len(cell)
-            cells.append(cell.strip())
-            end = self._end.match(text, position)
-            if end is None:
-                raise MaskError(
-                    f"On line {number}, the quoted cell {show(cell)} is followed by "
-                    f"{show(text[position:])}; expected a separator. {_QUOTE_REMEDY}"
-                )
-            if end[1] is None:
-                return TableRow(number, cells), spanned
-            position = end.end()
-
-    def rows(self, first: int, block: str, text: TextFile) -> Iterator[tuple[TableRow, str | None]]:
-        """Each row that starts in `block` and is not blank, with its line if that is a comment."""
-        lines = deque(_numbered(first, block))
-        end = first + len(lines)
-        following = _drained(lines, text)
-        while lines and lines[0][0] < end:
-            line = lines.popleft()
-            if self.is_comment(line[1]):
-                yield self.split_leniently(line), line[1]
-                continue
-            row, spanned = self.split(line, following)
-            if len(spanned) > 1:
-                self._warn_of_swallowed_rows(row, spanned)
-            if any(row.cells):
-                yield row, None
-        if lines:
-            # A quoted cell ran on into a later block, whose other lines are still to be read.
-            text.put_back(lines[0][0], "".join(f"{line}\n" for _, line in lines))
-
-    def split_leniently(self, line: Line) -> TableRow:
-        """For comments and titles, whose quotes need not pair up."""
-        try:
-            return self.split(line, iter(()))[0]
-        except MaskError:
-            return TableRow(line[0], [line[1].strip()])
-
-    def _split_plain(self, text: str) -> list[str]:
-        if self.separator != WHITESPACE:
-            return text.split(self.separator)
-        return list(filter(None, text.replace("\t", " ").split(" ")))
-
-    def _unclosed(self, number: int, size: int) -> MaskError:
-        within = f" within max_line_length={self._limit:,} characters" * (size > self._limit)
-        return MaskError(f"A quote on line {number} is not closed{within}. {_QUOTE_REMEDY}")
-
-    def _warn_of_swallowed_rows(self, row: TableRow, spanned: list[str]) -> None:
-        """Two ditto marks or inch signs pair up as quotes, and hide the rows between them."""
-        if all(len(self._split_plain(line)) == len(row.cells) for line in spanned):
-            warn(
-                f"A quote on line {row.line} joins {len(spanned)} lines into one row, though each "
-                f"could be a row of its own. {_QUOTE_REMEDY}"
-            )
+    @classmethod
+    def of(cls, separator: str, rows: list[TableRow]) -> "Sample":
+        """Sort the comments from the other rows."""
+        comments = [row for row in rows if row.is_comment]
+        return cls(separator, [row for row in rows if not row.is_comment], comments)
 
 
-def check_comment(row: TableRow, comment: str, options: ReadOptions) -> None:
-    """Refuse a comment that would also be a valid row: `#tag` may be a name."""
-    mark, after = comment.lstrip()[0], comment.lstrip()[1:2]
-    # '% change' is a likelier name than '# change'.
-    set_off = after.isspace() and (mark == "#" or row.cells[0] == mark)
-    if options.comment is None and after != mark and not set_off:
+class RowBatch(NamedTuple):
+    """Consecutive rows. If each is one plain line, `columns` holds them too, and is faster."""
+
+    rows: Iterable[TableRow]
+    columns: list[pa.Array] | None = None
+    first_line: int = 0
+
+
+class RowSource(Protocol):
+    """A file that can be sampled, and then read once."""
+
+    def samples(self) -> dict[str, Sample]:
+        """The first rows under each separator that the file may have."""
+
+    def batches(self, separator: str, start: int, width: int | None = None) -> Iterator[RowBatch]:
+        """The rows from line `start` on, without blank ones. `width` asks for `columns`."""
+
+
+class CellGrid:
+    """The `RowSource` of a file that is already split into cells."""
+
+    def __init__(self, rows: Iterable[list[str]], options: ReadOptions) -> None:
+        self._unread = (
+            TableRow(line, cells, text, options.is_comment(text))
+            for line, cells in enumerate(rows, 1)
+            if line > options.skip and any(cells)
+            for text in ["\t".join(cells).replace("\n", " ")]
+        )
+        self._head = list(itertools.islice(self._unread, SAMPLE_ROWS))
+        self._width = max((row.filled_width for row in self._head), default=0)
+
+    def samples(self) -> dict[str, Sample]:
+        """One sample, as if tabs separated the cells."""
+        return {"\t": Sample.of("\t", list(map(self._padded, self._head)))}
+
+    def batches(self, separator: str, start: int, width: int | None = None) -> Iterator[RowBatch]:
+        """The rows from row `start` on."""
+        rows = (row for row in itertools.chain(self._head, self._unread) if row.line >= start)
+        for first in rows:
+            batch = itertools.chain([first], itertools.islice(rows, _BATCH_ROWS))
+            yield RowBatch(map(self._padded, batch))
+
+    def _padded(self, row: TableRow) -> TableRow:
+        """A workbook does not store the empty cells at the end of a row."""
+        filled = row.cells[: row.filled_width]
+        return row._replace(cells=filled + [""] * (self._width - len(filled)))
+
+
+def read_rows(source: RowSource, separator: str, start: int) -> Iterator[TableRow]:
+    """The rows from line `start` on, one by one."""
+    for batch in source.batches(separator, start):
+        yield from batch.rows
+
+
+def usual_width(rows: list[TableRow]) -> int:
+    """The commonest width among rows of two cells or more, or 0. Lower rows win a tie."""
+    widths = Counter(row.filled_width for row in reversed(rows) if row.filled_width > 1)
+    return widths.most_common(1)[0][0] if widths else 0
+
+
+def check_comment(row: TableRow, options: ReadOptions) -> None:
+    """Refuse a comment that is also a valid row, since `#tag` may be a name."""
+    mark, after = row.text.lstrip()[0], row.text.lstrip()[1:2]
+    # '# change' is surely a comment, but '% change' may be a name.
+    stands_alone = after.isspace() and (mark == "#" or row.cells[0] == mark)
+    if options.comment is None and after != mark and not stands_alone:
         raise MaskError(
             f"The row {show(row.cells)} on line {row.line} may be a comment or hold edges. Pass "
             f"comment={mark!r} to skip such lines, or comment=False to read them."
         )
-
-
-def _numbered(first: int, block: str) -> Iterator[Line]:
-    return enumerate(block.split("\n")[:-1], first)
-
-
-def _drained(lines: deque[Line], text: TextFile) -> Iterator[Line]:
-    """Take from `lines`, and refill them from `text` whenever they run out."""
-    while True:
-        if not lines:
-            if (block := next(text, None)) is None:
-                return
-            lines.extend(_numbered(*block))
-        yield lines.popleft()

@@ -1,101 +1,77 @@
-"""Tables with one edge a row: CSV, TSV and whitespace-separated text."""
+"""Tables with one edge a row."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from maskgrad.connections.edges import Axis, EdgeList, show
-from maskgrad.connections.files.attribute_rows import (
-    has_attribute_rows,
-    read_attribute_rows,
-    warn_of_unread_weights,
-)
-from maskgrad.connections.files.blocks import Cells, split_block
+from maskgrad.connections.edges import EdgeList, show
 from maskgrad.connections.files.collector import EdgeCollector
-from maskgrad.connections.files.decimals import NumberColumn, is_number
+from maskgrad.connections.files.decimals import is_number
+from maskgrad.connections.files.header import header_or_edge
 from maskgrad.connections.files.layout import TableLayout, find_layout
 from maskgrad.connections.files.options import ReadOptions
-from maskgrad.connections.files.rows import TableRow, check_comment
-from maskgrad.connections.files.text import TextFile
+from maskgrad.connections.files.rows import RowSource, TableRow, check_comment
 from maskgrad.errors import MaskError
 
 
-def read_table(text: TextFile, options: ReadOptions) -> EdgeList:
-    """Read regular blocks of lines a column at a time, and the others row by row."""
-    head = text.head()
-    if has_attribute_rows(head, options):
-        return read_attribute_rows(text, options)
-    layout = find_layout(text, options)
-    inputs, outputs, values = layout.columns
-    if values is None and options.choice.values is None:
-        warn_of_unread_weights(head, options)
-    collector = EdgeCollector(options)
-    numbers = NumberColumn(options.decimal, layout.dialect.separator)
-    for first, block in text:
-        cells = split_block(block, layout.dialect)
-        if cells is not None and _fit(cells, layout):
-            span = range(first, first + len(cells[0]))
-            collector.add(cells[inputs], cells[outputs], span)
-            if values is not None:
-                numbers.add(cells[values].strings(), span)
-        elif rows := _checked_rows(layout.dialect.rows(first, block, text), layout, options):
-            columns = [[row.cells[i] for row in rows] for i in range(layout.least_width)]
-            lines = [row.line for row in rows]
-            collector.add(columns[inputs], columns[outputs], lines)
-            if values is not None:
-                numbers.add(columns[values], lines)
-    edges = collector.build(None if values is None else numbers.finish())
-    _check_names(edges, layout, collector)
-    return edges.without_duplicates(options.duplicates, collector.line_of)
+def read_table(source: RowSource, options: ReadOptions) -> EdgeList:
+    """Read regular batches a column at a time, and the others row by row."""
+    layout = find_layout(source.samples(), options)
+    wanted = [column for column in layout.columns if column is not None]
+    collector = EdgeCollector(options, layout.separator)
+    for batch in source.batches(layout.separator, layout.start, layout.cells_per_row):
+        if batch.columns is not None and _columns_fit(batch.columns, layout):
+            lines = range(batch.first_line, batch.first_line + len(batch.columns[0]))
+            collector.add(lines, *(batch.columns[column] for column in wanted))
+        else:
+            rows = list(_edge_rows(batch.rows, layout, options))
+            columns = ([row.cells[column] for row in rows] for column in wanted)
+            collector.add([row.line for row in rows], *columns)
+    edges = collector.edges()
+    _check_no_header_among(edges, layout, collector)
+    return collector.without_duplicates(edges)
 
 
-def _fit(columns: list[Cells], layout: TableLayout) -> bool:
-    beyond = columns[len(layout.header) :]
-    return len(columns) >= layout.least_width and not any(cells.lengths.any() for cells in beyond)
+def _columns_fit(columns: list[pa.Array], layout: TableLayout) -> bool:
+    """Whether no row is blank, too short, or filled beyond the header."""
+    if len(columns) < layout.least_width:
+        return False
+    inputs = pc.utf8_trim_whitespace(columns[layout.columns.inputs])
+    is_overfilled = any(pc.max(pc.binary_length(c)).as_py() for c in columns[len(layout.header) :])
+    return pc.min(pc.binary_length(inputs)).as_py() > 0 and not is_overfilled
 
 
-def _checked_rows(
-    rows: Iterable[tuple[TableRow, str | None]], layout: TableLayout, options: ReadOptions
-) -> list[TableRow]:
+def _edge_rows(
+    rows: Iterable[TableRow], layout: TableLayout, options: ReadOptions
+) -> Iterator[TableRow]:
     least, width, values = layout.least_width, len(layout.header), layout.columns.values
-    checked = []
-    for row, comment in rows:
+    for row in rows:
         fits = len(row.cells) >= least and not any(row.cells[width:])
-        if comment is not None:
-            named = fits and all(row.cells[column] for column in layout.columns[:2])
-            if named and (values is None or is_number(row.cells[values])):
-                check_comment(row, comment, options)
+        if row.is_comment:
+            has_names = fits and all(row.cells[column] for column in layout.columns[:2])
+            if has_names and (values is None or is_number(row.cells[values])):
+                check_comment(row, options)
         elif fits:
-            checked.append(row)
+            yield row
         else:
             raise MaskError(
                 f"The row {show(row.cells)} on line {row.line} has {row.filled_width} cells; "
-                f"expected {width}, separated by {layout.dialect.separator!r}. Mend the line, put "
+                f"expected {width}, separated by {layout.separator!r}. Mend the line, put "
                 "quotes around cells that hold the separator, or pass the right separator=."
             )
-    return checked
 
 
-def _check_names(edges: EdgeList, layout: TableLayout, collector: EdgeCollector) -> None:
-    if not len(edges):
-        raise MaskError("The file lists no edges below its header. Export it again.")
-    for role, axis in (("input", edges.inputs), ("output", edges.outputs)):
-        if (blank := _edges_named(axis, "")).any():
-            edge = int(blank.argmax())
-            raise MaskError(
-                f"On line {collector.line_of(edge)}, the edge {edges.describe(edge)} has no "
-                f"{role}; expected a name at both ends. Fill it in, or remove the line."
-            )
+def _check_no_header_among(edges: EdgeList, layout: TableLayout, collector: EdgeCollector) -> None:
+    if layout.possible_header is not None:
+        names = edges.inputs.label(0), edges.outputs.label(0)
+        axes = edges.inputs, edges.outputs
+        if not any(axis.is_named(name)[1:].any() for axis in axes for name in names):
+            raise header_or_edge(layout.possible_header)
     inputs, outputs = (layout.header[column] for column in layout.columns[:2])
-    repeated = _edges_named(edges.inputs, inputs) & _edges_named(edges.outputs, outputs)
-    if repeated.any():
+    if (repeated := edges.inputs.is_named(inputs) & edges.outputs.is_named(outputs)).any():
         raise MaskError(
             f"The header is repeated on line {collector.line_of(int(repeated.argmax()))}, as when "
             "files are joined. Remove that line, or if it is an edge, pass skip= to leave out the "
             "header and header=False."
         )
-
-
-def _edges_named(axis: Axis, name: str) -> np.ndarray:
-    names = axis.names or ()
-    return axis.ids == names.index(name) if name in names else np.zeros(1, bool)

@@ -1,198 +1,136 @@
-"""A plain or gzipped file as blocks of whole lines, within the limits on its size."""
+"""A text file as blocks of whole lines, each of which knows its number."""
 
-import gzip
 import io
-import zlib
-from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from pathlib import Path
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from maskgrad.connections.files.decoding import Decoder
 from maskgrad.connections.files.options import ReadOptions
+from maskgrad.connections.files.rows import SAMPLE_ROWS, WHITESPACE, RowBatch, Sample, TableRow
+from maskgrad.connections.files.splitting import Line, Splitter
 from maskgrad.errors import MaskError
 
-# Large enough to spread the cost of NumPy's calls, and small enough to stay in the cache.
-CHUNK_BYTES = 1 << 18
-HEAD_LINES = 200
-_HEAD_CHARACTERS = 1 << 20
-# A file that runs past this is measured before more of it is held in memory.
-SURVEY_AFTER_BYTES = 1 << 23
-# Room for titles, comments and blank lines, when lines are counted in place of edges.
-_SPARE_LINES = 100_000
-LINES, MEMBERS, CELLS = "lines", "members of sets", "cells"
+BLOCK_CHARACTERS = 1 << 20
+_HEAD_BYTES = 1 << 21
+_SEPARATORS = ("\t", ";", ",", "|", WHITESPACE)
+_EXCEL_HINT = re.compile(r'"?sep=(.)"? *')
 
-_GZIP = b"\x1f\x8b"
-_OTHER_CONTAINERS = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\xfd7zXZ": "an xz archive",
-    b"BZh91AY": "a bzip2 archive",
-    b"\x28\xb5\x2f\xfd": "a Zstandard archive",
-    b"PAR1\x15": "a Parquet file",
-    _GZIP: "gzipped twice",
-}
 
-Line = tuple[int, str]
+class TextBlock(NamedTuple):
+    """`line_count` lines in UTF-8, each with its `\\n`."""
+
+    first_line: int
+    line_count: int
+    data: bytes
+
+    def lines(self) -> list[Line]:
+        """Each line with its number."""
+        return list(enumerate(self.data.decode().split("\n")[:-1], self.first_line))
 
 
 class TextFile:
-    """Iterates over `(number of the first line, block)`. Each line of a block ends in `\\n`."""
+    """The `RowSource` of a text file. `head` holds its first lines, to work out the layout."""
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self._path = path
+    def __init__(self, stream: io.BufferedReader, options: ReadOptions) -> None:
         self._options = options
-        self._unread = self._read_blocks()
-        self._held: deque[Line] = deque()
-        # What the survey counts in place of edges. A reader may set it to another kind.
-        self.counted = LINES
-        self.skip_to(options.skip + 1)
+        self._separator = options.separator
+        self._start = options.skip + 1
+        self._unread = _read_blocks(stream, options)
+        self.head: list[Line] = []
+        self._read_head()
+        filled = next((line for line in self.head if line[1].strip()), (0, ""))
+        if hint := _EXCEL_HINT.fullmatch(filled[1]):
+            self._separator, self._start = options.separator or hint[1], filled[0] + 1
+            self.head = [line for line in self.head if line[0] >= self._start]
 
-    def __iter__(self) -> Iterator[Line]:
-        return self
+    def blocks(self, start: int = 0) -> Iterator[TextBlock]:
+        """The text from line `start` on. It can be read once."""
+        start = max(start, self._start)
+        for block in self._unread:
+            if (dropped := start - block.first_line) <= 0:
+                yield block
+            elif dropped < block.line_count:
+                data = block.data.split(b"\n", dropped)[-1]
+                yield TextBlock(start, block.line_count - dropped, data)
 
-    def __next__(self) -> Line:
-        return self._held.popleft() if self._held else next(self._unread)
+    def samples(self) -> dict[str, Sample]:
+        """The head under each usual separator, or under the one that is known."""
+        samples = {}
+        for separator in [self._separator] if self._separator else _SEPARATORS:
+            rows = Splitter(separator, self._options).rows(self.head, iter(()), strict=False)
+            samples[separator] = Sample.of(separator, list(rows))
+        return samples
 
-    def close(self) -> None:
-        """Close the file."""
-        self._unread.close()
+    def batches(self, separator: str, start: int, width: int | None = None) -> Iterator[RowBatch]:
+        """A batch for each block."""
+        splitter, blocks = Splitter(separator, self._options), self.blocks(start)
 
-    def put_back(self, number: int, block: str) -> None:
-        """Have `block`, which starts on line `number`, be read next."""
-        if block:
-            self._held.appendleft((number, block))
+        def rows(block: TextBlock) -> Iterator[TableRow]:
+            yield from splitter.rows(block.lines(), map(TextBlock.lines, blocks))
 
-    def head(self) -> list[Line]:
-        """The next lines that are not blank, without consuming them: enough to see the layout."""
-        blocks, lines = [], []
+        for block in blocks:
+            columns = splitter.columns(block.data, block.line_count, width) if width else None
+            yield RowBatch(rows(block), columns, block.first_line)
+
+    def _read_head(self) -> None:
+        held: list[TextBlock] = []
         rows = size = 0
-        for first, block in self:
-            blocks.append((first, block))
-            size += len(block)
-            for number, line in enumerate(block.split("\n"), first):
-                if rows == HEAD_LINES:
+        for block in self.blocks():
+            held.append(block)
+            size += len(block.data)
+            for number, text in block.lines():
+                self.head.append((number, text))
+                rows += bool(text.strip()) and not self._options.is_comment(text)
+                if rows == SAMPLE_ROWS:
                     break
-                if line.strip():
-                    lines.append((number, line))
-                    rows += line[0] not in ("#", "%", self._options.comment)
-            if rows == HEAD_LINES or size > _HEAD_CHARACTERS:
+            if rows == SAMPLE_ROWS or size > _HEAD_BYTES:
                 break
-        self._held.extendleft(reversed(blocks))
-        return lines
+        self._unread = itertools.chain(held, self._unread)
 
-    def skip_to(self, number: int) -> None:
-        """Drop the lines above line `number`."""
-        for first, block in self:
-            if first + block.count("\n") > number:
-                dropped = max(number - first, 0)
-                self.put_back(first + dropped, block.split("\n", dropped)[-1])
-                return
 
-    def _read_blocks(self) -> Generator[Line, None, None]:
-        limit = self._options.max_line_length
-        line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-        decoder = None
-        number, size = 1, 0
-        # The pieces of the line that no chunk has finished yet.
-        pieces: list[str] = []
-        length = 0
-        with closing(self._read_chunks()) as chunks:
-            for chunk in chunks:
-                if size <= SURVEY_AFTER_BYTES < size + len(chunk):
-                    self._survey()
-                size += len(chunk)
-                decoder = decoder or Decoder(_checked_start(chunk), self._options.encoding)
-                text = line_ends.decode(decoder.decode(chunk, number), not chunk)
-                # Files that were joined end to end have byte-order marks in the middle too.
-                text = text.replace("\ufeff", "")
-                if not chunk and (length or text) and not text.endswith("\n"):
-                    text += "\n"
-                if length + len(text) > limit:
-                    _check_lengths(text, length, number, limit)
-                whole, line_end, rest = text.rpartition("\n")
-                if line_end:
-                    block = "".join([*pieces, whole, line_end])
-                    pieces, length = [], 0
-                    if not block.isspace():
-                        yield number, block
-                    number += _count_bytes(block.encode("utf-8", "replace"), "\n")
-                pieces.append(rest)
-                length += len(rest)
+def count_lines(data: bytes) -> int:
+    """Count line ends. NumPy does so several times as fast as `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n"))) or data.count(b"\r")
 
-    def _read_chunks(self) -> Generator[bytes, None, None]:
-        """The unpacked bytes, and then `b""`."""
-        with open(self._path, "rb") as file:
-            packed = file.peek(2).startswith(_GZIP)
-            if not packed:
-                self._check_size(self._path.stat().st_size)
-            size = 0
-            try:
-                with gzip.GzipFile(fileobj=file) if packed else file as stream:
-                    while chunk := stream.read(CHUNK_BYTES):
-                        size += len(chunk)
-                        self._check_size(size)
-                        yield chunk
-            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-                raise MaskError(
-                    f"The gzip data is damaged or cut short ({error}). Download or pack the "
-                    "file again."
-                ) from None
-        yield b""
 
-    def _survey(self) -> None:
-        """Run through the whole file without parsing it, to refuse a huge one at little cost."""
-        if not self._path.is_file():
-            return  # A pipe can be read only once.
-        count, limit = 0, self._options.max_edges
-        with closing(self._read_chunks()) as chunks:
-            for chunk in chunks:
-                if self.counted == CELLS:
-                    continue  # Only parsing tells the edges of a matrix from its zeros.
-                lines = _count_bytes(chunk, "\n") or _count_bytes(chunk, "\r")
-                count += lines if self.counted == LINES else _count_filled_tabs(chunk) - 2 * lines
-                if count > limit + _SPARE_LINES + self._options.skip:
+def _read_blocks(stream: io.BufferedReader, options: ReadOptions) -> Iterator[TextBlock]:
+    encoding, limit = options.encoding or "utf-8", options.max_line_length
+    number, size = 1, 0
+    # Invalid bytes become surrogates, which `encode` refuses below, where their line is known.
+    with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as file:
+        try:
+            while text := file.read(min(BLOCK_CHARACTERS, limit + 1)):
+                last_line = text.rfind("\n") + 1
+                if last_line < len(text):
+                    text += file.readline(limit + 1)
+                if len(text) - last_line - text.endswith("\n") > limit:
+                    line = number + text.count("\n", 0, last_line)
                     raise MaskError(
-                        f"There are more {self.counted} than max_edges={limit:,}. Raise max_edges "
-                        "to read the file."
+                        f"There are more than max_line_length={limit:,} characters on line {line}. "
+                        "Raise max_line_length to read the file."
                     )
-
-    def _check_size(self, size: int) -> None:
-        if size > self._options.max_bytes:
-            raise MaskError(
-                f"The text takes more than max_bytes={self._options.max_bytes:,} bytes. Raise "
-                "max_bytes to read the file."
-            )
-
-
-def _count_bytes(data: bytes, character: str) -> int:
-    """Several times as fast as `bytes.count`."""
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(character)))
-
-
-def _count_filled_tabs(data: bytes) -> int:
-    """The tabs that text follows. On a line of GMT, all but two at most start a member."""
-    array = np.frombuffer(data, np.uint8)
-    return int(np.count_nonzero((array[:-1] == ord("\t")) & (array[1:] > ord(" "))))
+                # Files that were joined end to end have byte-order marks in the middle too.
+                data = text.replace("\ufeff", "").encode()
+                size += len(data)
+                options.check_byte_count(size)
+                if (nul := data.find(b"\0")) >= 0:
+                    raise _not_text(number + data.count(b"\n", 0, nul), "a NUL character", encoding)
+                data += b"" if data.endswith(b"\n") else b"\n"
+                yield (block := TextBlock(number, count_lines(data), data))
+                number += block.line_count
+        except UnicodeEncodeError as error:
+            line = number + error.object.count("\n", 0, error.start)
+            raise _not_text(line, "an invalid byte", encoding) from None
+        except UnicodeError as error:
+            raise _not_text(number, f"or further down, a fault ({error})", encoding) from None
 
 
-def _checked_start(start: bytes) -> bytes:
-    for magic, kind in _OTHER_CONTAINERS.items():
-        if start.startswith(magic):
-            raise MaskError(
-                f"The file is {kind}; expected text, plain or gzipped. Unpack it or save it as "
-                "CSV, or load it with pandas and use Connections.from_dataframe or from_matrix."
-            )
-    return start
-
-
-def _check_lengths(text: str, carried: int, first: int, limit: int) -> None:
-    for number, line in enumerate(text.split("\n"), first):
-        if carried + len(line) > limit:
-            raise MaskError(
-                f"There are more than max_line_length={limit:,} characters on line {number}. "
-                "Raise max_line_length to read the file."
-            )
-        carried = 0
+def _not_text(line: int, found: str, encoding: str) -> MaskError:
+    return MaskError(
+        f"On line {line}, {found} shows that the file is damaged or not {encoding} text. Pass its "
+        "encoding, such as encoding='cp1252' (Western Windows), 'cp1250' (Central European) or "
+        "'utf-16' (Excel's Unicode Text), or save it as UTF-8."
+    )

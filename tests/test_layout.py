@@ -18,6 +18,7 @@ ROWS = [
     "layer_types _torch",
     "kernels core.state",
     "core.distributed",
+    "core.sparse",
     "core.selection",
     "core.masks",
     "core.computed",

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import maskgrad as mg
 from maskgrad.core.distributed import local, whole
-from maskgrad.layers.packing.weight import PackedWeight
+from maskgrad.layers.packing.packed_weight import PackedWeight
 from tests.distributed.twins import OPTIMIZERS, Net, Twin, draw_masks, loss_of, shard, train
 
 TOKENS = torch.arange(7)

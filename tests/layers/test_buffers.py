@@ -32,8 +32,8 @@ def test_averaging_the_buffers_leaves_the_pattern_whole(kind, average_fn, densit
 def test_copying_parameters_and_buffers_brings_the_pattern():
     keep = torch.rand(30, 40) < 0.3
     source, layer = LAYERS["sparse"](keep), LAYERS["sparse"](keep.flip(0))
-    with pytest.raises(mg.MaskError, match="different connections cannot be averaged"):
-        0.9 * layer.weight_pattern + 0.1 * source.weight_pattern
+    with pytest.raises(mg.MaskError, match="average over layers with different connections"):
+        layer.weight_pattern.copy_(0.9 * layer.weight_pattern + 0.1 * source.weight_pattern)
     for tensors in (nn.Module.parameters, nn.Module.buffers):
         for own, other in zip(tensors(layer), tensors(source), strict=True):
             own.detach().copy_(other)

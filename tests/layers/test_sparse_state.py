@@ -107,7 +107,7 @@ def test_loading_adopts_another_pattern_of_the_same_size(case, assign):
         ("positions", [0, 1, 2], "is a list"),
         ("positions", torch.tensor([0, 1]), "got 2 connections, expected the layer's 3"),
         ("dense_shape", torch.tensor([4, 3]), r"got \(4, 3\), expected the layer's \(3, 4\)"),
-        ("values", torch.ones(4), r"values: got shape \(4,\) beside another pattern"),
+        ("values", torch.ones(4), r"values: got shape \(4,\) from the checkpoint"),
         ("values", None, "values: got None"),
     ],
 )

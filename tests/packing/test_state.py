@@ -48,11 +48,22 @@ def test_loading(packed_source, how):
     torch.testing.assert_close(model(X), expected)
 
 
-def test_loading_dense_values_over_pruned_elements_warns():
-    model = mg.pack(masked_model())
-    with pytest.warns(mg.MaskWarning, match="discarded 3"):
-        model.load_state_dict(mg.bake(masked_model()).apply(reset).state_dict())
-    assert not model[2].weight[:, 0].any()
+def test_dense_values_over_pruned_elements_are_refused_unless_rewinding():
+    model, dense = mg.pack(masked_model()), mg.bake(masked_model()).apply(reset).state_dict()
+    before = model(X)
+    with pytest.raises(mg.MaskError, match=r"1.weight: .* 3 non-zero values .*mg.rewind"):
+        model.load_state_dict(dense)
+    assert model(X).equal(before)
+    torch.testing.assert_close(mg.rewind(model, dense)(X), mg.rewind(masked_model(), dense)(X))
+
+
+def test_a_load_brings_what_is_pruned_and_a_rewind_does_not():
+    saved, model = mg.pack(masked_model(EYE.flip(0))), mg.pack(masked_model())
+    mg.rewind(model, saved.state_dict())
+    assert model[1].weight.equal(saved[1].weight * ~EYE)
+    model.load_state_dict(saved.state_dict())
+    assert model(X).equal(saved(X))
+    torch.testing.assert_close(mg.masks(model), mg.masks(saved))
 
 
 def reset(module):
@@ -97,7 +108,6 @@ def test_trainable_reads_through_a_packed_weight():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda m: m.load_state_dict(mg.pack(masked_model(EYE.flip(0))).state_dict()), "pattern"),
         (lambda m: m.load_state_dict(mg.pack(masked_model(~EYE)).state_dict()), "pattern"),
         (lambda m: m.load_state_dict({**m.state_dict(), "2.weight": torch.ones(2)}), "shape"),
         (lambda m: mg.prune(m, {"0.bias": True, "1.weight": mg.at[0]}), "1.weight: is packed"),

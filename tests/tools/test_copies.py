@@ -68,11 +68,11 @@ def test_foreach_averages_leave_the_pattern_whole(variant):
     assert_same_function(average, model)
 
 
-def test_an_average_by_hand_across_a_rewiring_warns():
+def test_an_average_by_hand_across_a_rewiring_raises():
     average, model = build("sparse"), build("sparse", keep=OTHER)
     for own, theirs in zip(average.parameters(), model.parameters(), strict=True):
         own.detach().lerp_(theirs.detach(), 0.1)
-    with pytest.warns(mg.MaskWarning, match="whose values it does not have"):
+    with pytest.raises(mg.MaskError, match="does not have its values"):
         average[0].weight_pattern.copy_(model[0].weight_pattern)
 
 
@@ -89,9 +89,9 @@ def test_averaging_a_state_dict_in_place_is_harmless(variant, cast):
     assert_same_function(average, model)
 
 
-def test_averaging_the_state_dicts_of_different_patterns_warns():
+def test_averaging_the_state_dicts_of_different_patterns_raises():
     own, theirs = (build("sparse", keep=keep).state_dict()["0.positions"] for keep in (KEEP, OTHER))
-    with pytest.warns(mg.MaskWarning, match="different connections"):
+    with pytest.raises(mg.MaskError, match="different connections"):
         own.copy_(0.99 * own + 0.01 * theirs)
 
 
@@ -120,21 +120,20 @@ def test_a_full_state_dict_of_a_plain_model_reaches_the_packed_values(kind):
     assert_same_function(fresh, twin_of(kind))
 
 
-def test_an_in_place_load_that_a_layer_cannot_follow_warns(tmp_path):
+def test_an_in_place_load_that_a_layer_cannot_follow_raises(tmp_path):
     dcp.save(build("packed-frozen", keep=OTHER).state_dict(), checkpoint_id=tmp_path)
     fresh = build("packed-frozen")
-    with pytest.warns(mg.MaskWarning, match="0.weight_positions: was loaded in place"):
+    with pytest.raises(dcp.CheckpointException, match="MaskError: positions: got another pattern"):
         dcp.load(fresh.state_dict(), checkpoint_id=tmp_path)
 
 
-def test_an_in_place_load_of_other_names_warns():
+def test_an_in_place_load_of_other_names_raises():
     layer, other = (
         mg.SparseLinear.from_connections(mg.Connections(inputs=names, outputs=["x", "x"]))
         for names in (["a", "b"], ["c", "d"])
     )
-    assert other.names.equal(other.state_dict()["names"])
-    with pytest.warns(mg.MaskWarning, match="has other inputs"):
-        layer.state_dict()["names"].copy_(other.names)
+    with pytest.raises(mg.MaskError, match="has other inputs"):
+        layer.state_dict()["names"].copy_(other.state_dict()["names"])
 
 
 def test_a_replaced_pattern_serves_for_a_functional_call_or_for_good():
@@ -145,7 +144,7 @@ def test_a_replaced_pattern_serves_for_a_functional_call_or_for_good():
     model.load_state_dict(dict(source.named_parameters()), strict=False)
     model[0].weight_pattern = copy.deepcopy(source[0].weight_pattern)
     assert_same_function(model, source)
-    assert model.state_dict()["0.positions"].equal(source[0].positions)
+    assert model.state_dict()["0.positions"].equal(source[0].pattern.positions)
 
 
 @pytest.mark.parametrize("variant", ["sparse", "packed-pruned", "packed-frozen"])

@@ -23,7 +23,10 @@ pytestmark = pytest.mark.filterwarnings("ignore", "error::maskgrad.MaskWarning")
 def outcome(recipe, variant):
     try:
         recipe(variant)
-    except mg.MaskError:
+    except ValueError as error:
+        # `parametrize` itself refuses a weight that is not a leaf parameter.
+        if not (isinstance(error, mg.MaskError) or re.search("non-leaf|not have a p", str(error))):
+            raise
         return "raises"
     return "works"
 

@@ -110,7 +110,7 @@ def test_sparse_layers_serve_in_torchs_encoder(path, index):
     sparse, linear = copy.deepcopy(dense), dense.layers[index].get_submodule(path)
     mg.prune(linear, torch.rand(linear.weight.shape) < 0.5)
     sparse.layers[index].set_submodule(path, mg.SparseLinear.from_dense(linear))
-    assert not hasattr(sparse.layers[index].get_submodule(path), "weight")
+    assert sparse.layers[index].get_submodule(path).weight.equal(linear.weight)
     x, padding = X.view(2, 3, 16), torch.tensor([[False, False, True], [False, False, False]])
     with torch.no_grad():
         assert_close(sparse(x), dense(x))

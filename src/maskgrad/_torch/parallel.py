@@ -13,9 +13,6 @@ from maskgrad._torch.shared import running_calls
 if TYPE_CHECKING:
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
-DISTRIBUTED_FLAG = "_distribute_module_applied"
-"""The attribute that `distribute_module`, and so `parallelize_module`, reads first."""
-
 
 def is_replica(module: nn.Module) -> bool:
     """Whether `nn.DataParallel` has made this module for one forward pass."""
@@ -48,11 +45,6 @@ def wrapper_in_lockstep() -> DistributedDataParallel | None:
     if wrapper is None or wrapper.find_unused_parameters or wrapper.static_graph:
         return None
     return None if wrapper._join_config.enable else wrapper
-
-
-def is_distributing() -> bool:
-    """Whether `distribute_module` is under way."""
-    return any(running_calls("torch.distributed.tensor._api", "distribute_module"))
 
 
 def parameters_to_shard(module: nn.Module) -> list[str]:

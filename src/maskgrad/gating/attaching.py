@@ -9,6 +9,7 @@ from torch.optim import LBFGS, Optimizer
 
 from maskgrad import _torch
 from maskgrad.core.computed import (
+    adapt_parents,
     add_transform,
     compute,
     evaluating,
@@ -21,6 +22,7 @@ from maskgrad.core.selection import Owner, ParamRef, Params, check_module, choos
 from maskgrad.errors import MaskError
 from maskgrad.gating.blocks import Block
 from maskgrad.gating.gate_transform import FixedDraw, GateTransform, keeping_random_state
+from maskgrad.interop import adapt_enclosing_models
 
 # These would take a gate among their children for one of their items.
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -98,6 +100,8 @@ def add_gates(
         for ref, (host, name), transform in zip(refs, places, transforms, strict=True):
             _torch.own_children(host)[name] = transform.gate.train(host.training)
             add_transform(ref.readers, transform)
+        adapt_parents(model)
+        adapt_enclosing_models(model)
     return gates
 
 
@@ -113,6 +117,7 @@ def remove_gates(model: Model) -> Model:
     with uninterrupted():
         for transform, readers in _gate_transforms(model).items():
             remove_transform(readers, transform)
+        adapt_parents(model)
     return model
 
 

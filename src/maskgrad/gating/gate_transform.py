@@ -14,6 +14,7 @@ from maskgrad.core.selection import Owner, ParamRef, broadcasts, mark_helper
 from maskgrad.errors import MaskError
 from maskgrad.gating.blocks import Block
 from maskgrad.gating.masking import multiply
+from maskgrad.interop import install_tool_hooks
 
 # The generators are shared by all threads.
 _replaying = threading.RLock()
@@ -59,6 +60,7 @@ class GateTransform(WeightTransform):
 
     def attach(self, owner: Owner) -> None:
         mark_helper(self.gate)
+        install_tool_hooks()
 
     def release(self, owners: Sequence[Owner]) -> None:
         mark_helper(self.gate, False)

@@ -5,14 +5,11 @@ and 1 gates input features. By default each element has its own.
 """
 
 import math
-import sys
-from collections.abc import Iterator
 from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
-from maskgrad import _torch
 from maskgrad.core.selection import highest
 from maskgrad.errors import MaskError
 
@@ -49,7 +46,9 @@ class HardConcrete(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         logits = _precise(self.logits)
         if self.training:
-            noise = torch.rand_like(logits).logit_(_NOISE_MARGIN)
+            # The logit, written out because MPS does not implement `logit_`.
+            uniform = torch.rand_like(logits).clamp_(_NOISE_MARGIN, 1 - _NOISE_MARGIN)
+            noise = uniform.div_(1 - uniform).log_()
             logits = noise.add_(logits).div_(_BETA)
         stretched = logits.sigmoid().mul(_ZETA - _GAMMA).add_(_GAMMA)
         # The same as a clamp, with a backward pass of one kernel instead of four.
@@ -155,10 +154,6 @@ class TopK(nn.Module):
     def forward(self, weight: Tensor) -> Tensor:
         scores = self.scores if self.signed else self.scores.abs()
         return _straight_through(highest(scores, self.kept), scores)
-
-    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        # Opacus refuses any buffer, for fear that it mixes samples.
-        return iter(()) if _torch.is_opacus(sys._getframe(1)) else super().buffers(recurse)
 
     def extra_repr(self) -> str:
         return f"density={self._asked_density if self.kept.is_meta else self.density}"

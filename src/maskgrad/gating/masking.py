@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from maskgrad.core.computed import (
     WeightTransform,
+    adapt_parents,
     add_transform,
     remove_transform,
-    scratch_buffers,
     with_dense_gradient,
 )
 from maskgrad.core.distributed import is_sharded
+from maskgrad.core.running import without_side_effects
 from maskgrad.core.selection import (
     Match,
     Owner,
@@ -104,9 +105,11 @@ def _masking(model: nn.Module, masks: object, block: Block) -> Iterator[None]:
         broadcast(mask, shape, ref.name, "mask")
         transforms[ref] = _MaskTransform(mask, block, ref, positions)
     with ExitStack() as undo:
+        undo.callback(adapt_parents, model)
         for ref, transform in transforms.items():
             undo.callback(remove_transform, ref.readers, transform)
             add_transform(ref.readers, transform)
+        adapt_parents(model)
         yield
 
 
@@ -148,7 +151,7 @@ def mask_grad(
     with (
         block.opened_on(model),
         torch.enable_grad(),
-        scratch_buffers(model),
+        without_side_effects(model, restore_rng=False),
         _masking(model, ones, block),
     ):
         loss = closure()

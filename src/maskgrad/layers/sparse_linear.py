@@ -1,14 +1,14 @@
 """A linear layer that stores and computes only the connections it has."""
 
 from dataclasses import replace
-from functools import partial
-from typing import cast
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from maskgrad import _torch, kernels
-from maskgrad.core.computed import Derived, read_only, traced_as_leaf
+from maskgrad.core.computed import read_only, traced_as_leaf
 from maskgrad.core.distributed import local, placed_like
 from maskgrad.core.selection import gather
 from maskgrad.errors import MaskError
@@ -17,16 +17,8 @@ from maskgrad.layers.conversion import copy_bounds, kept_pattern, read_weight, w
 from maskgrad.layers.named_edges import NamedEdges
 from maskgrad.layers.patterns import checked_shape, make_pattern
 
-
-def _weight_for_attention(layer: nn.Module) -> Tensor | None:
-    """Torch's attention and encoder read the `weight` of their linear layers."""
-    reader = None if torch.compiler.is_compiling() else _torch.reader_of_attribute()
-    if reader is None or reader.f_code is nn.MultiheadAttention.forward.__code__:
-        return cast(SparseLinear, layer).dense_weight()
-    if _torch.is_stock_attention_pass(reader):
-        # The encoder only asks whether its fused path would do, and no tensor subclass will.
-        return read_only(torch.empty(0), (layer, "weight"), is_whole=False)
-    return None
+# These read the `weight` of their linear layers.
+_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
 class SparseLinear(NamedEdges):
@@ -50,7 +42,6 @@ class SparseLinear(NamedEdges):
     """
 
     bias: Tensor | None
-    weight = Derived(_weight_for_attention)
 
     def __init__(
         self,
@@ -65,11 +56,31 @@ class SparseLinear(NamedEdges):
         shape = checked_shape(out_features=out_features, in_features=in_features)
         super().__init__(shape, make_pattern(connections, shape, "connections"), device, dtype)
         self._take_names(connections)
+        self._has_weight = False
+        _watch_parents()
         self.out_features, self.in_features = shape
         self.register_parameter(
             "bias", nn.Parameter(self.values.new_empty(self.out_features)) if bias else None
         )
         self.reset_parameters()
+
+    def __setstate__(self, attributes: dict[str, object]) -> None:
+        super().__setstate__(attributes)
+        _watch_parents()
+
+    @property
+    def weight(self) -> Tensor:
+        """The dense weight, read-only, once the layer is part of torch's encoder or attention.
+
+        Elsewhere there is no such attribute, so that no `hasattr` builds a weight too large for
+        memory. Use `dense_weight()`.
+        """
+        if not self._has_weight:
+            raise AttributeError("weight")
+        dense = self.dense_weight()
+        if torch.compiler.is_compiling():
+            return dense
+        return read_only(dense, (self, "weight"), is_whole=False)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -85,7 +96,7 @@ class SparseLinear(NamedEdges):
         if isinstance(input, torch.fx.Proxy):
             return traced_as_leaf(self, [input], {})
         if input.is_nested and input.layout == torch.strided:
-            # As torch's encoder makes of a padded batch in inference.
+            # Torch's encoder turns a padded batch into such a tensor in inference.
             return torch.nested.as_nested_tensor([self.forward(rows) for rows in input.unbind()])
         self._check_replicas()
         values = self.values
@@ -143,6 +154,17 @@ class SparseLinear(NamedEdges):
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"connections={len(self.pattern)}, bias={self.bias is not None}"
         )
+
+
+@cache
+def _watch_parents() -> None:
+    register_module_module_registration_hook(_on_new_child)
+
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if isinstance(child, SparseLinear) and isinstance(parent, _READ_WEIGHTS):
+        child._has_weight = True
+        _torch.set_unfused(child, True)
 
 
 register_layer(SparseLinear, "values", product="linear")

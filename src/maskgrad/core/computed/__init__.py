@@ -1,16 +1,21 @@
 """Weights that a module computes from stored ones: gates, `masked` and `pack` plug in here."""
 
 from maskgrad.core.computed.baking import bake
+from maskgrad.core.computed.load_check import check_loads_early, stop_checking_loads
 from maskgrad.core.computed.read_only import read_only
-from maskgrad.core.computed.reading import call_with
+from maskgrad.core.computed.reading import call_with, call_with_stored
 from maskgrad.core.computed.scratch import evaluating, scratch_buffers
-from maskgrad.core.computed.sharding import note_sharding, refuse_tensor_parallel
 from maskgrad.core.computed.subclassing import (
+    Subclassed,
+    adapt_parents,
     add_transform,
-    check_loads_early,
+    layer_mixins,
+    original_class,
+    parent_adapters,
     remove_transform,
-    stop_checking_loads,
+    set_mixin,
 )
+from maskgrad.core.computed.symbolic_tracing import traced_as_leaf
 from maskgrad.core.computed.transforms import (
     Forward,
     WeightTransform,
@@ -19,36 +24,28 @@ from maskgrad.core.computed.transforms import (
     transforms_of,
     with_dense_gradient,
 )
-from maskgrad.core.computed.visitors import (
-    Derived,
-    buffer_overrides,
-    is_placeholder,
-    refuse_parametrizing,
-    tool_attribute,
-    traced_as_leaf,
-)
 
 __all__ = [
-    "Derived",
     "Forward",
+    "Subclassed",
     "WeightTransform",
+    "adapt_parents",
     "add_transform",
     "bake",
-    "buffer_overrides",
     "call_with",
+    "call_with_stored",
     "check_loads_early",
     "compute",
     "evaluating",
-    "is_placeholder",
-    "note_sharding",
+    "layer_mixins",
+    "original_class",
+    "parent_adapters",
     "read_only",
-    "refuse_parametrizing",
-    "refuse_tensor_parallel",
     "remove_transform",
     "scratch_buffers",
+    "set_mixin",
     "stop_checking_loads",
     "stored_parameter",
-    "tool_attribute",
     "traced_as_leaf",
     "transforms_of",
     "with_dense_gradient",

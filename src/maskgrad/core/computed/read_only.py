@@ -15,12 +15,12 @@ from maskgrad.core.computed.transforms import stored_parameter
 from maskgrad.core.selection import ComputedWeight, Owner
 from maskgrad.errors import MaskError
 
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
-_WRITING = {"__setitem__", "__set__", "register_hook", *(f"__i{name}__" for name in _OPERATORS)}
-
 
 class ReadOnlyWeight(ComputedWeight):
     """Its views, `.data` and `.detach()` are read-only too; all other results are plain tensors."""
+
+    is_moved = False
+    """Whether it is a gated weight that `.to()` has copied to another device."""
 
     @classmethod
     def __torch_function__(
@@ -32,8 +32,8 @@ class ReadOnlyWeight(ComputedWeight):
     ) -> object:
         keywords = keywords or {}
         inputs = _read_only_among([*arguments, *keywords.values()])
-        for written in _read_only_among(_written_by(function, arguments, keywords)):
-            # As with a parameter, the flag of a detached alias concerns nothing else.
+        for written in _read_only_among(_torch.written_tensors(function, arguments, keywords)):
+            # Setting `requires_grad` on a detached alias affects nothing else, so it is allowed.
             if function != Tensor.requires_grad_ or written.is_whole:
                 raise refused_write(written.owner)
         if not all(issubclass(cls, other) for other in types):
@@ -42,12 +42,19 @@ class ReadOnlyWeight(ComputedWeight):
             if function == Tensor.grad.__get__:  # type: ignore[union-attr]
                 stored = stored_parameter(*inputs[0].owner)
                 return stored.grad if stored.shape == inputs[0].shape else None
-            return _guard_aliases(function(*arguments, **keywords), inputs)
+            result = _guard_aliases(function(*arguments, **keywords), inputs)
+            return _guard_move(result, inputs[0]) if function is Tensor.to else result
 
     def __setattr__(self, name: str, value: object) -> None:
         if name != _torch.PARAMETER_FLAG:
             super().__setattr__(name, value)
             return
+        if self.is_moved:
+            raise MaskError(
+                f"{type(self.owner[0]).__name__}.{self.owner[1]}: is gated, so moving it as "
+                "nn.Parameter(weight.to(device)), as a device_map does, would apply its gate "
+                "twice. Use model.to(device), or add the gates afterwards."
+            )
         # `nn.Parameter(weight)` has detached it, and nothing else reads this temporary's memory.
         self.__dict__.clear()
         self.__class__ = nn.Parameter  # type: ignore[assignment]
@@ -62,7 +69,7 @@ class ReadOnlyWeight(ComputedWeight):
         return self.detach().clone().__reduce_ex__(protocol)
 
 
-def read_only(weight: Tensor, owner: Owner, *, is_whole: bool = True) -> Tensor:
+def read_only(weight: Tensor, owner: Owner, *, is_whole: bool = True) -> ReadOnlyWeight:
     """`weight`, which `owner` has computed, as a tensor that refuses writes."""
     guarded = weight.as_subclass(ReadOnlyWeight)
     guarded.owner, guarded.is_whole = owner, is_whole
@@ -80,17 +87,6 @@ def refused_write(owner: Owner) -> MaskError:
         "write to it would be lost. Write after mg.bake, mg.remove_gates or mg.unpack, or outside "
         "the mg.masked block; or write to the stored parameter in named_parameters()."
     )
-
-
-def _written_by(
-    function: Callable[..., object], arguments: Sequence[object], keywords: dict[str, object]
-) -> list[object]:
-    name = getattr(function, "__name__", "").partition(".")[0]
-    in_place = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
-    written = [keywords.get("out")]
-    if in_place or keywords.get("inplace"):
-        written += [*arguments[:1], keywords.get("tensor"), keywords.get("input")]
-    return written
 
 
 def _read_only_among(values: object) -> list[ReadOnlyWeight]:
@@ -112,5 +108,17 @@ def _guard_aliases(result: object, inputs: list[ReadOnlyWeight]) -> object:
     elif type(result) is Tensor and result.layout == torch.strided:
         for weight in inputs:
             if _torch.share_memory(result, weight):
-                return read_only(result, weight.owner, is_whole=False)
+                alias = read_only(result, weight.owner, is_whole=False)
+                alias.is_moved = weight.is_moved
+                return alias
     return result
+
+
+def _guard_move(result: object, weight: ReadOnlyWeight) -> object:
+    module, name = weight.owner
+    is_gated = weight.is_whole and name in _torch.own_parameters(module)
+    if not (is_gated and type(result) is Tensor) or result.device.type in ("cpu", "meta"):
+        return result
+    moved = read_only(result, weight.owner, is_whole=False)
+    moved.is_moved = result.device != weight.device
+    return moved if moved.is_moved else result

@@ -1,8 +1,8 @@
 """Computing a weight when its module reads it: once for each forward pass."""
 
 import functools
-import sys
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,27 +10,32 @@ from torch import Tensor, nn
 from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.computed.read_only import read_only
+from maskgrad.core.computed.symbolic_tracing import refused_trace, traced_as_leaf
 from maskgrad.core.computed.transforms import Forward, compute, stored_parameter, transforms_of
-from maskgrad.core.computed.visitors import refused_trace, traced_as_leaf
 from maskgrad.layer_types import WeightType
 
+Result = TypeVar("Result")
 
-def computing_forward(plain_forward: Forward, entries: dict[str, WeightType]) -> Forward:
-    """A `forward` that computes the weights first, or takes a transform's shortcut.
 
-    `entries` has the weights whose product `plain_forward` is known to compute.
+def computing_forward(parent: type[nn.Module], entries: dict[str, WeightType]) -> Forward:
+    """A `forward` that computes the weights and calls that of `parent`, or takes a shortcut.
+
+    `entries` has the weights whose product the layer's present `forward` is known to compute.
     """
+    known = {name: entry.layer.forward for name, entry in entries.items()}
 
-    @functools.wraps(plain_forward)
+    @functools.wraps(parent.forward)
     def forward(module: nn.Module, /, *arguments: object, **keywords: object) -> object:
         if _torch.is_symbolically_traced():
             return traced_as_leaf(module, arguments, keywords)
         weights: dict[str, tuple[Tensor, int]] = {}
-        run = plain_forward
+        run = parent.forward
         first: tuple[object, ...] = ()
         for name, transforms in transforms_of(module).items():
             transforms[0].check_call((module, name))
-            is_simple = len(transforms) == 1 and name in entries
+            # Somebody may have replaced the layer's `forward` since this one was made.
+            is_known = name in known and entries[name].layer.forward is known[name]
+            is_simple = is_known and len(transforms) == 1
             shortcut = transforms[0].shortcut(entries[name]) if is_simple else None
             if shortcut is None:
                 weights[name] = compute(module, name), len(transforms)
@@ -44,9 +49,12 @@ def computing_forward(plain_forward: Forward, entries: dict[str, WeightType]) ->
 
 
 def call_with(
-    module: nn.Module, weights: dict[str, tuple[Tensor, int]], run: Callable[[], object]
-) -> object:
-    """`run()`, during which the module reads these weights, as `state.Call` keeps them."""
+    module: nn.Module, weights: dict[str, tuple[Tensor, int]], run: Callable[[], Result]
+) -> Result:
+    """Call `run`, during which `module.<name>` returns the given weights on this thread.
+
+    Each weight comes with the number of transforms that went into it.
+    """
     outer = state.thread.calls.innermost
     call = state.Call(module, outer, _context())
     call.weights = {**outer.weights, **weights} if outer and outer.module is module else weights
@@ -57,8 +65,22 @@ def call_with(
         _torch.with_side_effects(_enter, outer)
 
 
+def call_with_stored(module: nn.Module, run: Callable[[], Result]) -> Result:
+    """Call `run`, during which `module.<name>` returns the stored parameter and computes nothing.
+
+    This is for code that replaces parameters, and looks the old ones up as attributes.
+    """
+    table = _torch.own_parameters(module)
+    weights = {
+        name: (stored, len(transforms))
+        for name, transforms in transforms_of(module).items()
+        if (stored := table.get(name, table.get(transforms[0].stored_name(name)))) is not None
+    }
+    return call_with(module, weights, run)
+
+
 def _context() -> object:
-    # A function of its own, which Dynamo may compile alone, as it does inside a recurrent layer.
+    # A separate function, so that Dynamo can compile it alone, as it does inside a recurrent layer.
     return None if torch.compiler.is_compiling() else _torch.autograd_context()
 
 
@@ -67,7 +89,7 @@ def _enter(call: state.Call | None) -> None:
 
 
 def weight_property(name: str) -> property:
-    """`module.<name>`: the weight of the call under way, or else a new, read-only one."""
+    """`module.<name>`: the weight of the forward pass under way, or else a new, read-only one."""
 
     def read(module: nn.Module) -> object:
         if name not in transforms_of(module):
@@ -76,7 +98,7 @@ def weight_property(name: str) -> property:
         while call is not None and call.module is not module:
             call = call.outer
         compiling = torch.compiler.is_compiling()
-        # A checkpoint that began inside this call is recomputed without it, so it draws its own.
+        # A checkpoint that began inside this call is recomputed without it, so it computes its own.
         if call and name in call.weights and (compiling or call.context == _context()):
             weight, applied = call.weights[name]
             for transform in transforms_of(module)[name][applied:]:
@@ -84,14 +106,12 @@ def weight_property(name: str) -> property:
             return weight
         if _torch.is_symbolically_traced():
             raise refused_trace(module)
-        if not compiling and _torch.wants_stored_parameter(sys._getframe(1)):
-            return _torch.own_parameters(module).get(name, stored_parameter(module, name))
         transforms_of(module)[name][0].check_call((module, name))
         if compiling:
             return compute(module, name)
-        if _torch.is_stock_attention_pass(reader := sys._getframe(1)):
-            first, *others = transforms_of(module)[name]
-            return compute(module, name) if others else first.stand_in((module, name), reader)
+        stored = _torch.own_parameters(module).get(name)
+        if stored is not None and stored.is_meta:
+            return stored  # It has no values to compute with, as while it is offloaded.
         try:
             return read_only(compute(module, name), (module, name))
         except AttributeError as error:

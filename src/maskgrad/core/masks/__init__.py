@@ -5,7 +5,7 @@ A verb (`verbs`) describes each parameter's new masks, and `changes` checks and 
 (`module_masks`), which brings it through copies. `stepping` runs the `projections` after each step.
 """
 
-from maskgrad.core.masks.averages import adopt_copied, follow_masks
+from maskgrad.core.masks.averages import follow_masks
 from maskgrad.core.masks.bits import is_empty, zero_dropped_
 from maskgrad.core.masks.bounding import bound, bounds, bounds_of, check_bounds, set_bounds
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
@@ -29,12 +29,13 @@ from maskgrad.core.masks.module_masks import (
     install_global_hooks,
     install_module_hooks,
     masks_of,
+    on_first_use,
     watch_children,
 )
 from maskgrad.core.masks.optimizer_state import check_optimizer, move_elements, parameters_of
 from maskgrad.core.masks.param_masks import warn_of_discarded
 from maskgrad.core.masks.replacing import is_quantized
-from maskgrad.core.masks.rewiring import adopt_pattern, checked_sources, rewire
+from maskgrad.core.masks.rewiring import adopt_copied, adopt_pattern, checked_sources, rewire
 from maskgrad.core.masks.snapshots import MaskSnapshot, restore_snapshots
 from maskgrad.core.masks.statistics import frozen_statistics, has_statistics, set_frozen_statistics
 from maskgrad.core.masks.stepping import retire
@@ -85,6 +86,7 @@ __all__ = [
     "masks_of",
     "masks_on",
     "move_elements",
+    "on_first_use",
     "parameters_of",
     "prune",
     "read_pruned",

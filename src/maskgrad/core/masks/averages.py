@@ -6,12 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
-from maskgrad.core.distributed import local
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
-from maskgrad.core.masks.module_masks import masks_of, on_first_use, watch_children
-from maskgrad.core.masks.rewiring import adopt_pattern, checked_sources, rewire
+from maskgrad.core.masks.module_masks import masks_of, watch_children
+from maskgrad.core.masks.rewiring import rewire
 from maskgrad.core.selection import ParamRef, param_refs
-from maskgrad.kernels import Pattern
 
 # By average and parameter: the model's keep bits when the average last took them.
 _taken: WeakKeyDictionary[nn.Module, dict[str, list[tuple[Tensor, int]]]] = WeakKeyDictionary()
@@ -43,15 +41,6 @@ def follow_masks(average: nn.Module, model: nn.Module) -> None:
     _taken[average] = now
 
 
-@torch.no_grad()
-def adopt_copied(ref: ParamRef, pattern: Pattern) -> None:
-    """Take a pattern that a tool has copied in, and leave the values as the tool has them."""
-    sources, values = checked_sources(ref, pattern, "positions"), local(ref.parameter)
-    copied = values.clone()
-    adopt_pattern(ref, pattern, sources)
-    values.copy_(copied)
-
-
 def _rewire_as(own: ParamRef, theirs: ParamRef) -> None:
     assert own.storage is not None and theirs.storage is not None
     if masks_of(own) and not own.has_fixed_masks:
@@ -76,6 +65,3 @@ def _keep_bits(ref: ParamRef) -> list[tuple[Tensor, int]]:
 
 def _are_same(first: list[tuple[Tensor, int]], second: list[tuple[Tensor, int]]) -> bool:
     return [(id(bits), n) for bits, n in first] == [(id(bits), n) for bits, n in second]
-
-
-on_first_use.append(lambda: _torch.run_before_averaging(follow_masks))

@@ -1,4 +1,4 @@
-"""Giving a sparse storage another pattern, so that all else stays on its connection."""
+"""Giving a sparse storage another pattern, with values, masks and optimizer state following."""
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def rewire(ref: ParamRef, pattern: Pattern, optimizer: Optimizer | None = None) 
 
 
 def checked_sources(ref: ParamRef, pattern: Pattern, name: str) -> Tensor:
-    """Each new entry's place in the current pattern, or -1. Refuses a harmful change."""
+    """Each new entry's place in the current pattern, or -1. Raises if it cannot be taken."""
     storage = _storage_of(ref)
     if len(pattern) != len(storage.pattern):
         raise MaskError(
@@ -68,6 +68,15 @@ def adopt_pattern(ref: ParamRef, pattern: Pattern, sources: Tensor) -> None:
         new = MaskState(moved(now.frozen, sources), moved(now.pruned, sources), now.requires_grad)
         apply_changes(ref.owners[0][0], [MaskChange(ref, new)])
     storage.set_pattern(pattern)
+
+
+@torch.no_grad()
+def adopt_copied(ref: ParamRef, pattern: Pattern) -> None:
+    """Take a pattern that a tool has copied in, and leave the values as the tool has them."""
+    sources, values = checked_sources(ref, pattern, "positions"), local(ref.parameter)
+    copied = values.clone()
+    adopt_pattern(ref, pattern, sources)
+    values.copy_(copied)
 
 
 def _storage_of(ref: ParamRef) -> SparseStorage:

@@ -22,7 +22,6 @@ from maskgrad.core.selection.parameters import (
     mark_helper,
     param_refs,
 )
-from maskgrad.core.selection.pattern_buffer import as_state_entry
 from maskgrad.core.selection.ranking import highest
 from maskgrad.core.selection.resolving import (
     Selected,
@@ -57,7 +56,6 @@ __all__ = [
     "Shape",
     "SparseStorage",
     "addresses_stored_values",
-    "as_state_entry",
     "as_tensor",
     "at",
     "broadcast",

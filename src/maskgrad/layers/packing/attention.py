@@ -1,48 +1,19 @@
-"""`nn.MultiheadAttention` on packed projections, also inside torch's encoder.
-
-Torch's own code reads the weights of the children that it never calls, and fuses whole layers if
-they are plain tensors. Either would form the dense weights in every call.
-"""
+"""The forward pass of `nn.MultiheadAttention` on packed projections."""
 
 import math
 from collections.abc import Callable, Sequence
-from types import FrameType
 from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import kernels
-from maskgrad.core.computed import compute, stored_parameter, transforms_of
-from maskgrad.core.selection import Owner
+from maskgrad.core.computed import call_with, compute, transforms_of
 from maskgrad.layer_types import WeightType
 from maskgrad.layers.packing.products import PackedOperand, densified, is_only_packed, linear
 
 Projection: TypeAlias = Tensor | PackedOperand
-
-
-class AttentionOperand(PackedOperand):
-    """Keeps torch off its fused paths, and takes over the function that it is passed to."""
-
-    @classmethod
-    def __torch_function__(
-        cls,
-        function: Callable[..., object],
-        types: Sequence[type],
-        arguments: Sequence[object] = (),
-        keywords: dict[str, object] | None = None,
-    ) -> object:
-        return AttentionCall(*arguments, **(keywords or {})).run()  # type: ignore[arg-type]
-
-
-def stand_in(owner: Owner, reader: FrameType) -> object:
-    """What the forward pass of torch's attention or encoder gets for a packed weight."""
-    if reader.f_code is nn.TransformerEncoder.forward.__code__:
-        # It only asks whether a gradient is needed, before it drops the padding of a batch.
-        return stored_parameter(*owner)
-    if getattr(reader.f_locals.get("query"), "is_nested", False):
-        return compute(*owner)
-    return AttentionOperand(*owner)
+Output: TypeAlias = tuple[Tensor, Tensor | None]
 
 
 def attention_forward(
@@ -63,14 +34,14 @@ def attention_forward(
     masks = (key_padding_mask, need_weights, attn_mask)
     is_plain = query is key is value and masks[0] is masks[2] is None and not need_weights
     if query.is_nested and not (is_plain and query.layout is torch.strided and not module.training):
-        return entry.layer.forward(
-            module, query, key, value, *masks, average_attn_weights, is_causal
-        )
+        arguments = (query, key, value, *masks, average_attn_weights, is_causal)
+        return _in_torch(module, lambda: entry.layer.forward(module, *arguments))
     output, joined = module.out_proj, _projection(module, "in_proj_weight")
-    if "weight" in transforms_of(output) and not is_only_packed(output, "weight"):
-        output_weight: Projection | None = compute(output, "weight")
-    else:
-        output_weight = _projection(output, "weight")
+    output_weight = (
+        PackedOperand(output, "weight")
+        if is_only_packed(output, "weight")
+        else _computed(output, "weight")
+    )
     assert output_weight is not None
     call = AttentionCall(
         query,
@@ -85,7 +56,7 @@ def attention_forward(
         module.add_zero_attn,
         module.dropout,
         output_weight,
-        output.bias,
+        _computed(output, "bias"),
         module.training,
         *masks,
         use_separate_proj_weight=joined is None,
@@ -100,6 +71,23 @@ def attention_forward(
 
 def _projection(module: nn.Module, name: str) -> Projection | None:
     return PackedOperand(module, name) if is_only_packed(module, name) else getattr(module, name)
+
+
+def _computed(module: nn.Module, name: str) -> Tensor | None:
+    """A tensor of a module that is not being called, as a plain tensor."""
+    return compute(module, name) if name in transforms_of(module) else getattr(module, name)
+
+
+def _in_torch(module: nn.MultiheadAttention, run: Callable[[], Output]) -> Output:
+    """Call `run` with dense, plain weights, which torch's path for nested tensors needs."""
+
+    def weights_of(part: nn.Module) -> dict[str, tuple[Tensor, int]]:
+        return {
+            name: (compute(part, name), len(each)) for name, each in transforms_of(part).items()
+        }
+
+    output = module.out_proj
+    return call_with(module, weights_of(module), lambda: call_with(output, weights_of(output), run))
 
 
 class AttentionCall(NamedTuple):
@@ -177,7 +165,7 @@ class AttentionCall(NamedTuple):
         )
 
     def _run_in_torch(self, batch_first: bool) -> tuple[Tensor, Tensor | None]:
-        """For its usual errors."""
+        """Let torch run a call that looks wrong, so that it raises its usual error."""
         inputs = [x.transpose(0, 1) if batch_first else x for x in self[:3]]
         attend = nn.functional.multi_head_attention_forward
         output, weights = attend(*inputs, *map(densified, self[3:]))  # type: ignore[arg-type]

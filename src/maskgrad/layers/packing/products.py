@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from maskgrad import _torch, kernels
 from maskgrad.core.computed import compute, stored_parameter, transforms_of
-from maskgrad.core.selection import storages_of
-from maskgrad.layers.packing.weight import PackedWeight
+from maskgrad.core.sparse import storages_of
+from maskgrad.layers.packing.packed_weight import PackedWeight
 
 
 class PackedOperand:
@@ -26,11 +26,11 @@ class PackedOperand:
         self.dtype, self.shape = self.base.dtype, self.packed.shape
 
     def dense(self) -> Tensor:
-        """The whole weight, for what no kernel serves."""
+        """The dense weight, for calls that have no kernel."""
         return compute(self.module, self.name)
 
     def has_kernel(self, x: Tensor) -> bool:
-        """Whatever is unusual or wrong goes to torch, which handles it or raises its error."""
+        """Whether the kernels take this input. Torch gets any other, and raises if it is wrong."""
         if not isinstance(x, Tensor) or x.is_nested or x.layout is not torch.strided:
             return False
         if self.packed.observer is not None or x.is_complex() or _torch.is_transforming():

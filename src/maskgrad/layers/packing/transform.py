@@ -1,7 +1,6 @@
-"""How a packed weight takes part in its module: forward, casts, checkpoints and unpacking."""
+"""The transform that builds a packed weight from its values, and turns it back into a parameter."""
 
 from collections.abc import Sequence
-from types import FrameType
 
 import torch
 from torch import Tensor, nn
@@ -10,32 +9,26 @@ from maskgrad import _torch
 from maskgrad.core.computed import (
     Forward,
     WeightTransform,
-    is_placeholder,
     stored_parameter,
     with_dense_gradient,
 )
-from maskgrad.core.distributed import is_sharded, local, placed_like, whole
 from maskgrad.core.masks import (
     MaskChange,
     MaskState,
-    adopt_pattern,
     apply_changes,
     bounds_of,
-    checked_sources,
     detach_masks,
     mask_state,
     retire,
     set_bounds,
-    warn_of_discarded,
 )
-from maskgrad.core.selection import Owner, ParamRef, as_state_entry, storages_of
+from maskgrad.core.selection import ParamRef
+from maskgrad.core.sparse import Owner, storages_of
 from maskgrad.errors import MaskError
-from maskgrad.kernels import Pattern
+from maskgrad.interop import install_tool_hooks
 from maskgrad.layer_types import WeightType
-from maskgrad.layers.packing.attention import stand_in
-from maskgrad.layers.packing.pretrained import adapt_transformers
+from maskgrad.layers.packing.packed_weight import PackedWeight
 from maskgrad.layers.packing.shortcuts import SHORTCUTS
-from maskgrad.layers.packing.weight import PackedWeight
 
 
 class PackTransform(WeightTransform):
@@ -50,7 +43,7 @@ class PackTransform(WeightTransform):
 
     def attach(self, owner: Owner) -> None:
         self.weight.attach(*self._stored(owner))
-        adapt_transformers()
+        install_tool_hooks()
 
     def check_call(self, owner: Owner) -> None:
         if self.weight.pattern_in(*self._stored(owner)) is not self.weight.pattern:
@@ -59,118 +52,12 @@ class PackTransform(WeightTransform):
                 "with other masks. Give both models the same masks before mg.pack."
             )
 
-    def before_sharding(self, owner: Owner) -> None:
-        self.weight.make_base_a_parameter()
-
-    def state_entry(self, ending: str) -> Tensor | None:
-        if ending == "_positions":
-            return self.weight.pattern.positions
-        return torch.tensor(True, device="cpu") if self.weight.is_rewired else None
-
-    def follow_move(self, owner: Owner) -> None:
-        self.weight.follow_move(*self._stored(owner))
-
     def shortcut(self, entry: WeightType) -> Forward | None:
-        # The packed values of a sparse layer are no matrix.
+        # The kernels need a matrix, which a bias or the values of a sparse layer are not.
         return SHORTCUTS.get(entry.product) if len(self.weight.shape) > 1 else None
-
-    def stand_in(self, owner: Owner, reader: FrameType) -> object:
-        return stand_in(owner, reader)
 
     def stored_name(self, name: str) -> str:
         return f"{name}_values"
-
-    def save(self, owner: Owner, state_dict: dict[str, object], key: str) -> None:
-        state_dict[f"{key}_positions"] = as_state_entry(
-            self.weight.pattern.positions, f"{key}_positions", self.weight.take_positions
-        )
-        if self.weight.is_rewired:
-            # Only the key counts. A float survives code that averages a state_dict.
-            state_dict[f"{key}_rewired"] = torch.ones((), device="cpu")
-        if self.weight.has_frozen:
-            state_dict[key] = self.weight.current(self._stored(owner), stored_parameter(*owner))
-
-    def check_load(self, state_dict: dict[str, object], key: str) -> None:
-        self._other_pattern(state_dict, key)
-        shapes = {key: self.weight.shape, f"{key}_values": (len(self.weight.pattern),)}
-        for name, shape in shapes.items():
-            if name in state_dict and getattr(state_dict[name], "shape", None) != shape:
-                got = getattr(state_dict[name], "shape", type(state_dict[name]).__name__)
-                raise MaskError(
-                    f"{name}: got {got} from the checkpoint, expected a tensor of shape {shape}. "
-                    "Load it into the model it was saved from."
-                )
-
-    def _other_pattern(self, state_dict: dict[str, object], key: str) -> Pattern | None:
-        """The checkpoint's pattern, if it differs. Raises unless the weight may take it."""
-        packed, own = self.weight, self.weight.pattern.positions
-        saved = state_dict.get(f"{key}_positions", own)
-        if isinstance(saved, Tensor) and saved.shape == own.shape:
-            if own.equal(saved.cpu()):
-                return None
-            may_move = packed.is_rewired or f"{key}_rewired" in state_dict
-            if may_move and f"{key}_values" in state_dict:
-                pattern = Pattern(saved, packed.pattern.shape, f"{key}_positions")
-                if packed.can_take(pattern):
-                    return pattern
-        raise MaskError(
-            f"{key}: the checkpoint was packed with another pattern than this model's "
-            f"{len(own)} trainable elements. Give the model the checkpoint's masks before "
-            "mg.pack, or use mg.save and mg.load, which carry them."
-        )
-
-    def load(
-        self, owner: Owner, state_dict: dict[str, object], key: str, *, assign: bool
-    ) -> list[str]:
-        """Also takes the dense weight of an unpacked model's checkpoint."""
-        if is_placeholder(state_dict.get(f"{key}_positions")) and key in state_dict:
-            # The checkpoint is a dense one, and these are the model's own.
-            del state_dict[f"{key}_positions"]
-            state_dict.pop(f"{key}_values", None)
-        self.check_load(state_dict, key)
-        if (pattern := self._other_pattern(state_dict, key)) is not None:
-            stored = self.weight.owners()
-            ref = ParamRef(key, stored_parameter(*owner), owners=stored, storage=self.weight)
-            adopt_pattern(ref, pattern, checked_sources(ref, pattern, key))
-        packed, values = self.weight, state_dict.get(f"{key}_values")
-        positions, full = state_dict.pop(f"{key}_positions", None), state_dict.pop(key, None)
-        packed.is_rewired |= state_dict.pop(f"{key}_rewired", None) is not None
-        is_dense = full is not None and values is None
-        if isinstance(full, Tensor):
-            full = full.detach()
-            if is_dense:
-                gathered = packed.pattern.gather(whole(full))
-                state_dict[f"{key}_values"] = _sharded_like(gathered, stored_parameter(*owner))
-            self._load_base(owner, full, state_dict, key, assign)
-        elif assign and not packed.has_frozen and isinstance(values, Tensor):
-            packed.set_base(packed.base(self._stored(owner)).new_empty(0, device=values.device))
-        missing = [] if is_dense or positions is not None else [f"{key}_positions"]
-        return missing + [key] * (
-            packed.has_frozen and full is None and not packed.base_is_parameter
-        )
-
-    @torch.no_grad()
-    def _load_base(
-        self, owner: Owner, full: Tensor, state_dict: dict[str, object], key: str, assign: bool
-    ) -> None:
-        packed = self.weight
-        if packed.base_is_parameter and not is_sharded(full):
-            full = _sharded_like(full, packed.base(self._stored(owner)))
-        pruned = local(placed_like(packed.fixed_masks().pruned, full))
-        if not full.is_meta and (count := int(local(full)[pruned].count_nonzero())):
-            warn_of_discarded(key, count)
-        if packed.has_frozen:
-            # Always a copy, since forward passes write to it.
-            rest = full.clone()
-            local(rest).masked_fill_(pruned, 0)
-        else:
-            rest = local(full).new_empty(0)
-        if packed.base_is_parameter:
-            state_dict[key] = rest  # Torch loads it as any other.
-        elif assign:
-            packed.set_base(rest)
-        else:
-            packed.base(self._stored(owner)).copy_(rest)
 
     @torch.no_grad()
     def release(self, owners: Sequence[Owner]) -> None:
@@ -178,11 +65,12 @@ class PackTransform(WeightTransform):
         stored = [self._stored(owner) for owner in owners]
         weight = packed.read(*stored[0], values)
         dense = weight.new_empty_strided(packed.shape, packed.strides).copy_(weight)
-        parameter = nn.Parameter(dense, values.requires_grad)
+        # `apply_changes` switches the flag off again, and notes that `bake` is to switch it on.
+        parameter = nn.Parameter(dense, values.requires_grad or packed.turned_off_grad)
         if values.grad is not None:
             parameter.grad = torch.empty_like(dense).copy_(packed.to_dense(values.grad))
         frozen, pruned = packed.fixed_masks()
-        # Masks put on the values as a bare tensor.
+        # The values may have been masked as a bare tensor since.
         extra = mask_state(ParamRef(packed.name, values, owners=stored))
         frozen, pruned = (
             frozen | packed.to_dense(extra.frozen),
@@ -199,13 +87,6 @@ class PackTransform(WeightTransform):
 
     def _stored(self, owner: Owner) -> Owner:
         return owner[0], self.stored_name(owner[1])
-
-
-def _sharded_like(full: Tensor, like: Tensor) -> Tensor:
-    """If `like` is on the meta device, the result keeps its values."""
-    if not is_sharded(like):
-        return full
-    return placed_like(full, torch.empty_like(like, device=full.device) if like.is_meta else like)
 
 
 def swap_parameter(

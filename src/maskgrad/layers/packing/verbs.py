@@ -5,8 +5,8 @@ from collections.abc import Container
 import torch
 from torch import Tensor, nn
 
-from maskgrad import _torch
 from maskgrad.core.computed import (
+    adapt_parents,
     add_transform,
     check_loads_early,
     compute,
@@ -18,25 +18,28 @@ from maskgrad.core.distributed import is_sharded, replica_groups
 from maskgrad.core.masks import (
     Model,
     bounds_of,
+    is_quantized,
     mask_state,
     masks_of,
     set_bounds,
     uninterrupted,
     watch_children,
 )
-from maskgrad.core.selection import ParamRef, check_module, param_refs, storages_of
+from maskgrad.core.selection import ParamRef, check_module, param_refs
 from maskgrad.errors import MaskError
+from maskgrad.interop import adapt_enclosing_models
 from maskgrad.layer_types import weight_type
+from maskgrad.layers.packing.packed_weight import PackedWeight
 from maskgrad.layers.packing.transform import PackTransform, swap_parameter
-from maskgrad.layers.packing.weight import PackedWeight
 
 
 def pack(model: Model, dtype: torch.dtype | None = None) -> Model:
-    """Replace each partly trainable parameter by a 1-D `<name>_values`, in place. Returns `model`.
+    """Replace each pruned or partly frozen parameter by a 1-D `<name>_values`. Returns `model`.
 
-    Gradients and optimizer state shrink to the trainable elements, and linear, convolutional,
-    recurrent, attention and embedding layers skip the dead work. Make the optimizer, and wrap in
-    DDP or FSDP2, afterwards.
+    The values are the elements that are neither pruned nor frozen, in row-major order, and keep the
+    parameter's `requires_grad`. Gradients and optimizer state shrink to them, and linear,
+    convolutional, recurrent, attention and embedding layers skip the pruned elements. Ties are
+    kept. Make the optimizer, and wrap in DDP or FSDP2, afterwards.
 
     Args:
         model: A module with frozen or pruned elements.
@@ -55,7 +58,7 @@ def pack(model: Model, dtype: torch.dtype | None = None) -> Model:
     with torch.inference_mode(False), torch.no_grad():
         plans = []
         for ref in param_refs(model):
-            if _is_partly_trainable(ref):
+            if _has_masked_elements(ref):
                 _check_packable(ref, replicated)
                 plans.append((ref, *_split(ref, dtype)))
         with uninterrupted():
@@ -69,7 +72,8 @@ def pack(model: Model, dtype: torch.dtype | None = None) -> Model:
                 )
             if plans:
                 check_loads_early(model)
-                _unfuse_encoder_layers(model)
+                adapt_parents(model)
+                adapt_enclosing_models(model)
             watch_children(model)
     return model
 
@@ -94,24 +98,20 @@ def unpack(model: Model) -> Model:
             module, name = ref.readers[0]
             remove_transform(ref.readers, transforms_of(module)[name][0])
         stop_checking_loads(model)
+        adapt_parents(model)
         watch_children(model)
     return model
 
 
-def _is_partly_trainable(ref: ParamRef) -> bool:
+def _has_masked_elements(ref: ParamRef) -> bool:
     if isinstance(ref.storage, PackedWeight) or masks_of(ref) is None:
         return False
+    state = mask_state(ref)
+    if not state.requires_grad:
+        # Such a parameter has no gradient to shrink, so only pruning makes it worth packing.
+        return bool(state.pruned.any()) and not is_quantized(ref.parameter)
     # One with no trainable element is packed too, or an optimizer would keep state for all of it.
-    return ref.parameter.requires_grad and not mask_state(ref).trainable.all()
-
-
-def _unfuse_encoder_layers(model: nn.Module) -> None:
-    """The fused path of torch's encoder layer needs the dense weights, also in compiled code."""
-    for layer in model.modules():
-        if isinstance(layer, nn.TransformerEncoderLayer):
-            for child in layer.modules():
-                if any(isinstance(each, PackedWeight) for each in storages_of(child).values()):
-                    _torch.set_unfused(child, True)
+    return not state.trainable.all()
 
 
 def _check_packable(ref: ParamRef, replicated: Container[int]) -> None:
@@ -128,7 +128,7 @@ def _check_packable(ref: ParamRef, replicated: Container[int]) -> None:
 
 
 def _check_product(ref: ParamRef, module: nn.Module, name: str) -> None:
-    """The kernels stand in for `forward`, so try whether a user's layer is what it declares."""
+    """The kernels stand in for `forward`, so check that a user's layer is what it declares."""
     entry, weight = weight_type(type(module), name), ref.parameter
     if not (entry and entry.product == "linear" and weight.ndim == 2):
         return
@@ -173,12 +173,16 @@ def _check_not_distributed(ref: ParamRef, replicated: Container[int]) -> None:
 
 def _split(ref: ParamRef, dtype: torch.dtype | None) -> tuple[nn.Parameter, PackTransform]:
     weight = ref.parameter
-    if masks := masks_of(ref):
-        masks.rezero(weight, thorough=True)
+    masks = masks_of(ref)
+    assert masks is not None
+    masks.rezero(weight, thorough=True)
     packed = PackedWeight(weight, mask_state(ref), ref.name)
+    packed.turned_off_grad = masks.turned_off_grad
     if dtype is not None and weight.is_complex():
         dtype = dtype.to_complex()
-    values = nn.Parameter(packed.pattern.gather(weight).to(dtype or weight.dtype))
+    values = nn.Parameter(
+        packed.pattern.gather(weight).to(dtype or weight.dtype), weight.requires_grad
+    )
     if weight.grad is not None:
         values.grad = packed.pattern.gather(weight.grad.to_dense()).to(values.dtype)
     return values, PackTransform(packed)

@@ -1,4 +1,4 @@
-"""The storage of a packed weight: trainable values in a parameter, and a fixed rest."""
+"""A sparse weight whose other elements are fixed: frozen at their values, or pruned."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,14 +9,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from maskgrad import _torch
+from maskgrad.core.computed import stored_parameter
 from maskgrad.core.distributed import is_sharded, local, placed_like, whole
-from maskgrad.core.masks import MaskState, adopt_copied
-from maskgrad.core.selection import Masks, Owner, ParamRef, Shape, SparseStorage
+from maskgrad.core.masks import MaskState
+from maskgrad.core.selection import ParamRef, Shape
+from maskgrad.core.sparse import Masks, Owner
 from maskgrad.errors import MaskError, warn
 from maskgrad.kernels import Pattern, patch_
+from maskgrad.layers.sparse_weight import Keys, SparseWeight, packed_keys, sharded_like
 
 
-class PackedWeight(SparseStorage):
+class PackedWeight(SparseWeight):
     """All of a packed weight but its values. Pickles name this class.
 
     The *base* is the full tensor, stale at the trainable positions. Without frozen elements it is
@@ -24,39 +27,36 @@ class PackedWeight(SparseStorage):
     shards only parameters, so there a base with frozen elements is the frozen parameter `<weight>`.
 
     Attributes:
-        observer: While it is set, modules compute with what it makes of the dense weight, and so
-            it can see the gradient of absent elements. Copies have none.
+        observer: A function that the dense weight passes through in each call, if it is set. RigL
+            uses it to see the gradient of absent elements. Copies have none.
+        turned_off_grad: Whether `mg.freeze` had switched off `requires_grad` before packing.
         thirds: The patterns of the queries', keys' and values' rows in attention's joint weight.
     """
 
     kind = "packed"
     has_fixed_masks = True
     base_is_parameter = False
+    turned_off_grad = False
     observer: Callable[[Tensor], Tensor] | None = None
     thirds: tuple[Pattern, ...] = ()
 
     def __init__(self, weight: Tensor, masks: MaskState, name: str) -> None:
         shape = tuple(weight.shape)
-        positions = masks.trainable.flatten().nonzero().flatten()
-        super().__init__(shape, Pattern(positions, (shape[0], math.prod(shape[1:]))))
+        positions = (~(masks.frozen | masks.pruned)).flatten().nonzero().flatten()
+        super().__init__(shape, Pattern(positions, (math.prod(shape[:1]), math.prod(shape[1:]))))
         self.name = name
         self.strides = torch.empty_like(weight, device="meta").stride()
         self.has_frozen = bool((masks.frozen & ~masks.pruned).any())
         self.first_base: Tensor | None
         """The base, until the first module takes it over."""
         self.first_base = weight.detach().contiguous() if self.has_frozen else weight.new_empty(0)
-        # With one kind of mask in use, the pattern says it all.
+        # With only one kind of mask, that mask is the complement of the pattern.
         mixed = masks.frozen.any() and masks.pruned.any()
         self._masks = (masks.frozen.cpu(), masks.pruned.cpu()) if mixed else None
         self._clean_stamp: object = None
 
     def __getstate__(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key != "observer"}
-
-    def __setstate__(self, attributes: dict[str, object]) -> None:
-        # Version 0.1 kept the base here for good, and indices that the pattern now stands for.
-        kept = {k: v for k, v in attributes.items() if k not in ("places", "transposed")}
-        self.__dict__.update({"first_base" if k == "base" else k: v for k, v in kept.items()})
 
     @property
     def is_channels_last(self) -> bool:
@@ -73,8 +73,14 @@ class PackedWeight(SparseStorage):
     def weight_name(self, name: str) -> str:
         return self.attribute(name)
 
-    def state_keys(self, name: str) -> list[str]:
-        return [name, *(self.attribute(name) + end for end in ("", "_positions", "_rewired"))]
+    def keys(self, name: str) -> Keys:
+        return packed_keys(self.attribute(name))
+
+    def added_keys(self, name: str) -> list[str]:
+        return super().added_keys(name) + [self.attribute(name)] * self.has_frozen
+
+    def dtype(self, owner: Owner) -> torch.dtype:
+        return self.base(owner).dtype
 
     def buffer_names(self, name: str) -> list[str]:
         endings = ["pattern"] if self.base_is_parameter else ["pattern", "base"]
@@ -115,9 +121,34 @@ class PackedWeight(SparseStorage):
             self._split_in_thirds()
         super().attach(module, name)
 
-    def detach(self, module: nn.Module, name: str) -> None:
-        super().detach(module, name)
-        _torch.set_unfused(module, False)
+    def save(self, owner: Owner, state_dict: dict[str, Tensor], prefix: str) -> None:
+        super().save(owner, state_dict, prefix)
+        if self.has_frozen:
+            state_dict[prefix + self.attribute(owner[1])] = self._updated_base(owner)
+
+    @torch.no_grad()
+    def load_fixed(
+        self,
+        owner: Owner,
+        dense: Tensor | None,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        assign: bool,
+    ) -> None:
+        if not self.has_frozen:
+            if assign and (values := state_dict.get(prefix + owner[1])) is not None:
+                like = self.base(owner) if dense is None else local(dense)
+                self.set_base(like.new_empty(0, device=values.device))
+        elif dense is not None:
+            # Always a copy, since forward passes write to the base.
+            base = sharded_like(dense, self.base(owner)).clone()
+            _zero_(base, self.fixed_masks().pruned)
+            if self.base_is_parameter:
+                state_dict[prefix + self.attribute(owner[1])] = base  # For torch to load.
+            elif assign:
+                self.set_base(base)
+            else:
+                self.base(owner).copy_(base)
 
     def follow_move(self, module: nn.Module, name: str) -> None:
         super().follow_move(module, name)
@@ -125,7 +156,7 @@ class PackedWeight(SparseStorage):
             self.set_base(self._buffer((module, name)))
         base = self._buffer((module, name))
         if self._masks and self.has_frozen and _torch.has_values(local(base)):
-            # Nobody wrote what `to_empty` leaves there, so there is nothing to warn of.
+            # `to_empty` leaves arbitrary values at the pruned elements.
             _zero_(base, self._masks[1])
 
     def can_take(self, pattern: Pattern) -> bool:
@@ -134,31 +165,39 @@ class PackedWeight(SparseStorage):
             (self.has_frozen or self._masks) and pattern.gather(self.fixed_masks().frozen).any()
         )
 
+    def check_pattern(self, pattern: Pattern, key: str) -> None:
+        if not self.can_take(pattern):
+            raise MaskError(
+                f"{key}: got another pattern, with {len(pattern):,} elements, expected one with "
+                f"the {len(self.pattern):,} that {self.name} was packed with, and the same frozen "
+                "ones. Give the model those masks before mg.pack, or load a file of mg.save into "
+                "the unpacked model."
+            )
+        super().check_pattern(pattern, key)
+
+    def pruned_under(self, pattern: Pattern) -> Tensor:
+        frozen, pruned = self.fixed_masks()
+        if pattern is self.pattern:
+            return pruned
+        return torch.where(frozen, pruned, super().pruned_under(pattern).to(frozen.device))
+
     def set_pattern(self, pattern: Pattern) -> None:
         """The elements that leave the pattern are pruned from now on."""
         if pattern is self.pattern:
             return
         if not self.can_take(pattern):
-            raise MaskError(
-                f"{self.name}: is packed, and got the pattern of a model that was packed with "
-                "other masks. Give both models the same masks before mg.pack."
-            )
+            self.check_pattern(pattern, "pattern")
         if self._masks:
-            frozen, pruned = self._masks
-            trainable = pattern.to_mask().to(frozen.device).view(self.shape)
-            self._masks = frozen, torch.where(frozen, pruned, ~trainable)
+            self._masks = self._masks[0], self.pruned_under(pattern).cpu()
             if self.has_frozen:
                 _zero_(self._buffer(self.owners()[0]), self._masks[1])
         super().set_pattern(pattern)
         if self.thirds:
             self._split_in_thirds()
 
-    def take_copied(self, pattern: Pattern) -> None:
-        if not self.can_take(pattern):
-            self.set_pattern(pattern)  # Which says why not.
+    def values_ref(self) -> ParamRef:
         owners = self.owners()
-        values = cast(Tensor, _torch.own_parameters(owners[0][0])[owners[0][1]])
-        adopt_copied(ParamRef(self.name, values, owners=owners, storage=self), pattern)
+        return ParamRef(self.name, _values(owners[0]), owners=owners, storage=self)
 
     def base(self, owner: Owner) -> Tensor:
         """The base, with zeros again where a write to the buffer has hit pruned elements."""
@@ -166,16 +205,16 @@ class PackedWeight(SparseStorage):
         if self._masks is not None and self.has_frozen and not torch.compiler.is_compiling():
             self._rezero(base)
         if self.base_is_parameter:
-            # Whatever `requires_grad_(True)` on the model has done to it.
+            # `model.requires_grad_(True)` must not give it a gradient.
             return base.detach()
         if self.is_sharded:
             # Mixed precision casts the gathered values, but no buffer.
-            dtype = cast(Tensor, _torch.own_parameters(owner[0])[owner[1]]).dtype
+            dtype = _values(owner).dtype
             return base.to(dtype) if dtype.itemsize <= base.dtype.itemsize else base
         return base
 
-    def make_base_a_parameter(self) -> None:
-        """For FSDP2 to shard, under the name that the `state_dict` has for it anyway."""
+    def before_sharding(self) -> None:
+        """Make the base a parameter, under the name that the `state_dict` has for it anyway."""
         if self.has_frozen and not self.base_is_parameter:
             owners = self.owners()
             base = nn.Parameter(self.base(owners[0]), requires_grad=False)
@@ -190,12 +229,9 @@ class PackedWeight(SparseStorage):
         for module, name in self.owners():
             _torch.set_buffer(module, self.buffer_names(name)[1], base)
 
-    def current(self, owner: Owner, values: Tensor) -> Tensor:
-        """The base itself, brought up to date. It needs frozen elements.
-
-        If it is sharded, this is a collective.
-        """
-        base = self.base(owner)
+    def _updated_base(self, owner: Owner) -> Tensor:
+        """The base, with the current values written into it. A collective if it is sharded."""
+        base, values = self.base(owner), stored_parameter(owner[0], self.attribute(owner[1]))
         if not is_sharded(base):
             return patch_(base, self.pattern, values).detach()
         if not base.is_meta:
@@ -222,7 +258,7 @@ class PackedWeight(SparseStorage):
 
     def _rezero(self, base: Tensor) -> None:
         with _torch.outside_transforms():
-            # What FSDP2 has gathered is new in each pass, and writes go to the shard behind it.
+            # FSDP2 gathers a new copy in each pass, so look for writes in the shard behind it.
             shard = _torch.shard_behind(base) if self.base_is_parameter else None
             source = base if shard is None else shard
             if not _torch.has_values(local(source)) or _torch.is_batched(source):
@@ -235,6 +271,10 @@ class PackedWeight(SparseStorage):
                 if local(source)[local(placed_like(pruned, source))].any():
                     _zero_(source, pruned)
                     warn(f"{self.name}: values written to its pruned elements were discarded.")
+
+
+def _values(owner: Owner) -> Tensor:
+    return cast(Tensor, _torch.own_parameters(owner[0])[owner[1]])
 
 
 def _zero_(base: Tensor, where: Tensor) -> None:

@@ -1,0 +1,19 @@
+"""What other tools need in order to work with gated, packed and sparse layers: a file for each.
+
+No class of another library is changed. A file uses its tool's hooks and registries, and mixins on
+single modules; where that is not enough, its docstring says what it does instead.
+"""
+
+from maskgrad.core.computed import layer_mixins, parent_adapters
+from maskgrad.core.masks import on_first_use
+from maskgrad.interop.averaged_model import watch_averages
+from maskgrad.interop.distributed_checkpoint import is_placeholder
+from maskgrad.interop.huggingface import adapt_enclosing_models, adapt_pretrained
+from maskgrad.interop.support import ToolSupport, install_tool_hooks
+from maskgrad.interop.torch_transformer import adapt_transformer
+
+__all__ = ["ToolSupport", "adapt_enclosing_models", "install_tool_hooks", "is_placeholder"]
+
+layer_mixins.append(ToolSupport)
+parent_adapters.extend([adapt_transformer, adapt_pretrained])
+on_first_use.append(watch_averages)

@@ -9,8 +9,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import maskgrad as mg
 from tests.units.models import MODELS, calibrated, gpt2, llama, output, settled, size, tokens
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*its config cannot express")
-
 # The number of units in each group that can be pruned.
 GROUPS = {
     "vgg": [8, 12, 16],
@@ -18,11 +16,11 @@ GROUPS = {
     "se-resnext": [8, 16, 16, 4],
     "fused": [3, 10],
     "resnet": [8, 4, 4, 16, 4, 4, 8, 8, 32],
-    "convnext": [64, 64, 128],
-    "bert": [4, 24, 4, 24, 16],
-    "vit": [4, 24, 4, 24],
-    "gpt2": [4, 64, 4, 64],
-    "llama": [2, 24, 2, 24],
+    "convnext": [16, 64, 64, 32, 128],
+    "bert": [16, 4, 24, 4, 24, 16],
+    "vit": [16, 4, 24, 4, 24],
+    "gpt2": [16, 4, 64, 4, 64],
+    "llama": [16, 4, 24, 4, 24],
 }
 
 
@@ -138,8 +136,8 @@ def test_keep_macs_is_met_by_the_shrunk_model(name, scope):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_generate_works_with_its_cache(make, attention):
     model = settled(make(attn_implementation=attention))
-    units = mg.Units(model, tokens()["input_ids"])
-    assert [group.size for group in units.groups] == GROUPS[make.__name__]
+    units = mg.Units(model, tokens()["input_ids"], kinds=["channels", "heads"])
+    assert [group.size for group in units.groups] == GROUPS[make.__name__][1:]
     # Only the first block loses heads.
     mg.prune(model, keep=units.select(mg.scores.random(model, "*.0.*proj.weight"), 0.5))
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
@@ -150,7 +148,6 @@ def test_generate_works_with_its_cache(make, attention):
     assert_close(model.generate(**prompt, use_cache=True, **options).logits, expected)
 
 
-@pytest.mark.filterwarnings("error:.*its config cannot express")
 @pytest.mark.parametrize(
     ("name", "exclude"),
     [
@@ -174,10 +171,14 @@ def test_save_pretrained_round_trips_where_the_config_can_say_it(name, exclude, 
     assert size(type(model)(fresh.config)) == size(model)
 
 
-def test_elsewhere_shrink_points_to_mg_save():
-    model = halved(MODELS["bert"][0](), tokens())
-    with pytest.warns(mg.MaskWarning, match=r"config cannot express.*mg\.save"):
-        mg.shrink(model, tokens())
+def test_elsewhere_saving_points_to_mg_save(tmp_path):
+    model = mg.shrink(halved(MODELS["bert"][0](), tokens(), kinds=["heads"]), tokens())
+    mg.save(model, tmp_path / "small.safetensors")
+    mg.load(fresh := MODELS["bert"][0](), tmp_path / "small.safetensors")
+    for each in (model, model.bert, copy.deepcopy(model), fresh):
+        with pytest.raises(mg.MaskError, match=r"no config builds.*mg\.save.*uniform=True"):
+            each.save_pretrained(tmp_path / "folder")
+    assert not (tmp_path / "folder").exists()
     attention = model.bert.encoder.layer[0].attention.self
     assert (attention.num_attention_heads, attention.all_head_size) == (2, 8)
     assert model.config.num_attention_heads == 4

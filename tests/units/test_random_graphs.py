@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -23,6 +23,7 @@ LAYERS = {
     "batch norm": nn.BatchNorm2d,
     "instance norm": lambda n: nn.InstanceNorm2d(n, affine=True),
     "group norm": lambda n: nn.GroupNorm(1, n),
+    "two group norms": lambda n: nn.GroupNorm(2, n),
     "prelu": nn.PReLU,
     "relu": lambda n: nn.ReLU(),
     "sigmoid": lambda n: nn.Sigmoid(),
@@ -36,8 +37,12 @@ FUNCTIONS = {
     "mul": lambda a, b: a * b.mean((2, 3), keepdim=True) if a.shape == b.shape else a,
     "cat": lambda a, b: torch.cat([a, b], 1),
     "swap": lambda a, b: torch.cat(a.chunk(2, 1)[::-1], 1),
+    "glu": lambda a, b: nn.functional.glu(a, 1).repeat(1, 2, 1, 1),
+    "slices": lambda a, b: torch.cat([a[:, 2:], a[:, :2].tanh()], 1),
+    "einsum": lambda a, b: torch.einsum("bchw,bc->bchw", a, a.mean((2, 3))),
+    "shuffle": lambda a, b: nn.functional.pixel_shuffle(nn.functional.pixel_unshuffle(a, 2), 2),
     "roll": lambda a, b: a.roll(1, 1),
-    "unknown": lambda a, b: a.cumsum(1),
+    "unknown": lambda a, b: a.cumprod(1),
 }
 KINDS = [*LAYERS, *FUNCTIONS, "conv", "pointwise", "pointwise", "add", "cat"]
 STEPS = st.lists(st.tuples(st.sampled_from(KINDS), st.integers(0, 9)), min_size=1, max_size=8)
@@ -82,16 +87,17 @@ def check_shrinking(model, example, folder):
     assert mg.summary(fresh).pruned == mg.summary(model).pruned
 
 
-@pytest.mark.filterwarnings("ignore:select. no unit can go")
 @given(STEPS, st.integers(0, 99), st.floats(0, 1), st.sampled_from(["layer", "global"]))
 def test_all_that_select_drops_is_removed(tmp_path_factory, steps, seed, sparsity, scope):
     model, example = build(steps, seed)
-    keep = mg.Units(model, example).select(mg.scores.random(model), sparsity, scope)
+    assume((units := mg.Units(model, example)).groups)
+    keep = units.select(mg.scores.random(model), sparsity, scope)
     left = size(model) - mg.summary(mg.prune(model, keep=keep)).pruned
     check_shrinking(model, example, tmp_path_factory.getbasetemp())
     assert size(model) == left
 
 
+@pytest.mark.filterwarnings("ignore:.*keeps (the channels|its dead units)")
 @given(STEPS, st.integers(0, 99))
 def test_any_masks_leave_the_function_as_it_was(tmp_path_factory, steps, seed):
     model, example = build(steps, seed)
@@ -112,7 +118,8 @@ def test_they_export_to_onnx(tmp_path_factory, steps):
     import onnxruntime
 
     model, inputs = build(steps, 0)[0].float(), torch.randn(2, 2, 4, 4)
-    mg.prune(model, keep=mg.Units(model, inputs).select(mg.scores.random(model), 0.5))
+    assume((units := mg.Units(model, inputs)).groups)
+    mg.prune(model, keep=units.select(mg.scores.random(model), 0.5))
     expected, path = model(inputs), str(tmp_path_factory.getbasetemp() / "small.onnx")
     mg.shrink(model, torch.randn(1, 2, 4, 4))
     torch.onnx.export(model, (inputs,), path, input_names=["x"], dynamo=False)

@@ -28,10 +28,10 @@ def write_through_view(x):
 @pytest.mark.parametrize(
     ("between", "reason"),
     [
-        (lambda x: x.cumsum(-1), "cumsum in the model is not understood"),
-        (nn.LayerNorm(8), "layer_norm in between normalises over them"),
+        (lambda x: x.cumprod(-1), "cumprod in the model is not understood"),
+        (nn.LayerNorm(8, elementwise_affine=False), "no norm layer with a scale for each"),
         (lambda x: x.softmax(-1), "mixes them"),
-        (lambda x: x * x[:, :1], "takes single ones"),
+        (lambda x: x / x.shape[-1], "code fixes their number (its output changes"),
         (lambda x: x.roll(1, -1), "by their position"),
         (lambda x: x + torch.arange(8), "cannot be cut"),
         (lambda x: x / (x * x + 1), "divides by them"),
@@ -52,7 +52,7 @@ def test_units_that_touch_something_unknown_are_left_alone(between, reason):
 
 def test_a_weight_that_is_also_used_directly_stays_whole():
     model = Custom(lambda x: x * model.last.weight.norm())
-    assert "norm in the model is not understood" in str(units := mg.Units(model, X))
+    assert "uses last.weight too" in str(units := mg.Units(model, X))
     assert [group.weights for group in units.groups] == [("first.weight",)]
 
 
@@ -102,7 +102,7 @@ def test_a_registered_layer_has_units():
             self.kernel = nn.Parameter(torch.randn(shape))
 
         def forward(self, x):
-            return torch.einsum("bi,io->bo", x, self.kernel)
+            return (x[..., None] * self.kernel).sum(-2)
 
     model = nn.Sequential(Dense(4, 8), nn.Tanh(), Dense(8, 2))
     assert not mg.Units(model, X).groups
@@ -111,12 +111,12 @@ def test_a_registered_layer_has_units():
     assert mg.shrink(model, X)[2].kernel.shape == (6, 2)
 
 
-def test_the_feed_forward_of_torchs_transformer():
+def test_the_heads_and_neurons_of_torchs_transformer():
     model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     units = mg.Units(model, example := torch.randn(2, 5, 8))
     assert units.macs == 10 * (4 * 64 + 2 * 5 * 8 + 2 * 128)
     mg.prune(model, keep=units.select(mg.scores.magnitude(model), 0.5))
-    assert widths_after_shrinking(model, example) == [24, 8, 8]
+    assert widths_after_shrinking(model, example) == [12, 8, 8]
 
 
 def test_a_norm_over_each_head_leaves_heads_free():
@@ -144,8 +144,8 @@ def test_a_norm_over_each_head_leaves_heads_free():
 def test_models_without_units(make):
     units = mg.Units(model := make(), X)
     assert not units.groups and units.macs == mg.summary(model, X).macs
-    with pytest.warns(mg.MaskWarning, match="no unit can go"):
-        assert units.select({}, 0.5) == {}
+    with pytest.raises(mg.MaskError, match="no unit can go"):
+        units.select({}, 0.5)
 
 
 def test_a_compiled_model(tmp_path):
@@ -189,8 +189,8 @@ def test_scopes_multiples_and_floors():
     assert kept(units.select(scores, 0, multiple=4)) == [8, 6]
     assert kept(units.select({"0.weight": scores["0.weight"]}, 0.5)) == [4, 6]
     assert kept(mg.Units(model, X, exclude="4.*").select(scores, 0.5)) == [4]
-    with pytest.warns(mg.MaskWarning, match="no unit can go"):
-        assert kept(units.select(scores, 0.5, multiple=16)) == [8, 6]
+    with pytest.raises(mg.MaskError, match="no unit can go"):
+        units.select(scores, 0.5, multiple=16)
 
 
 def test_each_part_of_a_grouped_convolution_loses_its_own_worst():

@@ -1,5 +1,6 @@
 """Choosing masks: scores rate elements, `select` keeps the best, schedules do so in training."""
 
+from maskgrad.core.running import ExampleInputs
 from maskgrad.pruning import schedules, scores
 from maskgrad.pruning.arguments import (
     checked_device,
@@ -30,14 +31,13 @@ from maskgrad.pruning.scores import (
 )
 from maskgrad.pruning.selecting import select
 from maskgrad.pruning.units import (
-    ExampleInputs,
     Resize,
     UnitGroup,
     Units,
+    UnitSlice,
     Usage,
-    is_size_name,
-    matching_configs,
     resize,
+    resize_to,
     shrink,
     shrunk_sizes,
     usage_of,
@@ -52,6 +52,7 @@ __all__ = [
     "Padding",
     "Resize",
     "UnitGroup",
+    "UnitSlice",
     "Units",
     "Usage",
     "Use",
@@ -65,13 +66,12 @@ __all__ = [
     "group_for",
     "heads_and_routers",
     "intercepting",
-    "is_size_name",
     "joined",
-    "matching_configs",
     "progress_bar",
     "prune_oneshot",
     "refit_to_original",
     "resize",
+    "resize_to",
     "sampled_rows",
     "schedules",
     "scores",

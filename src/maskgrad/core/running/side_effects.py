@@ -88,5 +88,5 @@ def _restore_attributes(module: nn.Module, before: dict[str, object]) -> None:
         if isinstance(value, Tensor | int | float):
             if name in before:
                 attributes[name] = before[name]
-            else:
+            elif not isinstance(value, bool):  # A flag may say that hooks are now installed.
                 del attributes[name]

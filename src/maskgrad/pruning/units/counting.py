@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from maskgrad.core.selection import ParamRef
 from maskgrad.layer_types import WeightType
+from maskgrad.pruning.units.rules import is_routed
 
 
 def uses_of(
@@ -13,6 +14,8 @@ def uses_of(
 ) -> float:
     """In how many multiply-adds each element of the weight `name` took part."""
     layer = ref.readers[0][0]
+    if entry.axes.experts is not None:
+        return inputs[1].numel() / ref.shape[entry.axes.experts] if is_routed(inputs) else 0
     if entry.product == "linear":
         return math.prod(out.shape[:-1])
     if entry.product == "convolution":
@@ -28,5 +31,6 @@ def uses_of(
 
 
 def attention_macs(layer: nn.MultiheadAttention, query: Tensor, key: Tensor) -> int:
-    """Those of torch's attention, apart from its projections."""
-    return 2 * query.numel() * key.shape[-2 if layer.batch_first else 0]
+    """Count the multiply-adds of torch's attention, apart from its projections."""
+    inner = math.prod(query.shape[:-1]) * layer.num_heads * layer.head_dim
+    return 2 * inner * key.shape[-2 if layer.batch_first else 0]

@@ -7,17 +7,30 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad.core.masks import bounds_of, mask_state
+from maskgrad.core.running import ExampleInputs
 from maskgrad.core.selection import param_refs
 from maskgrad.pruning.units.graph import UnitGraph
 from maskgrad.pruning.units.grouping import Grouping
-from maskgrad.pruning.units.running import ExampleInputs
+from maskgrad.pruning.units.probing import Prober
+from maskgrad.pruning.units.skipping import active_skip
 from maskgrad.pruning.units.tracing import trace
 
 
-def units_to_keep(model: nn.Module, grouping: Grouping, is_free: Tensor) -> Tensor:
-    """Those that reach an output, and as few others as keep each tensor rectangular."""
-    graph, kept = grouping.graph, ~is_free
+def units_to_keep(
+    model: nn.Module, grouping: Grouping, may_be_empty: Tensor | None = None
+) -> Tensor:
+    """Those that reach an output, and as few others as keep each tensor rectangular and not empty.
+
+    Args:
+        may_be_empty: The units of which none has to stay, since their tensors go altogether.
+    """
+    graph, kept = grouping.graph, ~grouping.is_free
     foldable = _foldable_outputs(model, graph)
+    mixed = []
+    for path, mixer in graph.mixers.items():
+        skip = active_skip(model.get_submodule(path))
+        mixed.append(mixer.labels if not skip or skip.gone is None else mixer.labels[~skip.gone])
+        kept[mixed[-1]] |= mixer.axis is None
     while True:
         before = int(kept.sum())
         for connection in reversed(graph.connections.values()):
@@ -27,8 +40,11 @@ def units_to_keep(model: nn.Module, grouping: Grouping, is_free: Tensor) -> Tens
                 rows = rows & ~foldable[connection.weight]
                 needed |= (constants != 0) & _reached(connection.links, rows)
             kept[connection.inputs[needed]] = True
+        for labels in mixed:
+            kept[labels] = kept[labels].any()
+        grouping.with_keys(kept)
         if int(kept.sum()) == before:
-            _fill_up(grouping, kept)
+            _fill_up(grouping, kept, may_be_empty)
         if int(kept.sum()) == before:
             return kept
 
@@ -52,16 +68,23 @@ def _foldable_outputs(model: nn.Module, graph: UnitGraph) -> dict[str, Tensor]:
     return found
 
 
-def _fill_up(grouping: Grouping, kept: Tensor) -> None:
-    """Keep one unit of a family that has none, or else level the parts of each balance."""
+def _fill_up(grouping: Grouping, kept: Tensor, may_be_empty: Tensor | None) -> None:
+    """Keep one unit of a family that has none, or else make the parts of each balance equal."""
     is_missing = ~torch.isin(grouping.family, grouping.family[kept])
+    is_missing &= ~grouping.graph.among([keys for keys, _ in grouping.shared_keys])
+    if may_be_empty is not None:
+        is_missing &= ~may_be_empty
     # The last family first, since what its unit reads may be all that an earlier one needs.
     if is_missing.any():
         kept[is_missing.nonzero()[-1]] = True
         return
-    for parts in grouping.graph.balances:
+    grids = [queries[kept[queries].any(1)] for _, queries in grouping.shared_keys]
+    for parts in filter(len, (*grouping.balances, *grids)):
         is_gone = ~kept[parts]
         kept[parts[is_gone & (is_gone.cumsum(1) > is_gone.sum(1).min())]] = True
+    for parts, multiple in grouping.graph.multiples:
+        is_gone = ~kept[parts]
+        kept[parts[is_gone & (is_gone.cumsum(1) <= is_gone.sum(1, keepdim=True) % multiple)]] = True
 
 
 @dataclass(frozen=True)
@@ -85,9 +108,12 @@ def usage_of(model: nn.Module, example: ExampleInputs) -> Usage:
     """Trace the model to count its work and its dead units."""
     graph, outputs = trace(model, example)
     grouping = Grouping(graph)
-    if not units_to_keep(model, grouping, grouping.is_free).all():
-        grouping.probe(model, example, outputs)
-    kept = units_to_keep(model, grouping, grouping.is_free)
+    in_branch = graph.among([group.units for group in grouping.groups if not group.least])
+    kept = units_to_keep(model, grouping, in_branch)
+    shrinking = [group for group in grouping.groups if not kept[group.units].all()]
+    if Prober(model, example, outputs, grouping, by_value=False).leave_fixed_alone(shrinking):
+        kept = units_to_keep(model, grouping, in_branch)
     dead = {name: int((~kept[c.outputs.unique()]).sum()) for name, c in graph.connections.items()}
+    in_all = sum(int((~kept[group.units]).sum()) for group in grouping.groups)
     others = graph.macs_without_weights(graph.filled(True)), graph.macs_without_weights(kept)
-    return Usage(graph.uses, dead, int((~kept).sum()), others)
+    return Usage(graph.uses, dead, in_all, others)

@@ -1,7 +1,8 @@
-"""Putting tensors of other shapes into a model, for a trial or for good."""
+"""Putting tensors of other shapes and other modules into a model, for a trial or for good."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager
+import copy
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, cast
 
@@ -26,10 +27,17 @@ from maskgrad.core.masks import (
     uninterrupted,
 )
 from maskgrad.core.selection import ParamRef, param_refs
+from maskgrad.pruning.units.replacements import NarrowAttention
+from maskgrad.pruning.units.sizes import IN_CONFIG
+from maskgrad.pruning.units.skipping import Skip, set_skip, skip_of
 
+Place: TypeAlias = tuple[nn.Module, str]
 # On a module: the names of its tensors and sizes that differ from those it was built with.
-_SHRUNK = "_maskgrad_shrunk"
-_Table: TypeAlias = MutableMapping[str, object]
+SHRUNK = "_maskgrad_shrunk"
+# On a list of blocks: the places that its items had when it was built.
+KEPT_BLOCKS = "_maskgrad_blocks"
+# As the value of an attribute: the module does not have it.
+ABSENT = object()
 
 
 class Constraints(NamedTuple):
@@ -54,37 +62,101 @@ def constraints_of(ref: ParamRef) -> Constraints | None:
 
 @dataclass
 class Resize:
-    """What a model is to have, by name.
+    """What a model is to have.
 
     Attributes:
-        tensors: Parameters and buffers.
-        attributes: Sizes such as `out_channels`, and configs.
+        tensors: Parameters and buffers. A tied one needs only one of its places.
+        attributes: Sizes such as `out_channels`, configs and classes.
+        children: All children of each module that loses one or gets another.
+        skips: The hooks of norms, routers and blocks.
         constraints: Those of the new parameters that have any.
-        shrunk: What counts as shrunk afterwards; None adds `tensors` and the sizes to that.
+        sizes: The attributes that a file has to list, beside the tensors.
+        is_inverse: Whether it takes another change back, and so marks nothing as shrunk.
     """
 
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    attributes: dict[str, object] = field(default_factory=dict)
-    constraints: dict[str, Constraints] = field(default_factory=dict)
-    shrunk: list[str] | None = None
+    tensors: dict[Place, Tensor] = field(default_factory=dict)
+    attributes: dict[Place, object] = field(default_factory=dict)
+    children: dict[nn.Module, dict[str, nn.Module | None]] = field(default_factory=dict)
+    skips: dict[nn.Module, Skip | None] = field(default_factory=dict)
+    constraints: dict[Tensor, Constraints] = field(default_factory=dict)
+    sizes: list[Place] = field(default_factory=list)
+    is_inverse: bool = False
+
+    def get(self, module: nn.Module, key: str, default: object = None) -> object:
+        """An attribute as it will be."""
+        return self.attributes.get((module, key), vars(module).get(key, default))
+
+    def set_size(self, module: nn.Module, key: str, size: int) -> None:
+        """Change an attribute that `sizes.size_of` reads."""
+        self.sizes.append((module, key))
+        if key.startswith(IN_CONFIG):
+            # A copy, since the other layers read the same config.
+            config = self.attributes[module, "config"] = copy.copy(self.get(module, "config"))
+            vars(config)[key.removeprefix(IN_CONFIG)] = size
+        else:
+            self.attributes[module, key] = size if type(vars(module)[key]) is int else (size,)
+
+    def set_child(self, parent: nn.Module, key: str, child: nn.Module) -> None:
+        """Replace a submodule."""
+        self.children.setdefault(parent, dict(_torch.own_children(parent)))[key] = child
+
+    def keep_blocks(self, blocks: nn.Module, places: list[int]) -> None:
+        """Remove all other items from a list of modules, and number the rest again."""
+        items = list(self.children.get(blocks, _torch.own_children(blocks)).items())
+        is_numbered = all(key.isdigit() for key, _ in items)
+        self.children[blocks] = {}
+        for new, old in enumerate(places):
+            key, block = items[old]
+            self.children[blocks][str(new) if is_numbered else key] = block
+            for module in self._modules_under(block):
+                # Its place in a key-value cache.
+                if type(index := self.get(module, "layer_idx")) is int and index == old:
+                    self.attributes[module, "layer_idx"] = new
+        built = vars(blocks).get(KEPT_BLOCKS, range(len(items)))
+        self.attributes[blocks, KEPT_BLOCKS] = [built[place] for place in places]
+
+    def choose_attention_classes(self) -> None:
+        """Let each `nn.MultiheadAttention` be torch's own wherever its new sizes allow it."""
+        for module in {module for module, _ in self.sizes}:
+            if type(module) in (nn.MultiheadAttention, NarrowAttention):
+                assert isinstance(module, nn.MultiheadAttention)
+                inner = cast(int, self.get(module, "num_heads")) * module.head_dim
+                fits = inner == self.get(module, "embed_dim")
+                fits &= inner == self.get(module.out_proj, "out_features")
+                self.attributes[module, "__class__"] = (NarrowAttention, nn.MultiheadAttention)[
+                    fits
+                ]
 
     def like(self, model: nn.Module) -> "Resize":
         """Give the tensors the dtypes and devices that the model has by now. Returns `self`."""
-        current = tensors_of(model)
-        for name, tensor in self.tensors.items():
-            if (tensor.dtype, tensor.device) != (current[name].dtype, current[name].device):
-                tensor.grad, tensor.data = None, tensor.data.to(current[name])
+        for place, tensor in self.tensors.items():
+            current = getattr(*place)
+            if (tensor.dtype, tensor.device) != (current.dtype, current.device):
+                tensor.grad, tensor.data = None, tensor.data.to(current)
+        present = set(model.modules()) if self.children else set()
+        for parent, children in self.children.items():
+            sample = next(parent.parameters(), next(model.parameters(), None))
+            for child in children.values() if sample is not None else ():
+                if child is not None and child not in present:
+                    child.to(sample)
         return self
+
+    def _modules_under(self, module: nn.Module | None) -> Iterator[nn.Module]:
+        if module is not None:
+            yield module
+            for child in self.children.get(module, _torch.own_children(module)).values():
+                yield from self._modules_under(child)
 
 
 @contextmanager
 def trying(model: nn.Module, change: Resize) -> Iterator[None]:
     """Give the model the new tensors, without their masks, until the end of the block."""
-    with uninterrupted(), ExitStack() as undo:
-        for table, key, value in _places(model, change):
-            undo.callback(table.__setitem__, key, table[key])
-            table[key] = value.detach() if isinstance(value, Tensor) else value
-        yield
+    with uninterrupted():
+        inverse = _write(model, change, detach=True)
+        try:
+            yield
+        finally:
+            _write(model, inverse)
 
 
 @uninterrupted()
@@ -93,83 +165,71 @@ def resize(model: nn.Module, change: Resize, event: str) -> Resize:
 
     An optimizer that still holds a replaced parameter refuses to step, and mentions `event`.
     """
-    current = tensors_of(model)
-    inverse = Resize(
-        {name: current[name] for name in change.tensors},
-        {name: getattr(*_owner(model, name)) for name in change.attributes},
-        shrunk=list(shrunk_sizes(model)),
-    )
+    before, replaced, held = param_refs(model), {getattr(*p) for p in change.tensors}, {}
+    for module, key in () if change.is_inverse else (*change.tensors, *change.sizes):
+        keys = cast(list[str], change.get(module, SHRUNK, []))
+        change.attributes[module, SHRUNK] = list(dict.fromkeys([*keys, key]))
     with torch.inference_mode(False):
-        for ref in param_refs(model):
-            if ref.name in change.tensors:
+        for ref in before:
+            if ref.parameter in replaced:
                 if constraints := constraints_of(ref):
-                    inverse.constraints[ref.name] = constraints
+                    held[ref.parameter] = constraints
                 for norm in _norms_of(ref):
                     set_frozen_statistics(norm, None)
                 if masks := masks_of(ref):
                     # As it was before the masks, which turn the flag off again if they return.
                     ref.parameter.requires_grad |= masks.turned_off_grad
                     detach_masks(ref.parameter, ref.owners)
-                retire(change.tensors[ref.name], "")
+        inverse = _write(model, change)
+        inverse.constraints = held
+        after = {ref.parameter: ref for ref in param_refs(model)}
+        for parameter in after.keys() - {ref.parameter for ref in before}:
+            retire(parameter, "")
+        for ref in before:
+            if ref.parameter not in after:
                 retire(ref.parameter, f"{ref.name}: was replaced {event}")
-        for table, key, value in _places(model, change):
-            table[key] = value
-        held = {ref: c for ref in param_refs(model) if (c := change.constraints.get(ref.name))}
-        apply_changes(model, [MaskChange(ref, c.masks) for ref, c in held.items()])
-        for ref, constraints in held.items():
+        to_hold = {after[tensor]: c for tensor, c in change.constraints.items() if tensor in after}
+        apply_changes(model, [MaskChange(ref, c.masks) for ref, c in to_hold.items()])
+        for ref, constraints in to_hold.items():
             set_bounds(ref, constraints.bounds)
             for norm in _norms_of(ref):
                 set_frozen_statistics(norm, constraints.statistics)
-    sizes = [name for name, value in change.attributes.items() if type(value) is int]
-    added = [*(inverse.shrunk or ()), *change.tensors, *sizes]
-    for module in model.modules():
-        vars(module).pop(_SHRUNK, None)
-    for name in dict.fromkeys(added if change.shrunk is None else change.shrunk):
-        module, key = _owner(model, name)
-        vars(module).setdefault(_SHRUNK, []).append(key)
     return inverse
 
 
-def shrunk_sizes(model: nn.Module) -> dict[str, int | list[int]]:
-    """The sizes and the shapes of tensors that have been shrunk, by name."""
-    found: dict[str, int | list[int]] = {}
-    for path, module in model.named_modules():
-        for key in vars(module).get(_SHRUNK, ()):
-            value, name = getattr(module, key, None), f"{path}.{key}".removeprefix(".")
-            if isinstance(value, Tensor | int):
-                found[name] = list(value.shape) if isinstance(value, Tensor) else value
-    return found
-
-
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and buffers under each of their names."""
-    return {
-        **dict(model.named_buffers(remove_duplicate=False)),
-        **dict(model.named_parameters(remove_duplicate=False)),
-    }
+def place_of(model: nn.Module, name: str) -> Place:
+    """The module that has this tensor, attribute or child, and the last part of the name."""
+    path, _, key = name.rpartition(".")
+    return model.get_submodule(path), key
 
 
 def _norms_of(ref: ParamRef) -> list[nn.Module]:
     return [module for module, name in ref.owners if name == "weight" and has_statistics(module)]
 
 
-def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
-    path, _, key = name.rpartition(".")
-    return model.get_submodule(path), key
-
-
-def _places(model: nn.Module, change: Resize) -> list[tuple[_Table, str, object]]:
-    """Each table entry to set. A tied tensor has several."""
-    current = tensors_of(model)
-    new: Mapping[int, object] = {id(current[name]): t for name, t in change.tensors.items()}
-    places = [
-        (cast(_Table, table), key, new[id(tensor)])
-        for module in model.modules()
-        for table in (_torch.own_parameters(module), _torch.own_buffers(module))
-        for key, tensor in table.items()
-        if id(tensor) in new
-    ]
-    for name, value in change.attributes.items():
-        module, key = _owner(model, name)
-        places.append((vars(module), key, value))
-    return places
+def _write(model: nn.Module, change: Resize, detach: bool = False) -> Resize:
+    """Set the entries of the modules' tables, and return the change that sets them back."""
+    inverse = Resize({place: getattr(*place) for place in change.tensors}, is_inverse=True)
+    new = {id(inverse.tensors[p]): t.detach() if detach else t for p, t in change.tensors.items()}
+    for module in {*model.modules(), *(module for module, _ in change.tensors)} if new else ():
+        for table in (_torch.own_parameters(module), _torch.own_buffers(module)):
+            for key, tensor in list(table.items()):
+                if id(tensor) in new:
+                    cast(MutableMapping[str, Tensor], table)[key] = new[id(tensor)]
+    for (module, key), value in change.attributes.items():
+        old = type(module) if key == "__class__" else vars(module).get(key, ABSENT)
+        inverse.attributes[module, key] = old
+        if key == "__class__":
+            object.__setattr__(module, key, value)
+        elif value is ABSENT:
+            vars(module).pop(key, None)
+        else:
+            vars(module)[key] = value
+    for module, children in change.children.items():
+        inverse.children[module] = dict(table_of_children := _torch.own_children(module))
+        table_of_children.clear()
+        table_of_children.update(children)
+    for module, skip in change.skips.items():
+        inverse.skips[module] = skip_of(module)
+        set_skip(module, skip)
+    return inverse

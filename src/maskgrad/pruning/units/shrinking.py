@@ -11,22 +11,20 @@ from torch.optim import LBFGS, Optimizer
 from maskgrad.core.computed import transforms_of
 from maskgrad.core.distributed import replica_groups
 from maskgrad.core.masks import Bounds, Limit, Model, check_optimizer, masks_of, uninterrupted
+from maskgrad.core.running import ExampleInputs
 from maskgrad.core.selection import ParamRef, Shape, check_module, param_refs
 from maskgrad.errors import MaskError, warn
-from maskgrad.pruning.units.configs import matching_configs
-from maskgrad.pruning.units.cutting import axes_to_cut, cut, outline
+from maskgrad.pruning.units import depth
+from maskgrad.pruning.units.comparing import problem_with, tolerance_of
+from maskgrad.pruning.units.cutting import axes_to_cut, cut, smaller
 from maskgrad.pruning.units.dead import units_to_keep
 from maskgrad.pruning.units.graph import TensorAxis, UnitGraph, by_group
 from maskgrad.pruning.units.grouping import Grouping
-from maskgrad.pruning.units.resizing import (
-    Constraints,
-    Resize,
-    constraints_of,
-    resize,
-    tensors_of,
-    trying,
-)
-from maskgrad.pruning.units.running import ExampleInputs, run
+from maskgrad.pruning.units.pretrained import fit_configs
+from maskgrad.pruning.units.probing import Prober
+from maskgrad.pruning.units.replacements import RemovedBranch
+from maskgrad.pruning.units.resizing import Constraints, Resize, constraints_of, place_of, resize
+from maskgrad.pruning.units.skipping import active_skip
 from maskgrad.pruning.units.tracing import trace
 
 _STALE = (
@@ -44,7 +42,10 @@ def shrink(
     """Remove every unit that the masks keep from affecting the output, in place. Returns `model`.
 
     The outputs in `eval()` are compared before and after. If they differ by more than rounding,
-    this raises and changes nothing. What remains keeps its masks and bounds.
+    this raises and changes nothing. What remains keeps its masks and bounds. A residual branch
+    with no unit left is removed, and so is a block with no branch left, after which the later
+    blocks are numbered again. A model of transformers or diffusers gets a config with its new
+    sizes; if there is none, its `save_pretrained` raises.
 
     Args:
         model: A module with pruned elements.
@@ -64,41 +65,137 @@ def shrink(
     refs = {ref.name: ref for ref in param_refs(model)}
     _check_plain(model, list(refs.values()))
     graph, outputs = trace(model, example_inputs, zeros)
-    grouping = Grouping(graph)
-    kept = hoped = units_to_keep(model, grouping, grouping.is_free)
-    if kept.all():
-        return model
-    grouping.probe(model, example_inputs, outputs)
-    if grouping.fixed_in_code:
-        kept = units_to_keep(model, grouping, grouping.is_free)
-    axes = axes_to_cut(graph, kept)
     with torch.inference_mode(False), torch.no_grad():
-        change = _smaller(model, refs, graph, kept)
-        states = {
-            name: _cut_state(optimizer, refs[name], axes.get(name, []), kept)
-            for name in change.tensors
-            if optimizer is not None and name in refs
-        }
-    _check_same_function(model, example_inputs, change, outputs)
-    shapes = {name: tuple(tensor.shape) for name, tensor in change.tensors.items()}
-    configs, without_config = matching_configs(model, shapes)
-    change.attributes.update(configs)
+        planner = _Planner(model, example_inputs, outputs, Grouping(graph))
+        kept, change = planner.plan()
+        if not (change.tensors or change.children):
+            planner.warn_of_kept_units()
+            return model
+        axes, new = axes_to_cut(graph, kept), {}
+        for name, ref in refs.items():
+            if (place := place_of(model, name)) in change.tensors:
+                parameter = _as_parameter(
+                    ref, change, axes.get(name, []), kept, change.tensors[place]
+                )
+                change.tensors[place] = parameter
+                if optimizer is not None:
+                    state = _cut_state(optimizer, ref, axes.get(name, []), kept)
+                    new[ref.parameter] = parameter, state
+    for parent, children in change.children.items():
+        for key, child in children.items():
+            # The bias of a branch's stand-in takes the place of the branch's last parameter.
+            old = getattr(parent, key, None)
+            if isinstance(child, RemovedBranch) and child.bias is not None and old is not child:
+                new[list(old.parameters())[-1]] = child.bias, {}
+    if isinstance(optimizer, LBFGS):
+        raise _optimizer_error(optimizer, "its history")
+    fit_configs(model, change, example_inputs)
     # Before any write, since a warning may be set to raise.
-    for number in grouping.fixed_in_code:
-        if not hoped[units := grouping.groups[number]].all():
-            name = grouping.layers_of(units)[0]
-            warn(f"{name}: keeps its dead units, because {grouping.reasons[number]}.")
-    for name in without_config:
-        warn(
-            f"{name}: its config cannot express the new sizes, so from_pretrained would not read "
-            "what save_pretrained writes. Use mg.save, and mg.load into a full-size model."
-        )
+    planner.warn_of_kept_units()
     with uninterrupted():
         resize(model, change, _STALE)
         if optimizer is not None:
-            new = {refs[name].parameter: (change.tensors[name], s) for name, s in states.items()}
-            _hand_over(optimizer, new)
+            gone = {ref.parameter for ref in refs.values()} - set(model.parameters())
+            _hand_over(optimizer, new, gone)
     return model
+
+
+class _Planner:
+    """Finds the largest change that leaves the outputs as they are."""
+
+    def __init__(
+        self, model: nn.Module, example: ExampleInputs, outputs: list[Tensor], grouping: Grouping
+    ) -> None:
+        self._model, self._example, self._outputs = model, example, outputs
+        self._grouping, self._graph = grouping, grouping.graph
+        self._tolerance = tolerance_of(model, outputs)
+        self._warnings: list[str] = []
+
+    def plan(self) -> tuple[Tensor, Resize]:
+        """Return the units that stay, and the change. Raises if there is none."""
+        live = units_to_keep(self._model, self._grouping, may_be_empty=self._graph.filled(True))
+        self._note_unmarked_norms()
+        candidates = depth.removable_modules(self._model, self._graph, live)
+        kept, change, problem = self._attempt(candidates)
+        if problem and candidates:
+            kept, change, problem = self._attempt([])
+        elif not problem:
+            return kept, change
+        if problem:
+            self._leave_fixed_groups_alone(live)
+            kept, change, problem = self._attempt([])
+        if problem:
+            raise MaskError(
+                f"{type(self._model).__name__}: differs without its dead units ({problem}), "
+                "so nothing was removed. Its forward does something with these units that a trace "
+                "cannot see, such as reading their number. Choose them with mg.Units, which tries "
+                "each group out."
+            )
+        removed: list[str] = []
+        for path in candidates:
+            if not depth.is_inside(path, set(removed)):
+                *result, problem = self._attempt([*removed, path])
+                if not problem:
+                    (kept, change), removed = result, [*removed, path]  # type: ignore[assignment]
+        return kept, change
+
+    def warn_of_kept_units(self) -> None:
+        for message in self._warnings:
+            warn(message)
+
+    def _attempt(self, modules: list[str]) -> tuple[Tensor, Resize, str | None]:
+        """Cut the dead units and remove these modules. Returns what stays, and what goes wrong."""
+        model, graph, paths = self._model, self._graph, depth.outermost(modules)
+        outside = [a.labels for a in graph.axes.values() if not depth.is_inside(a.name, {*paths})]
+        kept = units_to_keep(model, self._grouping, may_be_empty=~graph.among(outside))
+        change = smaller(model, graph, kept)
+        axes = axes_to_cut(graph, kept)
+        for name, bias in _folded_biases(model, graph, kept).items():
+            change.tensors[place_of(model, name)] = cut(bias, axes.get(name, []), kept)
+        try:
+            depth.remove(model, graph, kept, paths, change)
+        except ValueError as error:
+            return kept, change, str(error)
+        if not (change.tensors or change.children):
+            return kept, change, None
+        return (
+            kept,
+            change,
+            problem_with(model, self._example, change, self._outputs, self._tolerance),
+        )
+
+    def _leave_fixed_groups_alone(self, live: Tensor) -> None:
+        grouping = self._grouping
+        prober = Prober(self._model, self._example, self._outputs, grouping, by_value=False)
+        fixed = prober.leave_fixed_alone([g for g in grouping.groups if not live[g.units].all()])
+        for group, axes in zip(grouping.groups, grouping.axes_of_groups(), strict=True):
+            if group in fixed:
+                name = next(axis.name for axis in axes if axis.role == "makes")
+                self._warnings.append(f"{name}: keeps its dead units, because {group.reason}.")
+
+    def _note_unmarked_norms(self) -> None:
+        """Find channels that are pruned throughout, in a norm that was not told to skip them."""
+        graph = self._graph
+        unmarked = {
+            path: mixer
+            for path, mixer in graph.mixers.items()
+            if not active_skip(self._model.get_submodule(path))
+        }
+        is_read = graph.among(
+            [
+                c.inputs if c.links is None else c.inputs[c.links.any(1)]
+                for c in graph.connections.values()
+            ]
+        )
+        for path, mixer in unmarked.items():
+            is_dead = self._grouping.is_free[mixer.labels] & ~is_read[mixer.labels]
+            if mixer.axis is not None and is_dead.any() and is_read[mixer.labels].any():
+                self._warnings.append(
+                    f"{path}: keeps the channels that no layer reads, because they count in its "
+                    "statistics. Pass the masks of units.select to mg.prune as they are, which "
+                    "tells the norms to skip them."
+                )
+                return
 
 
 def _check_plain(model: nn.Module, refs: list[ParamRef]) -> None:
@@ -115,80 +212,46 @@ def _check_plain(model: nn.Module, refs: list[ParamRef]) -> None:
             )
 
 
-def _smaller(model: nn.Module, refs: dict[str, ParamRef], graph: UnitGraph, kept: Tensor) -> Resize:
-    tensors, axes = tensors_of(model), axes_to_cut(graph, kept)
-    biases = _folded_biases(tensors, graph, kept)
-    change = Resize(attributes=outline(model, graph, kept).attributes)
-    for name in {**axes, **biases}:
-        old, own = tensors[name], axes.get(name, [])
-        new = change.tensors[name] = cut(biases.get(name, old), own, kept)
-        if name not in refs:
-            continue
-        masks = masks_of(refs[name])
-        flag = old.requires_grad or bool(masks and masks.turned_off_grad)
-        new = change.tensors[name] = nn.Parameter(new, flag)
-        if old.grad is not None:
-            new.grad = cut(old.grad, own, kept)
-        if constraints := constraints_of(refs[name]):
-            smaller = partial(cut, axes=own, kept=kept)
-            change.constraints[name] = _cut_constraints(constraints, smaller, tuple(new.shape))
-    return change
+def _as_parameter(
+    ref: ParamRef, change: Resize, axes: list[TensorAxis], kept: Tensor, values: Tensor
+) -> nn.Parameter:
+    """Make the new parameter, with the gradient, and add its masks and bounds to the change."""
+    old, masks = ref.parameter, masks_of(ref)
+    new = nn.Parameter(values, old.requires_grad or bool(masks and masks.turned_off_grad))
+    if old.grad is not None:
+        new.grad = cut(old.grad, axes, kept)
+    if constraints := constraints_of(ref):
+        cut_like = partial(cut, axes=axes, kept=kept)
+        change.constraints[new] = _cut_constraints(constraints, cut_like, tuple(new.shape))
+    return new
 
 
 def _cut_constraints(
-    constraints: Constraints, smaller: Callable[[Tensor], Tensor], shape: Shape
+    constraints: Constraints, cut_like: Callable[[Tensor], Tensor], shape: Shape
 ) -> Constraints:
     masks, bounds, statistics = constraints
-    masks = replace(masks, frozen=smaller(masks.frozen), pruned=smaller(masks.pruned))
+    masks = replace(masks, frozen=cut_like(masks.frozen), pruned=cut_like(masks.pruned))
     if bounds:
         sides = [side.dense(bounds.shape) for side in (bounds.min, bounds.max)]
         # Whole, since each group of a convolution loses other columns.
-        cuts = [smaller(s.expand(bounds.shape)) if isinstance(s, Tensor) else s for s in sides]
+        cuts = [cut_like(s.expand(bounds.shape)) if isinstance(s, Tensor) else s for s in sides]
         bounds = Bounds(shape, *map(Limit, cuts))
-    return Constraints(masks, bounds, None if statistics is None else smaller(statistics))
+    return Constraints(masks, bounds, None if statistics is None else cut_like(statistics))
 
 
-def _folded_biases(tensors: dict[str, Tensor], graph: UnitGraph, kept: Tensor) -> dict[str, Tensor]:
+def _folded_biases(model: nn.Module, graph: UnitGraph, kept: Tensor) -> dict[str, Tensor]:
     """Each bias that takes up the constants of removed inputs, at its full size."""
     biases = {}
     for connection in graph.connections.values():
         constants = connection.constants.nan_to_num() * ~kept[connection.inputs]
         if connection.bias and constants.any():
-            bias, weight = tensors[connection.bias], tensors[connection.weight].cpu()
+            bias = getattr(*place_of(model, connection.bias))
+            weight = model.get_parameter(connection.weight).cpu()
             grouped = by_group(weight, len(constants), connection.is_transposed)
             shift = (grouped.sum(3, dtype=torch.float64) @ constants[..., None]).flatten()
             if shift[kept[connection.outputs.flatten()]].any():
                 biases[connection.bias] = (bias.cpu().double() + shift).to(bias)
     return biases
-
-
-def _check_same_function(
-    model: nn.Module, example: ExampleInputs, change: Resize, expected: list[Tensor]
-) -> None:
-    remedy = (
-        "so nothing was removed. Its forward does something with these units that a trace cannot "
-        "see, such as reading their number. Find the layer with mg.Units(exclude=...)."
-    )
-    name = type(model).__name__
-    try:
-        with trying(model, change):
-            found = run(model, example)
-    except Exception as error:
-        raise MaskError(f"{name}: fails without its dead units ({error}), {remedy}") from error
-    if [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
-        raise MaskError(f"{name}: has outputs of other shapes without its dead units, {remedy}")
-    tensors = [t for t in (*expected, *change.tensors.values()) if t.is_floating_point()]
-    # Accelerators may multiply float32 with the ten bits of float16.
-    dtypes = {torch.half if t.dtype == torch.float and not t.is_cpu else t.dtype for t in tensors}
-    tolerance = max((torch.finfo(dtype).eps ** 0.5 for dtype in dtypes), default=0)
-    for new, old in zip(found, expected, strict=True):
-        is_rounded = old.numel() and (old.is_floating_point() or old.is_complex())
-        scale = float(old.abs().nan_to_num(0, 0, 0).max()) if is_rounded else 0
-        if not torch.allclose(new, old, rtol=0, atol=tolerance * scale, equal_nan=True):
-            raise MaskError(
-                f"{name}: its output changes by {float((new * 1.0 - old * 1.0).abs().max()):.3g} "
-                f"without its dead units, expected at most {tolerance * scale:.3g}, {remedy}"
-            )
 
 
 def _cut_state(
@@ -204,8 +267,6 @@ def _cut_state(
         is_single = value.numel() == 1 if isinstance(value, Tensor) else True
         if not is_single or isinstance(value, list | tuple | dict):
             raise _optimizer_error(optimizer, f"{ref.name}'s {key!r}")
-    if isinstance(optimizer, LBFGS):
-        raise _optimizer_error(optimizer, "its history")
     return state
 
 
@@ -216,11 +277,18 @@ def _optimizer_error(optimizer: Optimizer, what: str) -> MaskError:
     )
 
 
-def _hand_over(optimizer: Optimizer, new: dict[Tensor, tuple[Tensor, dict[str, object]]]) -> None:
+def _hand_over(
+    optimizer: Optimizer, new: dict[Tensor, tuple[Tensor, dict[str, object]]], gone: set[Tensor]
+) -> None:
+    """Put the new parameters in the places of the old, and drop those of removed modules."""
     for group in optimizer.param_groups:
-        for place, old in enumerate(group["params"]):
+        for place, old in reversed(list(enumerate(group["params"]))):
+            if old in gone:
+                optimizer.state.pop(old, None)
             if old in new:
                 group["params"][place], state = new[old]
-                optimizer.state.pop(old, None)
                 if state:
                     optimizer.state[group["params"][place]] = state
+            elif old in gone:
+                for key in {"params", "param_names"} & group.keys():
+                    del group[key][place]

@@ -6,34 +6,48 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from maskgrad.core.running import leaves, tensors_in
 from maskgrad.pruning.units import sizes
-from maskgrad.pruning.units.rules.flows import (
-    Flow,
-    Operation,
-    Rule,
-    Tracker,
-    Unsupported,
-    aligned,
-    tensors_in,
-)
+from maskgrad.pruning.units.rules.flows import Flow, Operation, Rule, Tracker, Unsupported, aligned
 
 _RESHAPING = """
     view reshape view_as reshape_as flatten unflatten squeeze unsqueeze permute transpose swapaxes
-    movedim moveaxis t T mT expand expand_as repeat repeat_interleave
+    movedim moveaxis t T mT expand expand_as broadcast_to repeat repeat_interleave tile
+    pixel_shuffle pixel_unshuffle
 """
-_SPLITTING = ("chunk", "split")
-_INDEXING = ("getitem", "select", "narrow", "index_select", "unbind", "flip", "roll", *_SPLITTING)
+_INDEXING = """
+    getitem select narrow index_select gather take_along_dim unbind flip roll chunk split
+    split_with_sizes tensor_split
+"""
 
 
 def _rearranged(tracker: Tracker, operation: Operation) -> None:
     source, flow = operation.input, operation.flow(operation.input)
-    if flow is None and not operation.flows:
+    # The other tensor of `view_as` and its like only lends its shape.
+    if len(operation.flows) > bool(flow) and not operation.name.endswith("_as"):
+        raise Unsupported("uses them as an index")
+    name = tracker.names.get(id(source), "")
+    if flow is None and operation.name in ("t", "T", "mT") and name in tracker.refs:
+        tracker.transposed[operation.output] = source
+        operation.weights.add(name)
+    if flow is None:
         return
-    outputs = list(tensors_in(operation.output))
-    if flow is None or any(output.dtype != source.dtype for output in outputs):
+    outputs = tensors_in(operation.output)
+    if any(output.dtype != source.dtype for output in outputs):
         raise Unsupported
-    count = len(flow.labels)
-    positions = torch.arange(count, dtype=torch.int32, device=source.device)
+    if len(flow.labels) == 1:
+        raise Unsupported("takes single ones")
+    for output, positions in zip(outputs, _moved_positions(operation, flow), strict=True):
+        if operation.name in _INDEXING.split():
+            _note_slice(tracker, operation, flow.labels, positions.flatten())
+        if positions.numel() > 1:
+            tracker.set_flow(output, _follow(tracker, operation, flow, positions))
+
+
+def _moved_positions(operation: Operation, flow: Flow) -> list[Tensor]:
+    """Run the function again, on a tensor that holds each element's channel."""
+    source = operation.input
+    positions = torch.arange(len(flow.labels), dtype=torch.int32, device=source.device)
     positions = positions.view(-1, *[1] * (-flow.axis - 1)).expand(source.shape)
     # An expanded tensor has no view of most shapes.
     is_view = operation.name.startswith("view")
@@ -41,20 +55,24 @@ def _rearranged(tracker: Tracker, operation: Operation) -> None:
     function = getattr(Tensor, name) if is_view else operation.function
     arguments = [positions if given is source else given for given in operation.arguments]
     keywords = {k: positions if v is source else v for k, v in operation.keywords.items()}
-    moved = [_compact(part) for part in tensors_in(function(*arguments, **keywords))]
-    if count == 1 or any(part.numel() <= 1 for part in moved):
-        raise Unsupported("takes single ones")
-    if operation.name in _INDEXING and not all(_is_range(part, count) for part in moved):
-        is_even = len({part.shape for part in moved}) == 1
-        if not (operation.name in _SPLITTING and is_even):
-            raise Unsupported("takes some by their position")
-        tracker.graph.balances.append(flow.labels.view(len(moved), -1))
-    for output, part in zip(outputs, moved, strict=True):
-        tracker.set_flow(output, _follow(tracker, operation, flow, part))
+    return [_compact(part) for part in tensors_in(function(*arguments, **keywords))]
+
+
+def _note_slice(tracker: Tracker, operation: Operation, labels: Tensor, taken: Tensor) -> None:
+    """Record what it takes for the same code to take the same channels out of fewer."""
+    start, size, count = int(taken[0]), len(taken), len(labels)
+    if not taken.equal(torch.arange(start, start + size, device="cpu")):
+        raise Unsupported("takes some by their position")
+    if size == 1:
+        # Its index stays right if all channels between it and the nearer end stay.
+        ends = labels[: start + 1] if 2 * start < count else labels[start:]
+        tracker.graph.block(ends, f"{tracker.where(operation.name)} takes single ones")
+    elif size < count and count % size == start % size == 0:
+        tracker.graph.balances.append(labels.view(-1, size))
 
 
 def _compact(positions: Tensor) -> Tensor:
-    """`positions` with size 1 along each axis on which it does not vary."""
+    """Reduce each axis along which `positions` does not vary to size 1."""
     for axis, size in enumerate(positions.shape if positions.numel() else ()):
         first = positions.narrow(axis, 0, 1)
         if size > 1 and (
@@ -64,29 +82,34 @@ def _compact(positions: Tensor) -> Tensor:
     return positions.cpu().long()
 
 
-def _is_range(positions: Tensor, count: int) -> bool:
-    return positions.flatten().equal(torch.arange(count, device="cpu"))
-
-
 def _follow(tracker: Tracker, operation: Operation, flow: Flow, positions: Tensor) -> Flow:
     axes = [axis - positions.ndim for axis, size in enumerate(positions.shape) if size > 1]
+    if len(axes) > 1:
+        # Labels that repeat, as when heads share an axis with the batch, do not count as split.
+        by_label = _compact(flow.labels[positions])
+        axes = [axis for axis in axes if by_label.shape[axis] > 1] or axes
     axis = axes[0] if len(axes) == 1 else _axis_of_heads(tracker, operation, positions, axes)
     # Channels that now share a place on that axis, as those of one head do, become one unit.
     rows = positions.movedim(axis, 0).reshape(positions.shape[axis], -1)
     labels, constants = flow.labels[rows], flow.constants[rows]
     if len(axes) > 1:
         tracker.graph.join(labels[:, :1], labels)
-    if tracker.running:
-        kind = sizes.HEADS if len(axes) > 1 else sizes.WIDTHS
-        tracker.note_sizes(tracker.running[-1], kind, labels[:, 0])
+    if len(axes) > 1 or len(labels) in tracker.sizes_of(tracker.module, sizes.HEADS).values():
+        tracker.note_sizes(tracker.module, sizes.HEADS, labels[:, 0])
+    else:
+        tracker.note_sizes(tracker.module, sizes.INNER_WIDTHS, labels[:, 0])
+        if any(type(n) is int and n == len(labels) for n in leaves(operation.arguments)):
+            tracker.note_sizes(tracker.module, sizes.WIDTHS, labels[:, 0])
     return Flow(axis, labels[:, 0], _common(constants.T), flow.from_layer)
 
 
 def _axis_of_heads(
     tracker: Tracker, operation: Operation, positions: Tensor, axes: list[int]
 ) -> int:
-    """Of the axes into which the channels were split, the one whose size can change."""
-    counts = sizes.sizes_of(tracker.running[-1], sizes.HEADS).values() if tracker.running else ()
+    """Choose, among the axes into which the channels were split, the one whose size can change."""
+    if operation.name == "pixel_shuffle":
+        return axes[0]
+    counts = tracker.sizes_of(tracker.module, sizes.HEADS).values()
     if named := [axis for axis in axes[:-1] if positions.shape[axis] in counts]:
         return named[-1]
     given = operation.arguments[-1]
@@ -96,7 +119,9 @@ def _axis_of_heads(
     free = [
         i - len(asked) + end for i, size in enumerate(asked) if type(size) is int and size == -1
     ]
-    return free[0] if free and free[0] in axes else axes[-1]
+    if free and free[0] in axes:
+        return free[0]
+    return axes[-2] if counts else axes[-1]
 
 
 def _common(constants: Tensor) -> Tensor:
@@ -127,7 +152,7 @@ def _joined(tracker: Tracker, operation: Operation) -> None:
                 tracker.graph.block(flow.labels, reason)
             labels = tracker.graph.new_labels(tensor.shape[axis])
             tracker.graph.block(labels, reason)
-            flow = Flow(axis, labels, labels.double().fill_(math.nan), from_layer=False)
+            flow = Flow.varying(axis, labels, from_layer=False)
         parts.append(flow)
     labels, constants = (
         torch.cat([p.labels for p in parts]),
@@ -137,6 +162,6 @@ def _joined(tracker: Tracker, operation: Operation) -> None:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys([*_RESHAPING.split(), *_INDEXING], _rearranged),
+    **dict.fromkeys([*_RESHAPING.split(), *_INDEXING.split()], _rearranged),
     **dict.fromkeys(["cat", "concat", "concatenate", "stack"], _joined),
 }

@@ -1,0 +1,192 @@
+"""Keeps `save_pretrained` honest: the model gets a config that builds it, or saving raises."""
+
+from collections.abc import Collection
+from functools import partial
+
+from torch import nn
+
+from maskgrad.core.running import ExampleInputs
+from maskgrad.errors import MaskError
+from maskgrad.pruning.units import configs
+from maskgrad.pruning.units.comparing import problem_with, run, tolerance_of
+from maskgrad.pruning.units.replacements import RemovedBranch
+from maskgrad.pruning.units.resizing import ABSENT, KEPT_BLOCKS, SHRUNK, Place, Resize, trying
+from maskgrad.pruning.units.skipping import active_skip, skip_of
+
+
+def fit_configs(
+    model: nn.Module,
+    change: Resize,
+    example: ExampleInputs | None = None,
+    refused: Collection[nn.Module] = (),
+) -> bool:
+    """Add new configs to the change, and refusals where there are none. Returns whether all fit.
+
+    Args:
+        example: Shows whether a model that is built from the config computes the same.
+        refused: Models for which that was found not to be so.
+    """
+    savers = [module for module in model.modules() if hasattr(type(module), "save_pretrained")]
+    if not savers:
+        return True
+    touched = {*(module for module, _ in change.tensors), *change.children}
+    places = _kept_places(change)
+    added: dict[Place, object] = {}
+    fits: dict[nn.Module, bool] = {}
+    with trying(model, change):
+        for saver in savers:
+            if saver in fits or touched.isdisjoint(saver.modules()):
+                continue
+            fits[saver] = False
+            if configs.has_config(saver):
+                values = _with_new_depth(saver, places)
+                full = None if saver in refused else _attributes_for(saver, values, change)
+                if full is not None and _computes_the_same(model, example, full):
+                    added |= full
+                    fits[saver] = True
+                elif values != configs.values_of(saver):
+                    added |= configs.config_attributes(saver, values)
+                fits |= dict.fromkeys(saver.modules(), fits[saver])
+        for saver in savers:
+            is_fit = fits.get(saver, not is_refused(saver))
+            added[saver, "save_pretrained"] = _guard(saver) if is_fit else _refuse
+    change.attributes |= added
+    return all(is_fit for saver, is_fit in fits.items() if configs.has_config(saver))
+
+
+def is_refused(module: nn.Module) -> bool:
+    """Whether the module's `save_pretrained` raises because no config builds it."""
+    return vars(module).get("save_pretrained") is _refuse
+
+
+def guard_masked_models(model: nn.Module) -> None:
+    """Have `save_pretrained` raise for as long as a norm, router or block skips something."""
+    for module in model.modules():
+        can_save = hasattr(type(module), "save_pretrained") and not is_refused(module)
+        if can_save and (guard := _guard(module)) is not ABSENT:
+            vars(module)["save_pretrained"] = guard
+
+
+def _guard(model: nn.Module) -> object:
+    return partial(_save_unless_skipping, model) if any(map(skip_of, model.modules())) else ABSENT
+
+
+def _refuse(*arguments: object, **keywords: object) -> None:
+    raise MaskError(
+        "save_pretrained: no config builds this shrunk model, so from_pretrained could not read "
+        "it. Use mg.save, and mg.load into a full-size model; or select the units with "
+        "uniform=True. Merge a PEFT adapter first."
+    )
+
+
+def _save_unless_skipping(model: nn.Module, *arguments: object, **keywords: object) -> object:
+    if any(map(active_skip, model.modules())):
+        raise MaskError(
+            "save_pretrained: this model's norms, routers or blocks skip pruned units, and after "
+            "from_pretrained they would not. Call mg.shrink first, or use mg.save."
+        )
+    return type(model).save_pretrained(model, *arguments, **keywords)  # type: ignore[attr-defined]
+
+
+def _kept_places(change: Resize) -> dict[nn.Module, list[int]]:
+    """For each list that loses blocks, the present places of those that stay."""
+    found = {}
+    for (blocks, key), kept in change.attributes.items():
+        if key == KEPT_BLOCKS and isinstance(kept, list):
+            present = vars(blocks).get(key)
+            found[blocks] = [present.index(place) for place in kept] if present else kept
+    return found
+
+
+def _with_new_depth(model: nn.Module, places: dict[nn.Module, list[int]]) -> configs.Values:
+    """Update the depth, even if the config can express nothing else: `forward` reads it."""
+    values = first = configs.values_of(model)
+    for path, module in model.named_modules():
+        if module in places:
+            values = configs.with_fewer_blocks(
+                model, values, configs.plain_name(path), places[module]
+            )
+    twin = configs.build(model, values) if values != first else None
+    return (
+        values if twin is not None and _lengths(twin).items() <= _lengths(model).items() else first
+    )
+
+
+def _lengths(model: nn.Module) -> dict[str, int]:
+    return {
+        configs.plain_name(path): len(module)
+        for path, module in model.named_modules()
+        if isinstance(module, nn.ModuleList | nn.Sequential)
+    }
+
+
+def _attributes_for(
+    model: nn.Module, values: configs.Values, change: Resize
+) -> dict[Place, object] | None:
+    """Find the config that builds the present model, and the numbers that it gives its modules."""
+    if any(isinstance(module, RemovedBranch) for module in model.modules()):
+        return None
+    now = configs.measures_of(model)
+    new_values = configs.scaled(model, configs.spelled_out(model, values), now)
+    if (twin := configs.build(model, new_values)) is None:
+        return None
+    built = configs.measures_of(twin)
+    if any(
+        now.get(measure, size) != size for measure, size in built.items() if measure[1] is not None
+    ):
+        return None
+    if _lengths(twin).items() - _lengths(model).items() or not _has_same_buffers(
+        model, values, new_values
+    ):
+        return None
+    old_twin = configs.build(model, configs.values_of(model))
+    old = {} if old_twin is None else configs.measures_of(old_twin)
+    try:
+        attributes = configs.config_attributes(model, new_values)
+    except Exception:  # The config checks each value that is set.
+        return None
+    for path, module in model.named_modules():
+        prefix, shrunk = configs.plain_name(f"{path}.".lstrip(".")), vars(module).get(SHRUNK, ())
+        for key, value in vars(module).items():
+            new = built.get((prefix + key, None), value) if type(value) in (int, float) else value
+            # Numbers that differ for any other reason were set by the user.
+            if new is not value and new != value:
+                is_cut = key in shrunk or (module, key) in change.attributes
+                if is_cut or new != old.get((prefix + key, None)) or _has_moved(model, path):
+                    attributes[module, key] = new
+    return attributes
+
+
+def _has_moved(model: nn.Module, path: str) -> bool:
+    """Whether the module is in a list that lost blocks. Its place may decide how it is built."""
+    steps = path.split(".")
+    outer = [model.get_submodule(".".join(steps[:end])) for end in range(len(steps))]
+    return any(KEPT_BLOCKS in vars(module) for module in outer)
+
+
+def _has_same_buffers(model: nn.Module, old: configs.Values, new: configs.Values) -> bool:
+    """`from_pretrained` computes the buffers that are not saved, such as a table of positions."""
+    saved = model.state_dict().keys()
+    present = {configs.plain_name(n): b for n, b in model.named_buffers() if n not in saved}
+    if not present or old == new:
+        return True
+    before, after = (configs.build(model, values, with_buffers=True) for values in (old, new))
+    if before is None or after is None:
+        return False
+    earlier = dict(before.named_buffers())
+    return all(
+        buffer.equal(earlier[name]) or buffer.to(present[name]).equal(present[name])
+        for name, buffer in after.named_buffers()
+        if name in present and name in earlier and not buffer.is_meta
+    )
+
+
+def _computes_the_same(
+    model: nn.Module, example: ExampleInputs | None, attributes: dict[Place, object]
+) -> bool:
+    if example is None:
+        return True
+    expected = run(model, example)
+    # The tensors are the same, so this allows only for kernels that are not deterministic.
+    tolerance = 8 * tolerance_of(model, expected) ** 2
+    return not problem_with(model, example, Resize(attributes=attributes), expected, tolerance)

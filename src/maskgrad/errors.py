@@ -19,7 +19,7 @@ class MaskError(ValueError):
 
 
 class MaskWarning(UserWarning):
-    """A call went through, but discarded something the user may have wanted.
+    """A call did what it was asked, with an effect that is easy to overlook.
 
     >>> import warnings, maskgrad as mg
     >>> wiring = mg.Connections(inputs=["a", "b"], outputs=["x", "x"])

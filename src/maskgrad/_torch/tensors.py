@@ -75,14 +75,22 @@ def is_batched(tensor: Tensor) -> bool:
     )
 
 
-def in_func_transform() -> bool:
-    """Whether a `torch.func` transform is under way. Dynamo can trace this."""
-    return torch._C._are_functorch_transforms_active()
+def in_func_gradient() -> bool:
+    """Whether `torch.func.grad`, `jvp` or a transform built on them is under way."""
+    kinds = torch._C._functorch.TransformType
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key() in (kinds.Grad, kinds.Jvp) for level in levels)
+
+
+# As `torch.compiler.assume_constant_result`, which would import Dynamo.
+in_func_gradient.__dict__["_dynamo_marked_constant"] = True
 
 
 def is_transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
-    return in_func_transform() or torch.autograd.forward_ad._current_level >= 0
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
 
 
 def may_skip_dispatcher(*tensors: Tensor | None) -> bool:

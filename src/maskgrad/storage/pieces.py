@@ -61,7 +61,7 @@ class Patch(NamedTuple):
         return earlier
 
     def mask(self, shape: tuple[int, ...]) -> Tensor | None:
-        """Its elements as a bool tensor, or None for all."""
+        """The elements that it writes, as a bool tensor; None if it writes all."""
         if self.where is None or self.where.dtype == torch.bool:
             return ~self.where if self.where is not None and self.is_inverted else self.where
         mask = self.where.new_zeros(shape, dtype=torch.bool)
@@ -87,7 +87,7 @@ class Patch(NamedTuple):
 
 
 def compacted(mask: Tensor) -> Tensor | None:
-    """The smallest `Patch.where` for these elements."""
+    """These elements as a mask or as positions, whichever is smaller."""
     count = int(mask.count_nonzero())
     if count == mask.numel():
         return None

@@ -26,7 +26,7 @@ class Stream(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Stream":
-        """A tensor that exists already."""
+        """Wrap a tensor that is already in memory."""
         return cls(tensor.dtype, tuple(tensor.shape), lambda: (part for (part,) in split(tensor)))
 
     def stored(self) -> "Stream":
@@ -43,7 +43,7 @@ class Stream(NamedTuple):
         return Stream(self.dtype, self.shape, pieces)
 
     def joined(self) -> Tensor:
-        """All of it, as a new tensor."""
+        """Concatenate the pieces into a new tensor."""
         flat = [piece.flatten() for piece in self.pieces()]
         return torch.cat(flat).view(self.shape)
 
@@ -93,7 +93,7 @@ def releasable(
 
 @functools.cache
 def _name_of(dtype: torch.dtype) -> str:
-    """Asked of the library, which knows the dtypes that it can read."""
+    """Safetensors' name for a dtype, found by having it write an empty tensor."""
     from safetensors.torch import save
 
     sample = save({"x": torch.empty(1, dtype=dtype, device="cpu")})

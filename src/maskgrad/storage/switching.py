@@ -34,10 +34,10 @@ class Switch:
         self._norms = list(filter(has_statistics, model.modules()))
         self._buffers = inventory.buffers()
         self._is_alone = not inventory.groups(replicas=True)
-        self._members = {module: _members(module) for module in model.modules()}
+        self._members = {module: _member_ids(module) for module in model.modules()}
 
     def carry_out(self, plan: LoadPlan) -> LoadPlan | None:
-        """The plan that takes this one back. None, with nothing done, if it needs the long way."""
+        """The plan that takes this one back. None, with nothing done, if the shortcut fails."""
         if not self._applies(plan):
             return None
         earlier, snapshots = {}, {}
@@ -59,7 +59,7 @@ class Switch:
         return (
             self._is_alone
             and not plan.frozen_norms
-            and all(_members(module) == ids for module, ids in self._members.items())
+            and all(_member_ids(module) == ids for module, ids in self._members.items())
             and not any(frozen_statistics(norm) is not None for norm in self._norms)
             and (plan.are_buffers or not plan.others)
             and all(
@@ -93,8 +93,8 @@ class Switch:
         return replace(plan, writes=writes, others=others)
 
 
-def _members(module: nn.Module) -> tuple[int, ...]:
-    """Those that a switch writes to are kept alive by it, so no other can get their ids."""
+def _member_ids(module: nn.Module) -> tuple[int, ...]:
+    """The ids of its children and tensors. The switch keeps them alive, so no id is reused."""
     tables = _torch.own_children(module), _torch.own_parameters(module), _torch.own_buffers(module)
     return (
         *map(id, tables[0].values()),

@@ -35,7 +35,7 @@ from maskgrad.storage.pieces import Patch, compacted
 
 
 class SparsePart(NamedTuple):
-    """What a sparse layer has beside its parameters."""
+    """The pattern and the edge names of a sparse layer."""
 
     pattern: Pattern
     names: AxisNames | None
@@ -151,7 +151,7 @@ def _write_all(
 ) -> None:
     # A packed weight's masks are its pattern, and its frozen elements are loaded under them.
     for ref, write in writes.items():
-        # Or they would clamp what the masks release, until the values are written.
+        # Old bounds would clamp released elements before their new values are written.
         set_bounds(ref, None)
         if write.sparse and ref.storage and not ref.sparse:
             ref.storage.set_pattern(write.sparse.pattern)
@@ -235,7 +235,7 @@ def _set_masks(writes: dict[ParamRef, Write], inventory: Inventory, swaps: set[P
 
 
 def _stays(ref: ParamRef, state: MaskState, is_alone: bool) -> bool:
-    """Whether it has these masks already. Ranks compare theirs, so none may skip a masked one."""
+    """Whether the parameter has these masks already. Ranks compare theirs, so none may skip a masked one."""
     now = mask_state(ref)
     pairs = (now.frozen, state.frozen), (now.pruned, state.pruned)
     return (
@@ -246,7 +246,7 @@ def _stays(ref: ParamRef, state: MaskState, is_alone: bool) -> bool:
 
 
 def _load_others(plan: LoadPlan, inventory: Inventory) -> None:
-    """Buffers and extra state go through `load_state_dict`, since a module may need all of its."""
+    """Load buffers and extra state within a whole `state_dict`, which a module may insist on."""
     if plan.are_buffers:
         buffers = inventory.buffers()
         pairs = [(buffers[name], cast(Tensor, value)) for name, value in plan.others.items()]

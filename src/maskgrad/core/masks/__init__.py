@@ -1,8 +1,9 @@
 """Freezing and pruning, kept through steps, copies and loads.
 
 A verb (`verbs`) describes each parameter's new masks, and `changes` checks and writes them into a
-`ParamMasks`. That hangs on the tensor (`tensor_hooks`), where it masks gradients, and on the module
-(`module_masks`), which brings it through copies. `stepping` runs the `projections` after each step.
+`ParamMasks`. That is attached to the tensor (`tensor_hooks`), where it masks gradients, and to the
+module (`module_masks`), which keeps it through copies and checkpoints. `stepping` runs the
+`projections` after each optimizer step.
 """
 
 from maskgrad.core.masks.averages import follow_masks

@@ -220,7 +220,7 @@ def _write(change: MaskChange) -> None:
         {kind: bits.keep_bits_without(m, like) for kind, m in kinds.items() if not bits.is_empty(m)}
     )
     if "pruned" in masks.keep_bits and _torch.has_values(local(parameter)):
-        values = _in_own_memory(parameter)
+        values = _unmapped_values(parameter)
         if bits.any_dropped(values, masks.keep_bits_for("pruned", parameter)):
             # A backward pass that saved the earlier values has to fail, not use the new ones.
             torch.autograd.graph.increment_version(parameter)
@@ -243,8 +243,8 @@ def _overwrite(parameter: Tensor, mask: Tensor, values: Tensor) -> None:
     local(parameter).copy_(torch.where(here, new, local(parameter)))
 
 
-def _in_own_memory(parameter: Tensor) -> Tensor:
-    """Its local values, out of the file that transformers maps, where writes cannot be watched."""
+def _unmapped_values(parameter: Tensor) -> Tensor:
+    """Copy a weight out of the file that transformers maps, where writes cannot be watched."""
     if type(parameter) is nn.Parameter and getattr(parameter, "_is_hf_initialized", False):
         storage = parameter.untyped_storage()
         is_mapped = parameter.is_cpu and not (storage.resizable() or storage.is_shared())

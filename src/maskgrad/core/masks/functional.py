@@ -38,7 +38,7 @@ def refuse_compiled_transform(module: nn.Module, record: MaskRecord) -> None:
     """Dynamo can neither trace `stop_held_gradients` nor leave the graph inside a transform."""
     for name in record.by_name:
         tensor = _torch.own_parameters(module).get(name)
-        if tensor is not None and tensor.requires_grad and not isinstance(tensor, nn.Parameter):
+        if tensor is not None and not isinstance(tensor, nn.Parameter):
             _torch.assert_on_device(
                 torch.zeros((), dtype=torch.bool),
                 f"{name}: is masked, and a compiled torch.func transform would give its held "

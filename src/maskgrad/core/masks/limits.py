@@ -26,11 +26,11 @@ class Limit(NamedTuple):
 
     @property
     def is_open(self) -> bool:
-        """Whether it limits nothing."""
+        """Whether no element has a bound on this side."""
         return self.positions is None and isinstance(self.base, float) and math.isinf(self.base)
 
     def at(self, positions: Tensor, shape: Shape) -> Tensor:
-        """Its values at these flat places."""
+        """The bound at each of these flat positions."""
         found = gather(as_limit_tensor(self.base).expand(shape), positions)
         if self.positions is None or self.values is None:
             return found
@@ -44,7 +44,7 @@ class Limit(NamedTuple):
         return self.at(torch.arange(math.prod(shape), device="cpu"), shape).view(shape)
 
     def set_where(self, mask: Tensor, value: Tensor, shape: Shape) -> "Limit":
-        """With `value` wherever `mask` is True. Both broadcast to the weight."""
+        """A copy with `value` wherever `mask` is True. Both broadcast to the weight."""
         base = compact(torch.where(mask, value, as_limit_tensor(self.base)))
         limit = Limit(float(base) if base.numel() == 1 else base)
         if self.positions is None or self.values is None:
@@ -53,7 +53,7 @@ class Limit(NamedTuple):
         return limit.set_at(self.positions[stays], self.values[stays], shape)
 
     def set_at(self, positions: Tensor, values: Tensor, shape: Shape) -> "Limit":
-        """With `values` at these distinct flat places."""
+        """A copy with `values` at these distinct flat positions."""
         if self.positions is not None and self.values is not None:
             stays = ~torch.isin(self.positions, positions)
             positions = torch.cat([self.positions[stays], positions])
@@ -67,14 +67,14 @@ class Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class Bounds:
-    """Both sides, over the dense shape, to outlast a rewiring. Pickles name this class."""
+    """Lower and upper bounds by dense position, so that rewiring keeps them. Pickles name this."""
 
     shape: Shape
     min: Limit = Limit(-math.inf)  # noqa: RUF009
     max: Limit = Limit(math.inf)  # noqa: RUF009
 
     def tensors(self) -> Sequence[Tensor]:
-        """All that it consists of, for comparing ranks."""
+        """The tensors that define the bounds, for comparing them between ranks."""
         parts = (*self.min, *self.max)
         return [as_limit_tensor(part) for part in parts if part is not None]
 

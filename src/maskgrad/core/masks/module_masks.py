@@ -152,7 +152,7 @@ def before_forward(module: nn.Module, arguments: object) -> None:
     """A masked module's forward pre-hook. Pickles name this function."""
     if torch.compiler.is_dynamo_compiling():
         _torch.run_before_compiled_calls(_prepare_forward, module)
-        if _torch.in_func_transform() and hasattr(module, _RECORD):
+        if _torch.in_func_gradient() and hasattr(module, _RECORD):
             refuse_compiled_transform(module, getattr(module, _RECORD))
     elif not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         _prepare_forward(module)

@@ -81,7 +81,7 @@ def align_weight_copies(optimizer: Optimizer, among: Container[Tensor] | None = 
 
     Otherwise it drifts there, and schedule-free's `eval()`, or a release, makes the weights jump.
     """
-    for parameter in () if _is_stock(optimizer) else parameters_of(optimizer):
+    for parameter in () if _is_from_torch(optimizer) else parameters_of(optimizer):
         if (masks := masks_on(parameter)) is None or (among is not None and parameter not in among):
             continue
         held = [masks.keep_bits_for(kind, parameter) == 0 for kind in masks.keep_bits]
@@ -130,7 +130,7 @@ def drop_history_that_moves_held(optimizer: LBFGS) -> None:
 
 
 def _with_inner(optimizer: Optimizer) -> list[Optimizer]:
-    """It and the optimizers that it wraps, as ZeRO and Lookahead do; each table of state once."""
+    """The optimizer and those that it wraps, as ZeRO does, without two that share their state."""
     found = [optimizer]
     for outer in found:
         for value in vars(outer).values():
@@ -149,7 +149,7 @@ def _element_states(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor
     }
 
 
-def _is_stock(optimizer: Optimizer) -> bool:
+def _is_from_torch(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
 
 
@@ -161,7 +161,7 @@ def _is_weight_copy(key: str) -> bool:
 def _can_reset_elements(optimizer: Optimizer, key: str, tensor: Tensor) -> bool:
     """Whether the state is of a known kind, and holds numbers rather than low-bit codes."""
     is_moment = key in _MOMENTS or any(word in str(key) for word in _MOMENT_WORDS)
-    is_known = _is_stock(optimizer) or is_moment or _is_weight_copy(key)
+    is_known = _is_from_torch(optimizer) or is_moment or _is_weight_copy(key)
     return is_known and (tensor.is_floating_point() or tensor.is_complex())
 
 

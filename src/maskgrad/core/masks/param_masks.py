@@ -23,8 +23,8 @@ CodedMask: TypeAlias = tuple[tuple[int, ...], str, Tensor]
 # Stands for whatever writes to a parameter without being an optimizer of it.
 _OUTSIDE_STEP: StepId = (0, 0)
 
-# Some layers, such as LSTM, ask for a writable pointer in each call. Watching those is no use.
-_MOST_FALSE_ALARMS = 3
+# Some layers, such as LSTM, ask for a writable pointer in each call. Stop watching those.
+_MAX_FALSE_ALARMS = 3
 
 
 class ParamMasks:
@@ -66,12 +66,12 @@ class ParamMasks:
 
     @property
     def has_elements(self) -> bool:
-        """Whether it says anything about single elements."""
+        """Whether any single element is frozen, pruned or bounded."""
         return bool(self.keep_bits or self.clamp)
 
     @property
     def is_idle(self) -> bool:
-        """Whether the parameter would be the same without it."""
+        """Whether it holds nothing, so that it can be detached from the parameter."""
         return not (self.has_elements or self.turned_off_grad or self._incoming is not None)
 
     def set_keep_bits(self, keep_bits: dict[str, Tensor]) -> None:
@@ -245,7 +245,7 @@ class ParamMasks:
         if bits.any_dropped(values, keep):
             count, self._false_alarms = bits.count_dropped(values, keep), 0
             self.zero_pruned(parameter)
-        if watch and self._false_alarms < _MOST_FALSE_ALARMS:
+        if watch and self._false_alarms < _MAX_FALSE_ALARMS:
             self._watcher = watcher if _torch.watch_writes(values, watcher := object()) else None
         if count:
             warn(
@@ -306,7 +306,7 @@ class ParamMasks:
         self._steps |= {step}
 
     def end_step(self, parameter: Tensor, step: StepId) -> None:
-        """Note that it is done. Between steps, a user's write to a frozen element counts."""
+        """Note that the step is over, and drop the saved values, so that a user's write stays."""
         self._steps -= {step}
         if self.clamp:
             self._clamped_stamp = _torch.write_stamp(local(parameter))

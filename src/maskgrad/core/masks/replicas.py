@@ -46,7 +46,7 @@ def on_wrapping(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
 
 
 def rezero_replica(module: nn.Module, by_name: Mapping[str, ParamMasks]) -> None:
-    """DataParallel has copied the weights before any hook could look at their pruned elements."""
+    """Zero the pruned elements of a DataParallel replica, which is copied before any hook runs."""
     if _torch.is_replica(module):
         for name, copy in _torch.replica_parameters(module).items():
             if name in by_name and (keep := by_name[name].keep_bits.get("pruned")) is not None:

@@ -39,7 +39,7 @@ class MaskSnapshot(NamedTuple):
         return own is now or not (own is None or now is None or not own.equal(now.to(own.device)))
 
     def state(self, ref: ParamRef) -> MaskState:
-        """As bool tensors."""
+        """Convert the snapshot to bool tensors."""
         device = ref.mask_device
         nothing = torch.zeros((), dtype=torch.bool, device=device).expand(ref.parameter.shape)
         frozen, pruned = (
@@ -54,7 +54,7 @@ class MaskSnapshot(NamedTuple):
 def restore_snapshots(
     snapshots: Mapping[ParamRef, MaskSnapshot], *, keep_idle: bool = False
 ) -> bool:
-    """Unlike `apply_changes`, this checks nothing and leaves the pruned values to the caller.
+    """Put saved masks back, without checks and without zeroing the pruned values.
 
     Returns whether a parameter had no masks before, so that `watch_children` is due.
     """

@@ -38,7 +38,7 @@ def before_step(
     _torch.check_compiled_code()
     if _is_nested(optimizer):
         return None
-    _meet_new_parameters(optimizer)
+    _prepare_new_parameters(optimizer)
     _recover(optimizer)
     _prepare_projections(optimizer)
     if isinstance(optimizer, LBFGS):
@@ -65,7 +65,7 @@ def settle_running_steps() -> None:
 
 
 def join_running_steps() -> None:
-    """Cover masks set during a step, by a hook or by a closure that began before the first use."""
+    """Make the steps under way hold masks that a hook or a closure has just set."""
     for optimizer in _torch.running_steps():
         if not state.step_of(optimizer).in_closure:
             _prepare_projections(optimizer)
@@ -89,7 +89,7 @@ def accept_masks(parameter: Tensor) -> None:
     parameter.__dict__.pop(_LOST_MASKS, None)
 
 
-def _meet_new_parameters(optimizer: Optimizer) -> None:
+def _prepare_new_parameters(optimizer: Optimizer) -> None:
     """A parameter's first step: it may have lost its masks in a cast, or been released before."""
     step, tables = state.step_of(optimizer), [p.__dict__ for p in parameters_of(optimizer)]
     if len(tables) != len(step.seen) or not all(map(operator.is_, tables, step.seen)):
@@ -99,7 +99,7 @@ def _meet_new_parameters(optimizer: Optimizer) -> None:
 
 
 def _recover(optimizer: Optimizer) -> None:
-    """If its last step raised, that has left projections behind, and held elements moved."""
+    """Put held elements back if the optimizer's last step raised before its projections ran."""
     step = state.step_of(optimizer)
     if step.finishers:
         step.projections, step.finishers = [], []
@@ -196,5 +196,5 @@ def _enter_closure(optimizer: Optimizer) -> state.Step:
 
 
 def _is_nested(optimizer: Optimizer) -> bool:
-    """Hooks fire twice under `super().step()`."""
+    """Whether this is the inner call under `super().step()`, which fires the hooks again."""
     return sum(running is optimizer for running in _torch.running_steps()) > 1

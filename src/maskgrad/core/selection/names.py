@@ -130,7 +130,7 @@ def _warn_of_unknown(model: nn.Module, excluded: set[int]) -> None:
 
 
 def _is_known(ref: ParamRef) -> bool:
-    """Whether it is in the table, or is what nobody expects among the default `params=`."""
+    """Whether it is in the table of layer types, or is a bias, a norm or an embedding."""
     # Models bring their own classes of norms and embeddings, so only names can tell.
     return len(ref.mask_shape) < 2 or any(
         weight_type(type(module), name)

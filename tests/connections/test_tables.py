@@ -129,7 +129,7 @@ AMBIGUOUS = {
         [("A", "B", -1.0)],
     ),
     "signs as words": (
-        "from,to,Sign\nA,B,+\nC,D,-\n",
+        "from,to,Sign\nA,B,up\nC,D,down\n",
         "line 2.*values=False",
         {"values": False},
         AB,
@@ -151,6 +151,19 @@ AMBIGUOUS = {
         "line 1.*separator=' '",
         {"separator": " "},
         [("A", "B,b", 1.0), ("C", "D,d", 2.0)],
+    ),
+    "signs under an unknown name": (
+        "from,to,mode\nA,B,+\nC,D,-\n",
+        "values='mode'",
+        {"values": "mode"},
+        [("A", "B", 1.0), ("C", "D", -1.0)],
+    ),
+    "a title that ends in a node": ("Table 1\n1 2\n", "line 1.*skip=1", {"skip": 1}, [("1", "2")]),
+    "a title that ends in a number": (
+        "Edges of 2020\nA B 1\nC D 2\n",
+        "line 1.*skip=1",
+        {"skip": 1},
+        [("A", "B", 1.0), ("C", "D", 2.0)],
     ),
     "ditto marks": (
         'from,to,note\nA,B,"\nC,D,"\n',
@@ -277,6 +290,18 @@ def test_a_first_row_is_an_edge_if_a_name_comes_again_anywhere(read):
     with pytest.raises(mg.MaskError, match="line 1 may be the header"):
         read(rows)
     assert listed(read(rows + "foxo,p\n"))[0] == ("akt", "foxo")
+
+
+@pytest.mark.parametrize("header", ["", "from,to,sign\n"])
+def test_plus_and_minus_are_values(read, header):
+    assert listed(read(header + "A,B,+\nC,D, -\n")) == [("A", "B", 1.0), ("C", "D", -1.0)]
+
+
+def test_a_frame_finds_its_values_as_a_file_does():
+    frame = pd.DataFrame({"from": ["A"], "to": ["B"], "sign": [-1]})
+    assert listed(mg.Connections.from_dataframe(frame)) == [("A", "B", -1.0)]
+    with pytest.raises(mg.MaskError, match="values='logFC'"):
+        mg.Connections.from_dataframe(frame.rename(columns={"sign": "logFC"}))
 
 
 def test_ids_years_and_notes_are_no_values(read):

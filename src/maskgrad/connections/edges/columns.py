@@ -132,10 +132,11 @@ def _find_values(
     possible = possible or [i for i in others if i in numeric and not is_id_label(header[i])]
     if possible == named and len(named) < 2:
         return named[0] if named else None
-    labels = [header[i] for i in possible]
+    labels, first = [header[i] for i in possible], (named or possible)[0]
+    example = header[first] if header.count(header[first]) == 1 else first
     raise MaskError(
         f"The values of the edges may be in {' or '.join(map(show, labels[:5]))}. Name the column, "
-        f"as in values={show(header[(named or possible)[0]])}, or pass values=False to read the "
+        f"as in values={show(example)}, or pass values=False to read the "
         "edges alone."
     )
 

@@ -82,18 +82,22 @@ def is_unknown_header(row: TableRow, below: list[TableRow]) -> bool:
     # pandas heads unnamed columns with their numbers.
     is_count = row.cells == list(map(str, range(len(row.cells)))) and bool(below)
     is_count = is_count and not (is_numeric(below, 0) and is_numeric(below, 1))
-    if names.isdisjoint(row.cells[:2]) and (over_numbers or is_count):
+    # The number in a title such as 'Table 1' may be a node too.
+    own = [cell for cell in row.cells[:2] if is_count or not is_number(cell)]
+    if names.isdisjoint(own) and (over_numbers or is_count):
         raise header_or_edge(row)
     return False
 
 
-def resembles_rows_below(row: TableRow, below: list[TableRow]) -> bool:
+def resembles_rows_below(row: TableRow, below: list[TableRow], separator: str) -> bool:
     """Whether a cell of a first row is like one below it, so that the row is no header."""
     if not below:
         return any(map(is_number, row.cells))
+    # Spaces also split a title such as 'Edges of 2020', so there only the names count.
+    cells = row.cells[:2] if separator == WHITESPACE else row.cells
     return any(
         cell and name_pattern(cell) in {name_pattern(other.cell(column)) for other in below}
-        for column, cell in enumerate(row.cells)
+        for column, cell in enumerate(cells)
     )
 
 
@@ -117,6 +121,11 @@ def is_numeric(rows: list[TableRow], column: int, share: float = 0.5) -> bool:
     cells = [row.cell(column) for row in rows]
     fitting = sum(map(is_number_or_missing, cells))
     return any(map(is_number, cells)) and fitting >= share * len(cells)
+
+
+def holds_signs(rows: list[TableRow], column: int) -> bool:
+    """Whether a column is all `+` and `-`. Without any `+`, dashes stand for missing values."""
+    return {row.cell(column) for row in rows} - {"-"} == {"+"}
 
 
 def is_header_word(cell: str) -> bool:

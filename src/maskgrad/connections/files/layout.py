@@ -10,6 +10,7 @@ from maskgrad.connections.files.header import (
     check_known_header,
     find_known_header,
     has_row_numbers,
+    holds_signs,
     is_numeric,
     is_unknown_header,
     names_columns,
@@ -37,6 +38,8 @@ class TableLayout:
     # A name for each column, which is "" where the file gives none.
     header: list[str]
     columns: Columns
+    # Whether the values are `+` and `-`, which stand for 1 and -1.
+    has_signs: bool
     # The usual number of cells, with any empty ones at the end.
     cells_per_row: int
     # A first row that counts as an edge only if one of its names occurs again in the file.
@@ -69,7 +72,7 @@ def find_layout(samples: dict[str, Sample], options: ReadOptions) -> TableLayout
         if is_numeric(body, 2):
             # Words above numbers are labels, and need no check for an edge that is commented out.
             above += filter(is_surely_labels, labels)
-        if options.header is None and not resembles_rows_below(body[0], body[1:]):
+        if options.header is None and not resembles_rows_below(body[0], body[1:], sample.separator):
             possible_header = body[0]
     else:
         above.append(header)
@@ -79,7 +82,11 @@ def find_layout(samples: dict[str, Sample], options: ReadOptions) -> TableLayout
         is_plain_pair = len(names) == 2 and not names_columns(header, choice)
         if options.header and is_plain_pair and choice[:2] == (None, None):
             choice = choice._replace(inputs=0, outputs=1)
-    numeric = [i for i, name in enumerate(names) if name and is_numeric(body, i, share=1)]
+    numeric = [
+        i
+        for i, name in enumerate(names)
+        if name and (is_numeric(body, i, share=1) or holds_signs(body, i))
+    ]
     try:
         columns = choose_columns(names, choice, numeric)
     except MaskError as error:
@@ -89,7 +96,8 @@ def find_layout(samples: dict[str, Sample], options: ReadOptions) -> TableLayout
         _check_no_weights_in_dicts(sample.rows)
     start = max((row.next_line for row in above), default=0)
     width = Counter(len(row.cells) for row in body).most_common(1)[0][0] if body else len(names)
-    return TableLayout(sample.separator, start, names, columns, width, possible_header)
+    has_signs = columns.values is not None and holds_signs(body, columns.values)
+    return TableLayout(sample.separator, start, names, columns, has_signs, width, possible_header)
 
 
 def _find_header(
@@ -184,7 +192,7 @@ def _headerless_choice(rows: list[TableRow], width: int, choice: ColumnChoice) -
     """Input, output and value come in that order, after the row numbers if there are any."""
     first = 0
     if choice[:2] == (None, None):
-        has_values = is_numeric(rows, 2)
+        has_values = is_numeric(rows, 2) or holds_signs(rows, 2)
         counted = width > 2 and has_row_numbers(rows)
         # Whole numbers beside a count of the rows may be values, or the ends of the edges.
         third = {row.cell(2) for row in rows}
@@ -202,7 +210,8 @@ def _headerless_choice(rows: list[TableRow], width: int, choice: ColumnChoice) -
     elif {*choice[:2]} == {1, 2} and has_row_numbers(rows):
         first = 1
     in_order = {*choice[:2]} <= {first, first + 1, None}
-    if choice.values is None and in_order and is_numeric(rows, first + 2):
+    values_follow = is_numeric(rows, first + 2) or holds_signs(rows, first + 2)
+    if choice.values is None and in_order and values_follow:
         return choice._replace(values=first + 2)
     return choice
 

@@ -39,12 +39,12 @@ def _read_list(file: pq.ParquetFile, options: ReadOptions) -> EdgeList:
     options.check_edge_count(file.metadata.num_rows)
     schema = file.schema_arrow
     numeric = [i for i, field in enumerate(schema) if _is_numeric(field.type)]
-    inputs, outputs, values = (
-        None if column is None else schema.names[column]
-        for column in choose_columns(schema.names, options.choice, numeric)
-    )
+    try:
+        columns = choose_columns(schema.names, options.choice, numeric)
+    except MaskError as error:
+        raise MaskError(f"{error} For an adjacency matrix, pass rows=.") from None
     collector, line = EdgeCollector(options, "\t"), 2
-    wanted = [name for name in (inputs, outputs, values) if name is not None]
+    wanted = [schema.names[column] for column in columns if column is not None]
     for batch in file.iter_batches(columns=wanted, use_threads=False):
         cells = [_as_text(batch[name]) for name in wanted]
         collector.add(range(line, line + len(batch)), *cells)

@@ -1,6 +1,6 @@
 """Tables with one edge a row."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,12 +22,15 @@ def read_table(source: RowSource, options: ReadOptions) -> EdgeList:
     collector = EdgeCollector(options, layout.separator)
     for batch in source.batches(layout.separator, layout.start, layout.cells_per_row):
         if batch.columns is not None and _columns_fit(batch.columns, layout):
-            lines = range(batch.first_line, batch.first_line + len(batch.columns[0]))
-            collector.add(lines, *(batch.columns[column] for column in wanted))
+            lines: Sequence[int] = range(batch.first_line, batch.first_line + len(batch.columns[0]))
+            columns = [batch.columns[column] for column in wanted]
         else:
             rows = list(_edge_rows(batch.rows, layout, options))
-            columns = ([row.cells[column] for row in rows] for column in wanted)
-            collector.add([row.line for row in rows], *columns)
+            lines = [row.line for row in rows]
+            columns = [pa.array([row.cells[c] for row in rows], pa.string()) for c in wanted]
+        if layout.has_signs:
+            columns[2] = pc.replace_substring_regex(columns[2], r"^\s*([-+])\s*$", r"\11")
+        collector.add(lines, *columns)
     edges = collector.edges()
     _check_no_header_among(edges, layout, collector)
     return collector.without_duplicates(edges)

@@ -36,9 +36,11 @@ def saved_at(step, run):
 @both_forms
 @pytest.mark.parametrize("stop", [EVERY, 2 * EVERY - 1], ids=["after an update", "before one"])
 @pytest.mark.parametrize("into", ["new objects", "the finished run"])
-def test_resuming_in_any_order_equals_the_uninterrupted_run(kind, is_sparse, stop, into):
+@pytest.mark.parametrize("has_masks", [True, False], ids=["torch.save", "safetensors"])
+def test_resuming_in_any_order_equals_the_uninterrupted_run(kind, is_sparse, stop, into, has_masks):
     run = start(kind, is_sparse)
     states = saved_at(stop, run)
+    states[0] = states[0] if has_masks else dict(states[0])
     expected = train(*run)
     for order in ORDERS:
         run = start(kind, is_sparse, draw=1) if into == "new objects" else run
@@ -75,17 +77,24 @@ def test_a_tied_weight_resumes():
     assert_close(train(*resumed), train(*run), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("then", ["forward", "compiled forward", "step"])
-def test_loading_only_the_model_warns_before_the_cut_weights_are_used(then):
-    model, _, schedule = start("SET", params="0.weight")
-    run = torch.compile(model, backend="eager", fullgraph=True) if "compiled" in then else model
-    loss_of(run, batch(0))
-    model.load_state_dict(make_model(draw=1).state_dict())
-    with pytest.warns(mg.MaskWarning, match="load the schedule's state_dict too") as caught:
-        for _ in range(2):
-            schedule.step() if then == "step" else loss_of(run, batch(0))
-    assert [warning.category for warning in caught].count(mg.MaskWarning) == 1
-    assert model[0].weight.count_nonzero() == 48
+def test_weights_without_masks_are_not_cut_and_the_schedule_waits_for_its_state():
+    saved, (model, optimizer, schedule) = start("SET", draw=1)[0], start("SET")
+    model.load_state_dict(dict(saved.state_dict()))
+    assert_close(model.state_dict(), saved.state_dict(), atol=0, rtol=0)
+    assert_close(mg.masks(model), mg.masks(saved))
+    for _ in range(2):
+        with pytest.raises(mg.MaskError, match="load the schedule's state_dict too"):
+            schedule.step()
+    assert schedule.steps == 0
+    train(model, optimizer, make_schedule("SET", model, optimizer))
+
+
+@every_kind
+def test_weights_with_masks_need_no_state_of_the_schedule(kind):
+    saved, run = start(kind, draw=1), start(kind)
+    run[0].load_state_dict(saved_at(EVERY, saved)[0])
+    run[2].step()
+    assert_close(mg.masks(run[0]), mg.masks(saved[0]))
 
 
 def test_rewinding_stays_quiet():

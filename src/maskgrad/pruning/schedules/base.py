@@ -1,10 +1,11 @@
 """What all schedules share: counting steps, and saving and loading where they are."""
 
+import itertools
 import math
 import reprlib
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -28,7 +29,7 @@ from maskgrad.layer_types import weight_type
 from maskgrad.layers import PackedWeight
 from maskgrad.pruning.arguments import checked_int, density_of
 from maskgrad.pruning.ranks import Group
-from maskgrad.pruning.schedules.resuming import Spare
+from maskgrad.pruning.schedules.resuming import ResumeHook
 from maskgrad.pruning.scores import Scoring
 from maskgrad.pruning.selecting import select
 
@@ -52,6 +53,8 @@ class Schedule(ABC):
 
     _SAVED: tuple[str, ...] = ("steps",)
     """The attributes, all ints, that go into `state_dict()`."""
+    _hooks: Mapping[str, list[ResumeHook]] = {}
+    """For each weight, a hook on each module that has it."""
     _experts: Mapping[str, Tensor] = {}
     """The fused experts among the default `params=`, with what was pruned before the schedule."""
 
@@ -69,7 +72,6 @@ class Schedule(ABC):
         self.steps = 0
         self._group, self._device = scoring.group, scoring.device
         self._names = [ref.name for ref in scoring.refs]
-        self._spares: dict[str, list[Spare]] = {}
         refs = self._refs()
         if params is None:
             self._experts = {
@@ -94,8 +96,15 @@ class Schedule(ABC):
 
     def step(self) -> None:
         """Count one optimizer step, and change the masks if it is time."""
-        for spare in self._all_spares():
-            spare.drop()
+        for name, hooks in self._hooks.items():
+            for hook in hooks:
+                hook.unpruned = None
+                if hook.replaced_masks:
+                    raise MaskError(
+                        f"{name}: was loaded from a checkpoint without masks, which does not fit "
+                        "this schedule's. To resume, load the schedule's state_dict too. To start "
+                        "from those weights, make the schedule again now."
+                    )
         self._advance(self.steps + 1)
         self.steps += 1
         self._prepare()
@@ -112,7 +121,11 @@ class Schedule(ABC):
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Resume from `state_dict()`. The model and the optimizer may be loaded before or after."""
+        """Resume from `state_dict()`. The model and the optimizer may be loaded before or after.
+
+        That holds also if the model's checkpoint has no masks, as a safetensors file has none.
+        Its zeros then serve as masks, and `step()` raises until this is called.
+        """
         refs = self._refs_by_key()
         leaving = self._left_out_of(state_dict, refs)
         staying = {key: ref for key, ref in refs.items() if key not in leaving}
@@ -128,17 +141,17 @@ class Schedule(ABC):
                 continue
             state = mask_state(ref)
             pruned = masks[key].to(state.pruned.device)
-            waiting = [s.values for s in self._spares[ref.name] if s.values is not None]
+            kept = [h.unpruned for h in self._hooks.get(ref.name, ()) if h.unpruned is not None]
             released, like = state.pruned & ~pruned, ref.parameter
-            values = (released, waiting[0].to(like.device, like.dtype)) if waiting else None
+            values = (released, kept[0].to(like.device, like.dtype)) if kept else None
             changes.append(MaskChange(ref, replace(state, pruned=pruned), values))
         apply_changes(self.model, changes)
-        for spare in self._all_spares():
-            spare.take()
+        for hook in itertools.chain(*self._hooks.values()):
+            hook.unpruned, hook.replaced_masks = None, False
         self._names = [ref.name for ref in staying.values()]
         for key in leaving:
-            for spare in self._spares.pop(refs[key].name):
-                spare.detach()
+            for hook in self._hooks.get(refs[key].name, ()):
+                hook.remove()
         self.__dict__.update(numbers)
         self._prepare()
 
@@ -171,14 +184,10 @@ class Schedule(ABC):
         for ref in refs:
             if isinstance(ref.storage, PackedWeight):
                 ref.storage.is_rewired = True
-            self._spares[ref.name] = [Spare(owner, ref.name) for owner in ref.owners]
-            for spare in self._spares[ref.name]:
-                spare.values = before.get(ref.name)
-                weakref.finalize(self, spare.detach)
+        self._hooks = {r.name: [ResumeHook(o, before.get(r.name)) for o in r.owners] for r in refs}
+        for hook in itertools.chain(*self._hooks.values()):
+            weakref.finalize(self, hook.remove)
         self._prepare()
-
-    def _all_spares(self) -> Iterator[Spare]:
-        return (spare for spares in self._spares.values() for spare in spares)
 
     def _refs_by_key(self) -> dict[str, ParamRef]:
         """Key the weights by names that are the same with and without DDP or `torch.compile`."""

@@ -1,118 +1,72 @@
-"""Keeping the weights that a resumed run needs, while the model still has the wrong masks.
+"""Lets a run resume whether the model or its schedule is loaded first.
 
-A new schedule prunes by masks of its own, and gets the saved ones only from `load_state_dict`.
-Weights that were loaded before then would be cut by the wrong masks, so a copy waits here.
+A new schedule prunes by masks of its own, and gets the saved ones only from `load_state_dict`. Two
+orders would lose weights to the wrong masks, and a `ResumeHook` on each weight covers both:
+
+- The model is loaded, and then the schedule is made. The hook keeps the values that this prunes.
+- The schedule is made, and then the model is loaded from a file without masks, such as
+  safetensors. The hook prunes the file's zeros instead, so that all its values fit.
 """
 
-import warnings
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from maskgrad import _torch
-from maskgrad.core.distributed import placed_like, whole
-from maskgrad.core.masks import masks_on
-from maskgrad.core.selection import Owner
-from maskgrad.errors import MaskWarning, warn
+from maskgrad.core.distributed import whole
+from maskgrad.core.masks import MaskChange, apply_changes, is_rewinding, mask_state, read_pruned
+from maskgrad.core.selection import Owner, param_refs
 
 
-class Spare:
-    """A parameter's values before they were cut. Pickles name this class.
+class ResumeHook:
+    """A `load_state_dict` pre-hook for one weight of one module. A copy of it does nothing.
 
-    It is a `load_state_dict` hook of one module. A copy of the model gets an idle one.
+    Attributes:
+        keeps_values_of: The weight's name. It tells the masks' own hook not to refuse the load.
+        unpruned: The weight before the schedule's first masks, until a step or a load.
+        replaced_masks: Whether a file without masks has replaced those of the schedule.
     """
 
-    def __init__(self, owner: Owner | None = None, label: str = "") -> None:
-        self.values: Tensor | None = None
-        self._label = label
-        self._alarm: RemovableHandle | None = None
+    def __init__(self, owner: Owner | None = None, unpruned: Tensor | None = None) -> None:
+        self.keeps_values_of = owner[1] if owner else None
+        self.unpruned = unpruned
+        self.replaced_masks = False
         self._module: Callable[[], nn.Module | None] = lambda: None
         if owner is not None:
-            self._module, self._name = weakref.ref(owner[0]), owner[1]
-            self._key = f"maskgrad schedule {self._name}"
-            hooks = _torch.load_hooks(owner[0])
-            hooks[self._key] = self
-            # Ahead of the hook that would cut the values and warn.
-            hooks.move_to_end(self._key, last=False)
+            self._module = weakref.ref(owner[0])
+            _torch.load_hooks(owner[0])[f"maskgrad schedule {owner[1]}"] = self
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Spare, ()
+        return ResumeHook, ()
 
-    def __call__(self, state_dict: dict[str, object], prefix: str, *_: object) -> None:
-        module = self._module()
-        source = None if module is None else state_dict.get(prefix + self._name)
+    def __call__(
+        self, state_dict: dict[str, object], prefix: str, metadata: dict[str, object], *_: object
+    ) -> None:
+        module, name = self._module(), self.keeps_values_of
+        source = state_dict.get(f"{prefix}{name}")
         if module is None or not isinstance(source, Tensor) or source.is_meta:
             return
-        self.take()
-        masks = masks_on(_torch.own_parameters(module).get(self._name))
-        pruned = masks.mask("pruned") if masks and masks.shape == source.shape else None
-        if pruned is None:
+        self.unpruned = None
+        if is_rewinding() or read_pruned(state_dict, prefix, metadata):
             return
-        values = whole(source.detach())
-        kept = values.masked_fill(pruned.to(values.device), 0)
-        if kept.count_nonzero() != values.count_nonzero():
-            self.values = values.clone()
-            # Cut here, so that the warning can wait until it is clear that no schedule is loaded.
-            state_dict[prefix + self._name] = placed_like(kept, source)
-            if not _is_quiet():
-                self._alarm = module.register_forward_pre_hook(alarm)
+        ref = next((ref for ref in param_refs(module) if name in ref.aliases), None)
+        if ref is None or ref.has_fixed_masks or source.shape != ref.parameter.shape:
+            return
+        state = mask_state(ref)
+        zeros = (whole(source.detach()) == 0).to(state.pruned.device)
+        if (state.pruned & ~zeros).any():
+            # A sparse layer is about to get the file's pattern, which its masks would follow.
+            pruned = torch.zeros_like(zeros) if ref.sparse else zeros
+            apply_changes(module, [MaskChange(ref, replace(state, pruned=pruned))])
+            self.replaced_masks = True
 
-    def take(self) -> Tensor | None:
-        """Hand the values over, since the right masks have come."""
-        self._silence()
-        values, self.values = self.values, None
-        return values
-
-    def drop(self) -> None:
-        """Give the values up, since training goes on under the current masks."""
-        self.values = None
-        self.report()
-
-    def report(self) -> None:
-        """Warn, if values were cut and no schedule's state has come to claim them."""
-        if self._alarm is not None:
-            self._silence()
-            warn(
-                f"{self._label}: load_state_dict discarded non-zero values at pruned elements. To "
-                "resume, load the schedule's state_dict too. To use these weights without it, "
-                "load them into a model that has neither a schedule nor its masks."
-            )
-
-    def detach(self) -> None:
-        """Stop being a hook."""
-        self.values = None
+    def remove(self) -> None:
+        """Take the hook off its module, unless a newer schedule has replaced it there."""
+        self.unpruned = None
         module = self._module()
-        # A later schedule may have taken the place.
         hooks = {} if module is None else _torch.load_hooks(module)
         for key in [key for key, hook in hooks.items() if hook is self]:
             del hooks[key]
-
-    def _silence(self) -> None:
-        if self._alarm is not None:
-            self._alarm.remove()
-            self._alarm = None
-
-
-def alarm(module: nn.Module, _: object) -> None:
-    """Warn when the model runs on weights that were cut. Pickles name this function."""
-    if torch.compiler.is_dynamo_compiling():
-        _torch.run_before_compiled_calls(_report, module)
-    else:
-        _report(module)
-
-
-def _report(module: nn.Module) -> None:
-    for hook in _torch.load_hooks(module).values():
-        if isinstance(hook, Spare):
-            hook.report()
-
-
-def _is_quiet() -> bool:
-    """Whether the caller, such as `rewind`, has asked for no warning about this load."""
-    for action, message, category, module, _ in warnings.filters:
-        if message is None and module is None and issubclass(MaskWarning, category):
-            return action == "ignore"
-    return False

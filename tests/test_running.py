@@ -114,3 +114,17 @@ def test_the_random_state_may_move_on():
         with running.observing(nn.ReLU(), restore_rng=False):
             draws.append(torch.rand(()))
     assert draws[0] != draws[1]
+
+
+def test_hooks_that_a_model_installs_once_are_not_installed_again():
+    class Installing(nn.Identity):
+        def forward(self, x):
+            if not getattr(self, "is_installed", False):
+                self.is_installed = bool(self.register_forward_hook(lambda *_: None))
+            return x
+
+    model = Installing()
+    for _ in range(2):
+        with running.observing(model):
+            model(torch.ones(1))
+    assert len(model._forward_hooks) == 1

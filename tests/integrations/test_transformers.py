@@ -121,3 +121,16 @@ def test_a_masked_adapter_resumes(tmp_path):
     whole, resumed = fit("whole"), fit("resumed", str(tmp_path / "whole" / "checkpoint-6"))
     assert outcome(resumed) == outcome(whole)
     assert resumed(TOKENS).logits.equal(whole(TOKENS).logits)
+
+
+def test_a_task_does_not_resume_on_another_base(tmp_path):
+    def trainer_for(model):
+        return make_trainer(None, model, tmp_path, callbacks=[MaskCallback(only="trainable")])
+
+    trainer_for(build("tokens")).train()
+    other = build("tokens")
+    other.get_parameter(WEIGHT).data += 1
+    before = outcome(other)
+    with pytest.raises(mg.MaskError, match="base"):
+        trainer_for(other).train(resume_from_checkpoint=True)
+    assert outcome(other) == before

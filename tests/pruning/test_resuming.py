@@ -92,6 +92,7 @@ def test_weights_without_masks_are_not_cut_and_the_schedule_waits_for_its_state(
 @every_kind
 def test_weights_with_masks_need_no_state_of_the_schedule(kind):
     saved, run = start(kind, draw=1), start(kind)
+    mg.prune(run[0], {"0.weight": mg.at[0]})
     run[0].load_state_dict(saved_at(EVERY, saved)[0])
     run[2].step()
     assert_close(mg.masks(run[0]), mg.masks(saved[0]))

@@ -96,7 +96,7 @@ class Gradual(Schedule):
                 raise MaskError(
                     f"units: got {reprlib.repr(units)}, expected an mg.Units with a group to prune."
                 )
-            self._scored = [ref.name for ref in choose_params(model, params, exclude)]
+            self._rated = [ref.name for ref in choose_params(model, params, exclude)]
             self._excluded = [ref.name for ref in choose_params(model, exclude or [])]
             params, exclude = units.params, None
         super().__init__(model, optimizer, params, process_group, exclude)
@@ -143,7 +143,7 @@ class Gradual(Schedule):
 
     def _unit_scores(self, refs: list[ParamRef]) -> dict[str, Tensor]:
         """Score by magnitude, but frozen and excluded elements as inf, so their units stay."""
-        scores = magnitude(self.model, self._scored, process_group=self._group)
+        scores = magnitude(self.model, self._rated, process_group=self._group)
         for ref in refs:
             state = mask_state(ref)
             held = (state.effectively_frozen | (ref.name in self._excluded)) & ~state.pruned

@@ -10,15 +10,14 @@ orders would lose weights to the wrong masks, and a `ResumeHook` on each weight 
 
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.distributed import whole
-from maskgrad.core.masks import MaskChange, apply_changes, is_rewinding, mask_state, read_pruned
-from maskgrad.core.selection import Owner, param_refs
+from maskgrad.core.masks import is_rewinding, masks_on, read_pruned
+from maskgrad.core.selection import Owner, storages_of
 
 
 class ResumeHook:
@@ -52,15 +51,15 @@ class ResumeHook:
         self.unpruned = None
         if is_rewinding() or read_pruned(state_dict, prefix, metadata):
             return
-        ref = next((ref for ref in param_refs(module) if name in ref.aliases), None)
-        if ref is None or ref.has_fixed_masks or source.shape != ref.parameter.shape:
+        masks = masks_on(_torch.own_parameters(module).get(str(name)))
+        pruned = masks.mask("pruned") if masks and masks.shape == source.shape else None
+        if masks is None or pruned is None:
             return
-        state = mask_state(ref)
-        zeros = (whole(source.detach()) == 0).to(state.pruned.device)
-        if (state.pruned & ~zeros).any():
-            # A sparse layer is about to get the file's pattern, which its masks would follow.
-            pruned = torch.zeros_like(zeros) if ref.sparse else zeros
-            apply_changes(module, [MaskChange(ref, replace(state, pruned=pruned))])
+        zeros = (whole(source.detach()) == 0).to(pruned.device)
+        if (pruned & ~zeros).any():
+            # Keep bits are all ones for an element that stays.
+            keep = torch.full_like(masks.keep_bits["pruned"], -1).masked_fill_(zeros, 0)
+            masks.begin_load(keep if zeros.any() else None, moves=name in storages_of(module))
             self.replaced_masks = True
 
     def remove(self) -> None:

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import maskgrad as mg
@@ -23,15 +22,6 @@ def model():
     )
     model = LlamaForCausalLM(config).eval()
     return mg.prune(model, where=random_masks(model))
-
-
-def test_a_lora_merge_is_cut_with_a_warning(model):
-    layer = model.model.layers[0].self_attn.q_proj
-    pruned = mg.masks(layer)["weight"].pruned
-    config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    with pytest.warns(mg.MaskWarning, match="q_proj.weight.*discarded.*merging"):
-        get_peft_model(model, config).merge_and_unload()(IDS)
-    assert torch.equal(layer.weight == 0, pruned)
 
 
 def test_resizing_after_masking_is_a_clear_error(model):

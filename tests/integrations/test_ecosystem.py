@@ -75,16 +75,25 @@ def test_a_lora_trains_over_a_pruned_base_and_may_be_masked_itself(tmp_path):
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])
-@pytest.mark.parametrize("next_use", [logits, nn.Module.state_dict])
-def test_merging_a_lora_into_a_pruned_layer_warns_and_keeps_the_zeros(safe_merge, next_use):
-    model = train(with_lora(mg.prune(gpt(), {WEIGHT: mg.at[::2]})))
-    expected = mg.bake(copy.deepcopy(model)).merge_and_unload().get_parameter(WEIGHT).detach()
-    assert expected[::2].all()
-    expected[::2] = 0
-    with pytest.warns(mg.MaskWarning, match="merging an adapter"):
-        merged = model.merge_and_unload(safe_merge=safe_merge)
-        next_use(merged)
-    assert merged.get_parameter(WEIGHT).equal(expected)
+@pytest.mark.parametrize("order", ["prune first", "adapt first", "copy"])
+def test_merging_a_lora_into_a_pruned_layer_is_refused_until_it_is_baked(safe_merge, order):
+    model = with_lora(gpt() if order == "adapt first" else mg.prune(gpt(), {WEIGHT: mg.at[::2]}))
+    if order == "adapt first":
+        mg.prune(model, {"*.base_layer.weight": mg.at[::2]})
+    model = train(copy.deepcopy(model) if order == "copy" else model)
+    expected = logits(model)
+    with pytest.raises(mg.MaskError, match=r"c_fc.*weight: is pruned.*mg\.bake"):
+        model.merge_and_unload(safe_merge=safe_merge)
+    assert logits(model).equal(expected)
+    assert not any("merge" in vars(module) for module in mg.bake(model).modules())
+    assert_close(logits(model.merge_and_unload(safe_merge=safe_merge)), expected)
+
+
+def test_an_adapter_that_keeps_the_zeros_merges_into_a_pruned_layer():
+    config = peft.IA3Config(target_modules=["c_fc"], feedforward_modules=[], fan_in_fan_out=True)
+    model = train(peft.get_peft_model(mg.prune(gpt(), {WEIGHT: mg.at[::2]}), config))
+    expected = logits(model)
+    assert_close(logits(model.merge_and_unload()), expected)
 
 
 def test_merging_a_lora_into_a_frozen_layer_takes_effect():

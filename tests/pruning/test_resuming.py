@@ -157,3 +157,21 @@ def test_a_copy_of_the_whole_run_goes_on_like_the_original(kind, form, moment, c
     for each in (run, copied) if moment == "after its backward" else ():
         each[2].step()
     assert_close(train(*copied), train(*run), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("into", ["new objects", "the finished run"])
+def test_units_under_a_norm_resume(into):
+    def begin(draw):
+        model = make_model(draw=draw).insert(1, torch.nn.LayerNorm(10).double())
+        optimizer = torch.optim.AdamW(model.parameters(), 0.03)
+        units = mg.Units(model, batch(0)[:, :12])
+        return model, optimizer, make_schedule("Gradual", model, optimizer, units=units)
+
+    run = begin(0)
+    states = saved_at(EVERY + 1, run)
+    loss, expected = loss_of(run[0], batch(0)), train(*run)
+    run = begin(1) if into == "new objects" else run
+    for part, state in zip(run, states, strict=True):
+        part.load_state_dict(state)
+    assert loss_of(run[0], batch(0)) == loss
+    assert_close(train(*run), expected, atol=0, rtol=0)

@@ -65,6 +65,9 @@ without_optimizer: WeakSet[object] = WeakSet()
 first_use_hooks: list[Callable[[], None]] = []
 """What is installed when the process first has a mask, so that an import changes nothing."""
 
+parent_hooks: list[Callable[[nn.Module], None]] = []
+"""What is called on each module of a model whose masks have changed."""
+
 users: WeakKeyDictionary[object, WeakKeyDictionary[nn.Module, None]] = WeakKeyDictionary()
 """The modules that share each weight transform or sparse storage: several if it is tied."""
 

@@ -4,11 +4,13 @@ No class of another library is changed. A file uses its tool's hooks and registr
 single modules; where that is not enough, its docstring says what it does instead.
 """
 
+from maskgrad.core import state
 from maskgrad.core.computed import layer_mixins, parent_adapters
 from maskgrad.core.masks import on_first_use
 from maskgrad.interop.averaged_model import watch_averages
 from maskgrad.interop.distributed_checkpoint import is_placeholder
 from maskgrad.interop.huggingface import adapt_enclosing_models, adapt_pretrained
+from maskgrad.interop.peft import guard_merge, watch_new_adapters
 from maskgrad.interop.support import ToolSupport, install_tool_hooks
 from maskgrad.interop.torch_transformer import adapt_transformer
 
@@ -17,3 +19,5 @@ __all__ = ["ToolSupport", "adapt_enclosing_models", "install_tool_hooks", "is_pl
 layer_mixins.append(ToolSupport)
 parent_adapters.extend([adapt_transformer, adapt_pretrained])
 on_first_use.append(watch_averages)
+on_first_use.append(watch_new_adapters)
+state.parent_hooks.append(guard_merge)

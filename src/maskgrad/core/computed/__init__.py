@@ -2,9 +2,9 @@
 
 from maskgrad.core.computed.baking import bake
 from maskgrad.core.computed.load_check import check_loads_early, stop_checking_loads
+from maskgrad.core.computed.modes import evaluating
 from maskgrad.core.computed.read_only import read_only
 from maskgrad.core.computed.reading import call_with, call_with_stored
-from maskgrad.core.computed.scratch import evaluating, scratch_buffers
 from maskgrad.core.computed.subclassing import (
     Subclassed,
     adapt_parents,
@@ -42,7 +42,6 @@ __all__ = [
     "parent_adapters",
     "read_only",
     "remove_transform",
-    "scratch_buffers",
     "set_mixin",
     "stop_checking_loads",
     "stored_parameter",

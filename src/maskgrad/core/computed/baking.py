@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad.core.computed.load_check import stop_checking_loads
-from maskgrad.core.computed.scratch import evaluating
+from maskgrad.core.computed.modes import evaluating
 from maskgrad.core.computed.subclassing import adapt_parents, all_readers, remove_transform
 from maskgrad.core.computed.transforms import compute, stored_parameter, transforms_of
 from maskgrad.core.distributed import is_sharded, local, placed_like, replica_groups

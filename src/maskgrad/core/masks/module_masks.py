@@ -90,6 +90,8 @@ def watch_children(root: nn.Module) -> None:
     """
     for module in root.modules():
         _note_parametrizations(module)
+        for hook in state.parent_hooks:
+            hook(module)
         if _record_of(module):
             continue
         if _torch.has_forward(module):

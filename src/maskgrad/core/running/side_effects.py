@@ -11,7 +11,8 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 
 from maskgrad import _torch
-from maskgrad.core.computed import scratch_buffers
+from maskgrad.core.computed import evaluating
+from maskgrad.core.selection import storage_buffers
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def without_side_effects(model: nn.Module, *, restore_rng: bool = True) -> Itera
                 stack.callback(setattr, module, "training", module.training)
             else:
                 stack.callback(_restore_attributes, module, dict(vars(module)))
-        stack.enter_context(scratch_buffers(model))
+        stack.enter_context(_scratch_buffers(model))
         stack.enter_context(_torch.without_compilation())
         yield
 
@@ -61,9 +62,7 @@ def observing(model: nn.Module, *, restore_rng: bool = True) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(without_side_effects(model, restore_rng=restore_rng))
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            module.training = False
+        stack.enter_context(evaluating(model.modules()))
         stack.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())
         fast_path.set_fastpath_enabled(False)
         yield
@@ -78,6 +77,21 @@ def fork_rng(devices: Iterable[torch.device]) -> Iterator[None]:
             if device.type not in ("cpu", "meta"):
                 backend = torch.get_device_module(device)
                 stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+        yield
+
+
+@contextmanager
+def _scratch_buffers(model: nn.Module) -> Iterator[None]:
+    """Swap in copies of the buffers. Writing old values back would invalidate a graph."""
+    copies: dict[int, Tensor] = {}
+    with ExitStack() as undo:
+        for module in model.modules():
+            buffers, constant = _torch.own_buffers(module), storage_buffers(module)
+            for name, buffer in list(buffers.items()):
+                if buffer is not None and not buffer.requires_grad:
+                    undo.callback(buffers.__setitem__, name, buffer)  # TorchScript's is no dict.
+                    if name not in constant:
+                        buffers[name] = copies.setdefault(id(buffer), buffer.clone())
         yield
 
 

@@ -2,8 +2,8 @@
 
 import math
 import reprlib
-from collections.abc import Sequence
-from typing import cast
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -110,6 +110,11 @@ class Gradual(Schedule):
             return 0.0
         left = max(self.end - step, 0) / (self.end - self.start)
         return self.sparsity + (self.initial_sparsity - self.sparsity) * left**3
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if self._units is not None:
+            self._units.after_prune(self.model)
 
     def _check(self, ref: ParamRef) -> None:
         super()._check(ref)

@@ -10,9 +10,13 @@ from maskgrad.kernels.cpu.jit import (
     Indices,
     Pointer,
     Tile,
+    Vector,
     add_scaled,
     add_tiles,
     broadcast,
+    broadcast_four,
+    advance,
+    as_integers,
     inlined,
     keep_rolled,
     kernel_family,
@@ -54,14 +58,25 @@ def accumulate_kernel(vectors: int, lanes: int) -> Callable[..., None]:
             prefetch(block.values, entry + _PREFETCH_ENTRIES + 16)
             prefetch(block.columns, entry + _PREFETCH_ENTRIES)
             first, second = load_tile(block.sums, place, zeros), zeros
-            while has_two_sums and entry + 2 <= end:
+            # Loads limit the speed, so four entries share one for columns and one for values.
+            while entry + 4 <= end:
                 keep_rolled()
-                first = _add_entry(block, entry, first, tile, lanes)
-                second = _add_entry(block, entry + 1, second, tile, lanes)
-                entry += 2
+                columns = as_integers(advance(block.columns, entry), 32)[0]
+                values = broadcast_four(advance(block.values, entry), lanes)
+                first = _add_entry(block, columns & 255, values[0], first, tile)
+                if has_two_sums:
+                    second = _add_entry(block, columns >> 8 & 255, values[1], second, tile)
+                    first = _add_entry(block, columns >> 16 & 255, values[2], first, tile)
+                    second = _add_entry(block, columns >> 24 & 255, values[3], second, tile)
+                else:
+                    first = _add_entry(block, columns >> 8 & 255, values[1], first, tile)
+                    first = _add_entry(block, columns >> 16 & 255, values[2], first, tile)
+                    first = _add_entry(block, columns >> 24 & 255, values[3], first, tile)
+                entry += 4
             while entry < end:
                 keep_rolled()
-                first = _add_entry(block, entry, first, tile, lanes)
+                value = broadcast(block.values[entry], lanes)
+                first = _add_entry(block, block.columns[entry], value, first, tile)
                 entry += 1
             store_tile(block.sums, place, add_tiles(first, second) if has_two_sums else first)
 
@@ -69,6 +84,5 @@ def accumulate_kernel(vectors: int, lanes: int) -> Callable[..., None]:
 
 
 @inlined
-def _add_entry(block: BlockSum, entry: int, sums: Tile, tile: int, lanes: int) -> Tile:
-    inputs = load_tile(block.panel, block.columns[entry] * tile, sums)
-    return add_scaled(sums, broadcast(block.values[entry], lanes), inputs)
+def _add_entry(block: BlockSum, column: int, value: Vector, sums: Tile, tile: int) -> Tile:
+    return add_scaled(sums, value, load_tile(block.panel, column * tile, sums))

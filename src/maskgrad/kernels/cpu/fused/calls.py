@@ -19,8 +19,8 @@ from maskgrad.kernels.cpu.fused.weights import sort_weight
 from maskgrad.kernels.cpu.jit import Job, host, launch, scratch_memory
 from maskgrad.kernels.window import Window
 
-_MAX_VECTORS = 8  # In a tile.
-_PANEL_BYTES = 24 << 10  # The level 1 cache has at least 32 KiB, and the sums pass through it too.
+_MAX_VECTORS = 10  # In a tile.
+_PANEL_BYTES = 28 << 10  # The level 1 cache has at least 32 KiB, and the sums pass through it too.
 _SUMS_CACHE_SHARE = 0.4  # Of the level 2 cache.
 _LINE_FLOATS = 16
 _TASKS_PER_THREAD = 4

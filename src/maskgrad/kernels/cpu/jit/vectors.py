@@ -217,3 +217,24 @@ def load_scattered(
         return vector
 
     return Vector(lanes.literal_value)(pointer, indices, lanes), emit
+
+
+@_vector_intrinsic
+def broadcast_four(_: Context, pointer: types.Type, lanes: types.Type) -> Intrinsic:
+    """Four vectors, each with one of `pointer[:4]` in every lane. It takes a single load."""
+    size = lanes.literal_value
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        four = emit_load(builder, arguments[0], _INT32(0), 4)
+        repeated = _emit_opaque(builder, emit_shuffle(builder, four, four, [*range(4)] * (size // 4)))
+        picks = ([lane // 4 * 4 + index for lane in range(size)] for index in range(4))
+        return cgutils.pack_array(builder, [emit_shuffle(builder, repeated, repeated, pick) for pick in picks])
+
+    return types.UniTuple(Vector(size), 4)(pointer, lanes), emit
+
+
+def _emit_opaque(builder: Builder, vector: ir.Value) -> ir.Value:
+    """Hide where a vector comes from, or LLVM would turn its shuffles back into separate loads."""
+    name = f"llvm.arithmetic.fence.v{vector.type.count}f32"
+    signature = ir.FunctionType(vector.type, [vector.type])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [vector])

@@ -101,7 +101,7 @@ def test_nan_reaches_only_connected_outputs():
 
 
 @given(
-    *[st.tuples(st.integers(1, most), st.integers(1, most)) for most in (4, 3, 2, 30)],
+    *[st.tuples(st.integers(1, most), st.integers(1, most)) for most in (4, 3, 2, 60)],
     st.booleans(),
 )
 def test_max_pooling(size, stride, dilation, extra, pads):

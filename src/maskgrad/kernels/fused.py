@@ -118,14 +118,8 @@ class FusedConvolution:
 
 def fused_max_pool(x: Tensor, window: Window) -> Tensor | None:
     """Compute `max_pool2d` for a contiguous batch."""
-    if not (_is_plain(x) and x.dim() == 4 and x.is_contiguous()):
-        return None
-    size = window.output_size(x.shape[2], x.shape[3])
-    if min(size) < 1:
-        return None
-    y = _empty(*x.shape[:2], *size)
-    _kernels().max_pool_into(x, y, window)
-    return y
+    is_planar = _is_plain(x) and x.dim() == 4 and x.is_contiguous()
+    return _kernels().max_pool(x, window) if is_planar else None
 
 
 def has_fused_kernels() -> bool:

@@ -48,7 +48,8 @@ class Lines(NamedTuple):
 
     count: int
     length: int
-    source: Floats  # It may be the target.
+    is_in_place: int
+    source: Floats
     source_stride: int
     target: Floats
     residual: Floats  # Optional, and laid out as the target.
@@ -65,29 +66,32 @@ def activate_kernel(kind: int, lanes: int) -> Callable[..., None]:
         lines = read_record(header, Lines)
         low, high = broadcast(lines.limits[0], lanes), broadcast(lines.limits[1], lanes)
         whole, has_residual = lines.length - lines.length % lanes, is_given(lines.residual)
-        ahead = _PREFETCH_LINES * lines.stride
+        # The last vector may overlap the one before, unless that would activate results again.
+        overlaps = whole > 0 and not lines.is_in_place
+        end, ahead = lines.length if overlaps else whole, _PREFETCH_LINES * lines.stride
         for line in range(lines.count):
             source = advance(lines.source, line * lines.source_stride)
             target = advance(lines.target, line * lines.stride)
             residual = advance(lines.residual, line * lines.stride)
-            for at in range(0, whole, lanes):
+            for start in range(0, end, lanes):
                 keep_rolled()
+                at = min(start, end - lanes)
                 x = load(source, at, lanes)
                 prefetch(target, at + ahead)
                 if has_residual:
                     prefetch(residual, at + ahead)
                     x = add(x, load(residual, at, lanes))
                 store(target, at, _apply(x, low, high, kind, lanes))
-            if whole < lines.length:
-                for at in range(whole, lines.length):
+            if end < lines.length:
+                for at in range(end, lines.length):
                     keep_rolled()
-                    lines.spare[at - whole] = (
+                    lines.spare[at - end] = (
                         source[at] + residual[at] if has_residual else source[at]
                     )
                 store(lines.spare, 0, _apply(load(lines.spare, 0, lanes), low, high, kind, lanes))
-                for at in range(whole, lines.length):
+                for at in range(end, lines.length):
                     keep_rolled()
-                    target[at] = lines.spare[at - whole]
+                    target[at] = lines.spare[at - end]
 
     return activate
 

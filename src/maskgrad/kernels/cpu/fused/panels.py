@@ -16,6 +16,7 @@ from maskgrad.kernels.cpu.jit import (
     inlined,
     keep_rolled,
     load,
+    load_alternate,
     load_scattered,
     mask_lanes,
     prefetch,
@@ -52,6 +53,7 @@ class TileInputs(NamedTuple):
     plane: int  # Floats in one channel of the image.
     size: int  # Floats in the image.
     is_shifted: int  # Whether the pixels that one tap reads are neighbours in memory.
+    stride: int  # Along a line of the image.
 
 
 @helper
@@ -110,7 +112,12 @@ def pack_image(
             for at in range(0, width, lanes):
                 keep_rolled()
                 prefetch(image, channel + pixels[at] + ahead)
-                vector = load_scattered(advance(image, channel), advance(pixels, at), lanes)
+                last = at + lanes - 1
+                is_in_line = mask[at] & mask[last] and pixels[last] - pixels[at] == 2 * (lanes - 1)
+                if tile.stride == 2 and is_in_line:
+                    vector = load_alternate(image, channel + pixels[at], lanes)
+                else:
+                    vector = load_scattered(advance(image, channel), advance(pixels, at), lanes)
                 store(target, at, mask_lanes(vector, advance(mask, at)))
         tap += 1
         if tap == tile.taps:

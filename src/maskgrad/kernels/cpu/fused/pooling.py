@@ -14,14 +14,22 @@ from maskgrad.kernels.cpu.jit import (
     Floats,
     Job,
     Pointer,
+    Vector,
     advance,
+    broadcast,
     claim_task,
+    host,
     inlined,
     keep_rolled,
     kernel_family,
     launch,
+    load,
+    load_alternate,
     read_job,
     scratch_memory,
+    store,
+    where_less,
+    where_nan,
 )
 from maskgrad.kernels.window import Window
 
@@ -31,7 +39,7 @@ class _Pooling(NamedTuple):
     planes: int
     down: Axis2d
     across: Axis2d
-    line: int  # Floats in a padded line of the input. Each task has scratch for two.
+    line: int  # Floats in a padded input line. Each task keeps one for each output line.
 
 
 class _PoolOperands(NamedTuple):
@@ -40,52 +48,81 @@ class _PoolOperands(NamedTuple):
     scratch: Floats
 
 
-def max_pool_into(x: Tensor, y: Tensor, window: Window) -> None:
-    """Fill `y` with the maximum of each window of `x`. The caller has checked both."""
-    job = _plan(x.shape, window, torch.get_num_threads())
-    launch(job, (x, y, scratch_memory(2 * job.tasks * job.fields.line)))
+def max_pool(x: Tensor, window: Window) -> Tensor | None:
+    """Return the maximum of each window of a contiguous float32 batch.
+
+    Returns None unless the stride along a line is 1 or 2, and an output line fills a vector.
+    """
+    size = window.output_size(x.shape[2], x.shape[3])
+    if window.stride[1] > 2 or size[0] < 1 or min(size[1], x.shape[3]) < host().lanes:
+        return None
+    job, y = _plan(x.shape, window, torch.get_num_threads()), x.new_empty(*x.shape[:2], *size)
+    launch(job, (x, y, scratch_memory(job.tasks * size[0] * job.fields.line)))
+    return y
 
 
 @functools.lru_cache(maxsize=256)
 def _plan(shape: torch.Size, window: Window, threads: int) -> Job[_Pooling]:
     planes, (down, across) = shape[0] * shape[1], describe_axes(window, shape[2], shape[3])
-    # The spare cache line keeps the tasks' scratch apart.
-    tasks, line = min(threads, planes), across.inputs + 2 * across.padding + 16
-    return Job(_pool_kernel(), _Pooling(tasks, planes, down, across, line), tasks)
+    lanes, tasks = host().lanes, min(threads, planes)
+    line = across.inputs + 2 * across.padding
+    return Job(_pool_kernel(lanes), _Pooling(tasks, planes, down, across, line), tasks)
 
 
 @kernel_family
-def _pool_kernel() -> Callable[..., None]:
+def _pool_kernel(lanes: int) -> Callable[..., None]:
     def pool(header: Pointer[int]) -> None:
         plan, data = read_job(header, _Pooling, _PoolOperands)
         down, across, task = plan.down, plan.across, claim_task(header)
-        starts = (across.outputs - 1) * across.stride + 1
         while task < plan.tasks:
-            columns = advance(data.scratch, 2 * task * plan.line)
-            windows = advance(columns, plan.line)
+            lines = advance(data.scratch, task * down.outputs * plan.line)
+            for at in range(down.outputs * plan.line):
+                lines[at] = float32(-math.inf)
             first, end = plan.planes * task // plan.tasks, plan.planes * (task + 1) // plan.tasks
-            for line in range(first * down.outputs, end * down.outputs):
-                plane, y = divmod(line, down.outputs)
-                for at in range(2 * plan.line):
-                    columns[at] = float32(-math.inf)
-                for tap in range(down.taps):
-                    row = y * down.stride - down.padding + tap * down.dilation
-                    if 0 <= row < down.inputs:
-                        pixels = advance(data.x, (plane * down.inputs + row) * across.inputs)
-                        _keep_larger(advance(columns, across.padding), pixels, across.inputs)
-                for tap in range(across.taps):
-                    _keep_larger(windows, advance(columns, tap * across.dilation), starts)
-                for at in range(across.outputs):
-                    keep_rolled()
-                    data.y[line * across.outputs + at] = windows[at * across.stride]
+            for plane in range(first, end):
+                image = advance(data.x, plane * down.inputs * across.inputs)
+                for y in range(down.outputs):
+                    line = advance(lines, y * plan.line + across.padding)
+                    _pool_down(image, down, y, across.inputs, line, lanes)
+                for y in range(down.outputs):
+                    target = advance(data.y, (plane * down.outputs + y) * across.outputs)
+                    _pool_across(advance(lines, y * plan.line), across, target, lanes)
             task = claim_task(header)
 
     return pool
 
 
 @inlined
-def _keep_larger(largest: Pointer[float], others: Pointer[float], count: int) -> None:
+def _pool_down(
+    image: Pointer[float], down: Axis2d, y: int, width: int, line: Pointer[float], lanes: int
+) -> None:
+    for start in range(0, width, lanes):
+        keep_rolled()
+        at, largest = min(start, width - lanes), broadcast(-math.inf, lanes)
+        for tap in range(down.taps):
+            keep_rolled()
+            row = y * down.stride - down.padding + tap * down.dilation
+            if 0 <= row < down.inputs:
+                largest = _larger(largest, load(image, row * width + at, lanes))
+        store(line, at, largest)
+
+
+@inlined
+def _pool_across(line: Pointer[float], across: Axis2d, target: Pointer[float], lanes: int) -> None:
+    for start in range(0, across.outputs, lanes):
+        keep_rolled()
+        at, largest = min(start, across.outputs - lanes), broadcast(-math.inf, lanes)
+        for tap in range(across.taps):
+            keep_rolled()
+            first = at * across.stride + tap * across.dilation
+            if across.stride == 2:
+                largest = _larger(largest, load_alternate(line, first, lanes))
+            else:
+                largest = _larger(largest, load(line, first, lanes))
+        store(target, at, largest)
+
+
+@inlined
+def _larger(one: Vector, other: Vector) -> Vector:
     """NaN counts as the largest number, as in torch."""
-    for at in range(count):
-        own, other = largest[at], others[at]
-        largest[at] = other if (other > own) | (other != other) else own
+    return where_nan(other, other, where_less(one, other, other, one))

@@ -108,13 +108,16 @@ def _run_unit(
     tables = as_integers(advance(scratch, plan.tables_at), 32)
 
     for row in range(rows):
+        bias = broadcast(plan.bias[first_row + row], lanes)
         for at in range(row * width, (row + 1) * width, lanes):
             keep_rolled()
-            store(sums, at, broadcast(plan.bias[first_row + row], lanes))
+            store(sums, at, bias)
     is_shifted = across.stride == 1 and (
         down.outputs == 1 or (down.stride == 1 and across.inputs == across.outputs)
     )
-    inputs = TileInputs(width, taps, plane, weight.columns // taps * plane, int(is_shifted))
+    inputs = TileInputs(
+        width, taps, plane, weight.columns // taps * plane, int(is_shifted), across.stride
+    )
     image = advance(data.x, sample * inputs.size)
     if not plan.reads_tokens:
         locate_taps(down, across, first, width, tables)
@@ -170,6 +173,15 @@ def _activate(
     target = advance(data.y, start)
     residual = advance(data.residual, start if is_given(data.residual) else 0)
     lines = Lines(
-        count, length, source, source_stride, target, residual, stride, plan.limits, spare
+        count,
+        length,
+        plan.writes_tokens,
+        source,
+        source_stride,
+        target,
+        residual,
+        stride,
+        plan.limits,
+        spare,
     )
     call_kernel(plan.activate, lines)

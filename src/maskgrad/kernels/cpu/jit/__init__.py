@@ -51,9 +51,10 @@ from maskgrad.kernels.cpu.jit.vectors import (
     Vector,
     add,
     broadcast,
-    divide,
     broadcast_four,
+    divide,
     load,
+    load_alternate,
     load_scattered,
     mask_lanes,
     multiply,
@@ -62,6 +63,7 @@ from maskgrad.kernels.cpu.jit.vectors import (
     store,
     total,
     where_less,
+    where_nan,
 )
 
 __all__ = [
@@ -85,10 +87,11 @@ __all__ = [
     "advance",
     "as_integers",
     "broadcast",
+    "broadcast_four",
     "call_kernel",
     "claim_task",
     "count_bits",
-    "divide","broadcast_four",
+    "divide",
     "four_totals",
     "helper",
     "host",
@@ -99,6 +102,7 @@ __all__ = [
     "kernel_family",
     "launch",
     "load",
+    "load_alternate",
     "load_scattered",
     "load_tile",
     "mask_lanes",
@@ -124,4 +128,5 @@ __all__ = [
     "transpose_square",
     "value_at",
     "where_less",
+    "where_nan",
 ]

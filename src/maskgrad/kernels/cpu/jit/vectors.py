@@ -220,15 +220,45 @@ def load_scattered(
 
 
 @_vector_intrinsic
+def load_alternate(
+    _: Context, pointer: types.Type, offset: types.Type, lanes: types.Type
+) -> Intrinsic:
+    """`pointer[offset : offset + 2 * lanes : 2]`. It reads nothing after the last of these."""
+    size = lanes.literal_value
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        start = builder.gep(arguments[0], [arguments[1]])
+        low, high = (emit_load(builder, start, _INT32(at), size) for at in (0, size - 1))
+        return emit_shuffle(builder, low, high, [*range(0, size, 2), *range(size + 1, 2 * size, 2)])
+
+    return Vector(size)(pointer, types.int64, lanes), emit
+
+
+@_vector_intrinsic
+def where_nan(_: Context, test: types.Type, chosen: types.Type, other: types.Type) -> Intrinsic:
+    """`torch.where(test.isnan(), chosen, other)`."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
+        is_nan = builder.fcmp_unordered("uno", arguments[0], arguments[0])
+        return builder.select(is_nan, *arguments[1:])
+
+    return test(test, test, test), emit
+
+
+@_vector_intrinsic
 def broadcast_four(_: Context, pointer: types.Type, lanes: types.Type) -> Intrinsic:
     """Four vectors, each with one of `pointer[:4]` in every lane. It takes a single load."""
     size = lanes.literal_value
 
     def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
         four = emit_load(builder, arguments[0], _INT32(0), 4)
-        repeated = _emit_opaque(builder, emit_shuffle(builder, four, four, [*range(4)] * (size // 4)))
+        repeated = _emit_opaque(
+            builder, emit_shuffle(builder, four, four, [*range(4)] * (size // 4))
+        )
         picks = ([lane // 4 * 4 + index for lane in range(size)] for index in range(4))
-        return cgutils.pack_array(builder, [emit_shuffle(builder, repeated, repeated, pick) for pick in picks])
+        return cgutils.pack_array(
+            builder, [emit_shuffle(builder, repeated, repeated, pick) for pick in picks]
+        )
 
     return types.UniTuple(Vector(size), 4)(pointer, lanes), emit
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from maskgrad._torch import is_transforming
 from maskgrad.errors import MaskError
 from maskgrad.kernels.convolution_arguments import ConvolutionCall, Sizes, read_call
-from maskgrad.kernels.ops import PATCHED_CONVOLUTION, SPARSE_CONVOLUTION
+from maskgrad.kernels.ops import PATCHED_CONVOLUTION, SPARSE_CONVOLUTION, is_exporting_onnx
 from maskgrad.kernels.pattern import Pattern
 from maskgrad.kernels.precision import is_autocast, working_dtype
 from maskgrad.kernels.window import Window
@@ -45,7 +45,7 @@ def convolution(
         dtype = torch.get_autocast_dtype(x.device.type)
         # The CPU computes in float32 anyway, so its input is not rounded first.
         images = images if x.is_cpu else images.to(dtype)
-    if x.is_complex() or values.is_complex() or is_transforming():
+    if x.is_complex() or values.is_complex() or is_transforming() or is_exporting_onnx():
         return call.restore(_convolve_with_torch(call, pattern.to_dense(values), bias, dtype))
     layer = (pattern.data, pattern.rows, pattern.columns, call.window, call.channels_last)
     y = SPARSE_CONVOLUTION.forward(images, values, bias, *layer)

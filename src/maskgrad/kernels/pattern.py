@@ -14,7 +14,7 @@ from maskgrad.kernels.formats import (
     encode,
     storage_dtype,
 )
-from maskgrad.kernels.ops import TO_DENSE, CheckedOperands
+from maskgrad.kernels.ops import TO_DENSE, CheckedOperands, is_exporting_onnx
 
 # Smaller matrices are copied by torch, which is quicker than importing Numba.
 _MIN_KERNEL_ELEMENTS = 1 << 12
@@ -121,6 +121,11 @@ class Pattern:
 
         It is differentiable.
         """
+        if is_exporting_onnx() and self.data.dtype == torch.uint8:
+            # ONNX has no `nonzero` of a fixed size. Runtimes fold all this when they load the file.
+            mask = self.to_mask().flatten()
+            found = values[(mask.cumsum(0) - 1).clamp(min=0)]
+            return found.where(mask, 0 if base is None else base.reshape(-1)).view(self.shape)
         if not self._can_use_operators(values):
             self.check_values(values)
             flat = values.new_zeros(self.rows * self.columns) if base is None else base.reshape(-1)

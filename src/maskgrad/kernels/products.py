@@ -10,6 +10,7 @@ from maskgrad.kernels.ops import (
     ROW_LOOKUP,
     SMALL_PRODUCT,
     SPARSE_LINEAR,
+    is_exporting_onnx,
     remember_operands,
     write_values,
 )
@@ -48,7 +49,11 @@ def linear(
         dtype = torch.get_autocast_dtype(x.device.type)
         # The CPU computes in float32 anyway, so its input is not rounded first.
         batch = batch if x.is_cpu else batch.to(dtype)
-    if dtype.is_complex or values.is_complex() or is_transforming():
+    if is_exporting_onnx():
+        weight = pattern.to_dense(values).to(batch.dtype)
+        y = batch @ (weight.T if transpose else weight)
+        y = y if bias is None else y + bias
+    elif dtype.is_complex or values.is_complex() or is_transforming():
         y = _multiply_by_indexing(batch, values, bias, pattern, transpose)
     elif transpose:
         y = SPARSE_LINEAR.forward(batch, values, bias, pattern.data, outputs, inputs)
@@ -134,7 +139,7 @@ def lookup(ids: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
             f"ids is of type {kind}, but rows are looked up by an int64 or int32 tensor. Convert "
             "it with torch.as_tensor(ids).long()."
         )
-    if is_transforming():
+    if is_transforming() or is_exporting_onnx():
         return torch.nn.functional.embedding(ids, pattern.to_dense(values))
     return ROW_LOOKUP.forward(values, ids, pattern.data, pattern.rows, pattern.columns)
 

@@ -7,6 +7,7 @@ from maskgrad.kernels.ops.derivatives import SMALL_PRODUCT
 from maskgrad.kernels.ops.entries import ROW_LOOKUP, TO_DENSE
 from maskgrad.kernels.ops.patched import PATCHED_CONVOLUTION, PATCHED_LINEAR, write_values
 from maskgrad.kernels.ops.products import SPARSE_CONVOLUTION, SPARSE_LINEAR
+from maskgrad.kernels.ops.registration import is_exporting_onnx
 from maskgrad.kernels.ops.repeats import CheckedOperands, remember_operands
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "SPARSE_LINEAR",
     "TO_DENSE",
     "CheckedOperands",
+    "is_exporting_onnx",
     "remember_operands",
     "write_values",
 ]

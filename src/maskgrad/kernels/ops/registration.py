@@ -61,6 +61,13 @@ def define_operator(
     return call
 
 
+def is_exporting_onnx() -> bool:
+    """Whether `torch.onnx.export` is tracing the call. ONNX has none of these operators."""
+    return (
+        torch.compiler.is_exporting() or torch.jit.is_tracing()
+    ) and torch.onnx.is_in_onnx_export()
+
+
 def eager_function(
     name: str, forward: Callable[..., Output], backward: Callable[..., tuple[Tensor | None, ...]]
 ) -> Callable[..., Output]:

@@ -40,7 +40,8 @@ def any_size(monkeypatch):
     torch.set_num_threads(threads)
 
 
-def test_any_convolution(any_size):
+@pytest.mark.parametrize("kind", [kernels.FusedConvolution, kernels.DenseConvolution])
+def test_any_convolution(kind, any_size):
     @given(cases(), st.booleans(), st.booleans(), st.integers(1, 3))
     def run(case, has_residual, channels_last, threads):
         torch.set_num_threads(threads)
@@ -51,7 +52,7 @@ def test_any_convolution(any_size):
         ]
         weight = constant_weight(case.pattern, case.values, case.bias)
         window, channels_last = Window(*pairs, options["groups"]), channels_last and rank == 2
-        product = kernels.FusedConvolution(weight, Activation(low=0), window, rank, channels_last)
+        product = kind(weight, Activation(low=0), window, rank, channels_last)
         x, expected = between_nans(case.x), case.dense(*(t.double() for t in case[3:6]))
         residual = between_nans(torch.randn_like(product(x))) if has_residual else None
         assert_close(
@@ -92,11 +93,22 @@ def test_an_activation_is_folded_and_right_for_any_number(activation):
     assert operations(fast, x) <= {"empty"}
 
 
-def test_nan_reaches_only_connected_outputs():
-    packed, twin = prepare(nn.Conv2d(5, 6, 3, padding=1))
-    x = torch.randn(2, 5, 9, 9)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_a_nearly_full_convolution_has_its_norm_folded_too(activation):
+    model, x = (
+        nn.Sequential(nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6), activation),
+        torch.randn(2, 4, 9, 9),
+    )
+    fast, _ = fuse_and_check(model, 4 * x, density=0.9)
+    assert {"conv2d", "batch_norm"} & operations(fast, x) == {"conv2d"}
+
+
+@pytest.mark.parametrize(("density", "groups"), [(0.3, 1), (0.9, 1), (0.5, 20)])
+def test_nan_reaches_only_connected_outputs(density, groups):
+    packed, twin = prepare(nn.Conv2d(20, 20, 3, padding=1, groups=groups), density)
+    x = torch.randn(2, 20, 9, 9)
     x[0, 1, 3, 8] = x[0, 0, 0, 0] = torch.nan
-    reached = torch.conv2d(x.isnan().float(), (twin.weight != 0).float(), padding=1) > 0
+    reached = torch.conv2d(x.isnan().float(), (twin.weight != 0).float(), None, 1, 1, 1, groups) > 0
     assert fuse(packed, x)(x).isnan().equal(reached)
 
 

@@ -14,14 +14,14 @@ from maskgrad.layers import SparseLinear
 
 # Below this density, packing the inputs of each block costs more than the arithmetic.
 _MIN_DENSITY = 0.02
-# Above this density, torch's product is as fast for a layer that holds a dense weight anyway.
-_MAX_PLAIN_DENSITY = 0.75
+# Above this density, torch's dense product is as fast.
+_MAX_DENSITY = 0.7
 _MAX_ROWS, _MAX_ENTRIES = 1 << 22, 1 << 31  # The kernel's tables are int32.
-_FEW_CHANNELS = 4  # Torch is slow with so few input channels in a group.
+_FEW_CHANNELS = 16  # Torch is slow with so few input channels in each of several groups.
 
 
 class FusedProduct(Protocol):
-    """A `FusedLinear` or a `FusedConvolution`."""
+    """A `FusedLinear`, a `FusedConvolution` or a `DenseConvolution`."""
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, any_layout: bool = False
@@ -75,9 +75,12 @@ class ProductLayer(FastLayer):
         weight = weight if affine is None else weight.scaled(*affine)
         if self.window is None:
             return kernels.FusedLinear(weight, activation)
-        return kernels.FusedConvolution(
-            weight, activation, self.window, self.spatial_axes, self.channels_last
+        kind = (
+            kernels.DenseConvolution
+            if _prefers_torch(weight, self.window)
+            else kernels.FusedConvolution
         )
+        return kind(weight, activation, self.window, self.spatial_axes, self.channels_last)
 
     @functools.cached_property
     def alone(self) -> FusedProduct:
@@ -162,8 +165,15 @@ def _suits_kernel(module: nn.Module, window: Window | None) -> bool:
         return False
     if window is not None and weight.shape[2:] != window.kernel_size[2 - len(weight.shape[2:]) :]:
         return False
-    is_narrow = window is not None and window.groups > 1 and weight.shape[1] <= _FEW_CHANNELS
-    return is_computed or is_narrow or entries <= _MAX_PLAIN_DENSITY * rows * width
+    # A dense linear layer that holds its own weight has nothing to gain.
+    return is_computed or window is not None or entries <= _MAX_DENSITY * rows * width
+
+
+def _prefers_torch(weight: ConstantWeight, window: Window) -> bool:
+    channels = weight.width // window.taps
+    if window.groups > 1 and channels <= _FEW_CHANNELS:
+        return channels == 1
+    return len(weight.values) > _MAX_DENSITY * len(weight.bias) * weight.width
 
 
 def _as_matrix(module: nn.Module) -> Tensor:

@@ -11,6 +11,7 @@ from maskgrad.kernels.backends import use_backend
 from maskgrad.kernels.convolutions import convolution, patched_convolution, sampled_convolution
 from maskgrad.kernels.fused import (
     ConstantWeight,
+    DenseConvolution,
     FusedConvolution,
     FusedLinear,
     fused_max_pool,
@@ -24,6 +25,7 @@ from maskgrad.kernels.window import Window
 __all__ = [
     "Activation",
     "ConstantWeight",
+    "DenseConvolution",
     "FusedConvolution",
     "FusedLinear",
     "Pattern",

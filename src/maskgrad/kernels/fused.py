@@ -5,6 +5,7 @@ caller then computes the result in the usual way.
 """
 
 import functools
+import math
 from types import ModuleType
 from typing import NamedTuple
 
@@ -14,8 +15,8 @@ from torch import Tensor
 from maskgrad._torch import is_transforming, may_skip_dispatcher
 from maskgrad.kernels import cpu
 from maskgrad.kernels.activations import Activation
-from maskgrad.kernels.backends import allows_numba
-from maskgrad.kernels.window import Window, choose_format, is_like_channels_last
+from maskgrad.kernels.backends import allows_numba, finiteness_probe
+from maskgrad.kernels.window import Geometry, Window, choose_format, is_like_channels_last
 
 # A tile is cut from one sample, so the kernel needs enough tokens, or pixels in each image.
 _MIN_TOKENS, _MIN_PIXELS, _MIN_BATCHED_PIXELS = 6, 12, 40
@@ -116,6 +117,44 @@ class FusedConvolution:
         return shape[0], self._outputs, *size[-self._rank :]
 
 
+class DenseConvolution:
+    """Like `FusedConvolution`, by torch. That is faster for depthwise and nearly full weights."""
+
+    def __init__(
+        self,
+        weight: ConstantWeight,
+        activation: Activation,
+        window: Window,
+        rank: int,
+        channels_last: bool,
+    ) -> None:
+        matrix = _empty(len(weight.bias), weight.width).zero_()
+        matrix[weight.rows, weight.columns] = weight.values
+        dense = matrix.unflatten(1, (-1, *window.kernel_size))
+        self._weight = dense.to(memory_format=choose_format(channels_last))
+        self._bias, self._has_zeros = weight.bias, len(weight.values) < matrix.numel()
+        self._activation, self._window, self._rank = activation, window, rank
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None = None, any_layout: bool = False
+    ) -> Tensor | None:
+        """`any_layout` has no effect."""
+        window, channels = self._window, self._weight.shape[1] * self._window.groups
+        if not (_is_plain(x) and x.dim() == self._rank + 2 and x.shape[1] == channels):
+            return None
+        x = x if self._rank == 2 else x.unsqueeze(2)
+        y = torch.conv2d(x, self._weight, self._bias, *window[1:])
+        if self._has_zeros:
+            # Zero times inf or NaN would reach outputs that are not connected to it.
+            probe = finiteness_probe(x, y, Geometry(window, x.shape, not y.is_contiguous()))
+            if not math.isfinite(probe.sum()):
+                return None
+        y = y if self._rank == 2 else y.squeeze(2)
+        if residual is not None and not _is_like(residual, y):
+            return None
+        return self._activation.apply(y if residual is None else y.add_(residual))
+
+
 def fused_max_pool(x: Tensor, window: Window) -> Tensor | None:
     """Compute `max_pool2d` for a contiguous batch."""
     is_planar = _is_plain(x) and x.dim() == 4 and x.is_contiguous()
@@ -154,4 +193,4 @@ def _is_like(residual: Tensor, y: Tensor) -> bool:
         return False
     if y.is_contiguous():
         return residual.is_contiguous()
-    return residual.is_contiguous(memory_format=torch.channels_last)
+    return all(each.is_contiguous(memory_format=torch.channels_last) for each in (residual, y))

@@ -11,7 +11,11 @@ from maskgrad.kernels.backends import (
     unfolded_convolution,
 )
 from maskgrad.kernels.backends.dense import row_blocks, torch_product
-from maskgrad.kernels.backends.dense_convolution import convolve_dense, dense_gradients
+from maskgrad.kernels.backends.dense_convolution import (
+    convolve_dense,
+    dense_gradients,
+    finiteness_probe,
+)
 from maskgrad.kernels.backends.interfaces import (
     BLOCKS,
     CONVOLUTION,
@@ -41,6 +45,7 @@ __all__ = [
     "dense",
     "dense_convolution",
     "dense_gradients",
+    "finiteness_probe",
     "live",
     "row_blocks",
     "run_backward",

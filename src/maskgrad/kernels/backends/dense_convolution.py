@@ -69,15 +69,20 @@ def _forward(
     bias: Tensor | None,
     geometry: Geometry,
 ) -> Tensor:
-    window, _, channels_last = geometry
-    weight = to_dense(matrix, values).view(matrix.rows, -1, *window.kernel_size)
+    weight = to_dense(matrix, values).view(matrix.rows, -1, *geometry.window.kernel_size)
     y = convolve_dense(x, weight, bias, geometry)
-    is_narrow = x.shape[1] <= _FEW_CHANNELS
-    probe = x if is_narrow else y[_covering_outputs(window, x.shape, matrix.rows, channels_last)]
-    if zeros_are_harmless(matrix, probe):
+    if zeros_are_harmless(matrix, finiteness_probe(x, y, geometry)):
         return y
     backend = CONVOLUTION.choose(matrix, x, geometry, "forward", False)
     return backend.forward(matrix, x, values, bias, geometry)
+
+
+def finiteness_probe(x: Tensor, y: Tensor, geometry: Geometry) -> Tensor:
+    """Return a small tensor that holds inf or NaN if the input `x` of the convolution `y` does."""
+    window, shape, channels_last = geometry
+    if shape[1] <= _FEW_CHANNELS:
+        return x
+    return y[_covering_outputs(window, shape, y.shape[1], channels_last)]
 
 
 @functools.lru_cache(maxsize=1024)

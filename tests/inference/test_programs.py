@@ -90,6 +90,11 @@ def moves_its_statistics(m, x):
     return m.norm(m.a(x))
 
 
+def sets_a_layer_s_padding(m, x):
+    m.a.padding = (len(x), len(x))
+    return m.a(x).relu()
+
+
 def catches_an_error(m, x):
     y = m.a(x)
     try:
@@ -107,7 +112,7 @@ FORWARDS = [
     *(residual_block, used_twice, input_written_before_the_sum, sum_into_the_residual),
     *(written_through_a_view, written_by_assignment, written_through_data, written_through_numpy),
     *(copied_only_if_not_contiguous, counts_its_calls, appends_to_a_list, adds_to_a_buffer),
-    *(moves_its_statistics, reads_a_squeezed_rank),
+    *(sets_a_layer_s_padding, moves_its_statistics, reads_a_squeezed_rank),
     lambda m, x: m.a(x).relu() if x.mean() > 0.5 else m.b(x).tanh(),
     lambda m, x: m.a(x).relu() if len(x) == 1 else m.b(x),
     lambda m, x: m.a(x).relu() / x.shape[-1],
@@ -138,7 +143,7 @@ def test_a_caught_error_is_a_branch():
 
 def test_a_residual_block_runs_no_operator_of_torch_s():
     fast, _ = fuse_and_check(nn.Sequential(Net(residual_block), nn.MaxPool2d(2)), images())
-    assert operations(fast, images(2, 4, 9, 9)) == {"empty"}
+    assert operations(fast, images(2, 4, 9, 40)) <= {"empty", "new_empty"}
 
 
 def test_blocks_are_folded_inside_a_module_that_branches():

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskgrad.inference.layers import FastLayer, ProductLayer
+from maskgrad.inference.layers import FastForward, ProductLayer
 from maskgrad.inference.recording import FixedCall
 from maskgrad.inference.steps import TensorOp, TensorSlot
 from maskgrad.kernels import Activation
@@ -56,7 +56,7 @@ class Chain:
 
 
 def fold(
-    call: FixedCall, layers: Mapping[str, FastLayer], constants: Mapping[TensorSlot, Tensor]
+    call: FixedCall, layers: Mapping[str, FastForward], constants: Mapping[TensorSlot, Tensor]
 ) -> list[TensorOp | Chain]:
     """Return the call's steps, with a chain in place of each product and of what it absorbs."""
     readers: dict[TensorSlot, list[TensorOp]] = defaultdict(list)

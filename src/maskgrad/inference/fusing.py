@@ -13,7 +13,7 @@ from maskgrad import kernels
 from maskgrad.core.running import ExampleInputs, as_arguments, tensors_in
 from maskgrad.core.selection import check_module
 from maskgrad.errors import MaskError
-from maskgrad.inference.layers import FastLayer, ProductLayer, find_fast_layer
+from maskgrad.inference.layers import FastForward, ProductLayer, find_fast_layer
 from maskgrad.inference.recording import RecordedRun, record
 from maskgrad.inference.replay import Program, ReplayedForward
 
@@ -68,7 +68,7 @@ def _copy_for_inference(model: nn.Module) -> nn.Module:
     return own
 
 
-def _install(model: nn.Module, layers: dict[str, FastLayer], recording: RecordedRun) -> None:
+def _install(model: nn.Module, layers: dict[str, FastForward], recording: RecordedRun) -> None:
     """Replace the `forward` of the layers, and of the modules whose calls can be replayed."""
     for name, layer in layers.items():
         vars(layer.module)["forward"] = layer
@@ -86,8 +86,8 @@ def _install(model: nn.Module, layers: dict[str, FastLayer], recording: Recorded
                 replay.programs[call.signature] = Program(call, layers, constants)
     for name, replay in replays.items():
         vars(model.get_submodule(name))["forward"] = replay
-    for replay in replays.values():
-        replay.remember_attributes()
+    for forward in (*layers.values(), *replays.values()):
+        forward.remember_attributes()
 
 
 class FusedModel(nn.Module):

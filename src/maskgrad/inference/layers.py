@@ -1,13 +1,14 @@
 """Finds the layers that have a fused kernel, and replaces their `forward`."""
 
 import functools
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch, kernels
-from maskgrad.core.computed import transforms_of
+from maskgrad.core.computed import original_class, transforms_of
 from maskgrad.kernels import Activation, ConstantWeight, Window
 from maskgrad.layer_types import weight_type
 from maskgrad.layers import SparseLinear
@@ -28,34 +29,41 @@ class FusedProduct(Protocol):
     ) -> Tensor | None: ...
 
 
-class FastLayer:
-    """The `forward` of one layer: its kernel, or its own `forward` for what that does not take."""
+class FastForward:
+    """Replaces a module's `forward`, and calls that for whatever it cannot do faster."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.__wrapped__ = module, module.forward
+        self._snapshot: _torch.AttributeSnapshot | None = None
+
+    def remember_attributes(self) -> None:
+        """Take the fast path only while the module and its children stay as they are now."""
+        self._snapshot = _torch.AttributeSnapshot(self.module.modules())
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
-        is_plain = len(arguments) == 1 and not keywords and not torch.compiler.is_compiling()
-        y = self.run_kernel(*arguments) if is_plain else None
+        y = None
+        if not torch.compiler.is_compiling() and self._snapshot and self._snapshot.is_unchanged():
+            y = self.run_fast(arguments, keywords)
         return self.__wrapped__(*arguments, **keywords) if y is None else y
 
-    def run_kernel(self, x: Tensor) -> Tensor | None:
-        """Return the layer's output, or None."""
+    def run_fast(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Tensor | None:
+        """Return the module's output, or None to leave the call to the module."""
         raise NotImplementedError
 
 
-class PoolLayer(FastLayer):
+class PoolLayer(FastForward):
     """An `nn.MaxPool2d`."""
 
     def __init__(self, module: nn.Module, window: Window) -> None:
         super().__init__(module)
         self._window = window
 
-    def run_kernel(self, x: Tensor) -> Tensor | None:
-        return kernels.fused_max_pool(x, self._window)
+    def run_fast(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Tensor | None:
+        is_plain = len(arguments) == 1 and not keywords
+        return kernels.fused_max_pool(arguments[0], self._window) if is_plain else None
 
 
-class ProductLayer(FastLayer):
+class ProductLayer(FastForward):
     """A linear layer, or with a `window` a convolution.
 
     Attributes:
@@ -87,13 +95,13 @@ class ProductLayer(FastLayer):
         """The product with nothing folded in. Many layers never need it, so it is built lazily."""
         return self.fuse(Activation())
 
-    def run_kernel(self, x: Tensor) -> Tensor | None:
-        return self.alone(x)
+    def run_fast(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Tensor | None:
+        return self.alone(arguments[0]) if len(arguments) == 1 and not keywords else None
 
 
-def find_fast_layer(module: nn.Module) -> FastLayer | None:
+def find_fast_layer(module: nn.Module) -> FastForward | None:
     """Return a faster `forward` for this module, or None if it is left to torch."""
-    layer = getattr(module, "_maskgrad_base", type(module))
+    layer = original_class(module)
     if "forward" in vars(module):
         return None
     if isinstance(module, nn.MaxPool2d) and layer.forward is nn.MaxPool2d.forward:

@@ -127,7 +127,7 @@ class _Recorder(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, layers: Collection[str]) -> None:
         super().__init__()
-        self._model, self._layers, self._recording = model, layers, RecordedRun()
+        self._layers, self._recording = layers, RecordedRun()
         self._steps: list[TensorOp] = []
         self._finished: list[_Call] = []
         self._current: _Call | None = None
@@ -136,6 +136,7 @@ class _Recorder(TorchFunctionMode):
         self._slots: dict[int, tuple[TensorSlot, int]] = {}
         self._tensors: dict[TensorSlot, weakref.ref[Tensor]] = {}
         self._changed_modules: set[nn.Module] = set()
+        self._submodules = {name: set(each.modules()) for name, each in model.named_modules()}
         for name, module in model.named_modules():
             if _torch.has_forward(module) and not isinstance(module, torch.jit.ScriptModule):
                 vars(module)["forward"] = self._wrap(name, module, module.forward)
@@ -196,8 +197,10 @@ class _Recorder(TorchFunctionMode):
         def recorded(*args: object, **kwargs: object) -> object:
             if self._is_paused:
                 return forward(*args, **kwargs)
-            if _torch.has_forward_hooks(module):
-                self._give_up()  # A replay of the callers would skip them.
+            # A replay of the callers would skip hooks, and watches only their own submodules.
+            is_outside = self._current and module not in self._submodules[self._current.name]
+            if _torch.has_forward_hooks(module) or is_outside:
+                self._give_up()
             self._note_changes(module)
             call = self._current = _Call(name, self._current, len(self._steps))
             try:
@@ -270,13 +273,10 @@ class _Recorder(TorchFunctionMode):
         for module in self._snapshots:
             self._note_changes(module)
         changed = {slot for slot, name in recording.constants.items() if name in changed_buffers}
-        modules = dict(self._model.named_modules())
         for call in self._finished:
-            if (
-                modules[call.name] in self._changed_modules
-                or not self._changed_modules.isdisjoint(modules[call.name].modules())
-                or (call.result and any(changed.intersection(s.reads) for s in call.result.steps))
-            ):
+            steps = call.result.steps if call.result else []
+            reads_changed = any(changed.intersection(step.reads) for step in steps)
+            if reads_changed or self._changed_modules & self._submodules[call.name]:
                 for each in call.ancestors():
                     each.result = None
         for call in self._finished:

@@ -1,13 +1,14 @@
 """Runs a module's recorded steps in place of its `forward`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.inference.folding import Chain, fold
-from maskgrad.inference.layers import FastLayer
+from maskgrad.inference.layers import FastForward
 from maskgrad.inference.recording import FixedCall
 from maskgrad.inference.steps import Signature, TensorOp, TensorSlot, signature_of, substitute
 
@@ -21,7 +22,7 @@ class Program:
     def __init__(
         self,
         call: FixedCall,
-        layers: Mapping[str, FastLayer],
+        layers: Mapping[str, FastForward],
         constants: Mapping[TensorSlot, Tensor],
     ) -> None:
         self._inputs, self._output, self._layers = call.inputs, call.output, layers
@@ -77,27 +78,18 @@ class Program:
         return run
 
 
-class ReplayedForward:
-    """The `forward` of a module: a program if one was recorded for such a call, or its own code."""
+class ReplayedForward(FastForward):
+    """Runs the program that was recorded for such arguments, if there is one."""
 
     def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
         self.programs: dict[Signature | None, Program] = {}
-        self._module, self.__wrapped__ = module, module.forward
-        self._snapshot: _torch.AttributeSnapshot | None = None
 
-    def remember_attributes(self) -> None:
-        """Use the programs only while all attributes and hooks are as they are now."""
-        self._snapshot = _torch.AttributeSnapshot(self._module.modules())
-
-    def __call__(self, *arguments: object, **keywords: object) -> object:
-        if not (
-            torch.compiler.is_compiling()
-            or torch.is_grad_enabled()
-            or torch.is_autocast_enabled("cpu")
-            or _torch.has_global_forward_hooks()
-        ):
-            signature, tensors = signature_of(arguments, keywords)
-            program = self.programs.get(signature)
-            if program is not None and self._snapshot and self._snapshot.is_unchanged():
-                return program.run(tensors)
-        return self.__wrapped__(*arguments, **keywords)
+    def run_fast(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Tensor | None:
+        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+            return None
+        signature, tensors = signature_of(arguments, keywords)
+        program = self.programs.get(signature)
+        return (
+            None if program is None or _torch.has_global_forward_hooks() else program.run(tensors)
+        )

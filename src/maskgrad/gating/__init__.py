@@ -3,7 +3,7 @@
 from maskgrad.gating import gates
 from maskgrad.gating.attaching import Gates, add_gates, fixed_draw, penalty, remove_gates
 from maskgrad.gating.blocks import Block
-from maskgrad.gating.gate_transform import gate_of, keeping_random_state
+from maskgrad.gating.gate_transform import gate_of
 from maskgrad.gating.masking import mask_grad, masked
 
 __all__ = [
@@ -13,7 +13,6 @@ __all__ = [
     "fixed_draw",
     "gate_of",
     "gates",
-    "keeping_random_state",
     "mask_grad",
     "masked",
     "penalty",

@@ -1,7 +1,9 @@
-"""Adding gates to a model, and what is done with all of them at once."""
+"""Adding and removing gates, summing their penalties, and fixing their draws."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +20,33 @@ from maskgrad.core.computed import (
 )
 from maskgrad.core.distributed import is_sharded, replica_groups, whole
 from maskgrad.core.masks import Model, check_optimizer, parameters_of, uninterrupted
-from maskgrad.core.selection import Owner, ParamRef, Params, check_module, choose_params
+from maskgrad.core.running import fork_rng
+from maskgrad.core.selection import (
+    Owner,
+    ParamRef,
+    Params,
+    broadcasts,
+    check_module,
+    choose_params,
+    param_refs,
+    unwrapped,
+)
 from maskgrad.errors import MaskError
 from maskgrad.gating.blocks import Block
-from maskgrad.gating.gate_transform import FixedDraw, GateTransform, keeping_random_state
+from maskgrad.gating.gate_transform import FixedDraw, GateTransform
+from maskgrad.gating.unit_gates import HasUnits, Sites, UnitGates, choose_groups
 from maskgrad.interop import adapt_enclosing_models
 
 # These would take a gate among their children for one of their items.
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
+GateFactory: TypeAlias = Callable[[Tensor], nn.Module] | nn.Module
+Made: TypeAlias = tuple[Mapping[str, tuple[nn.Module, ParamRef]], Mapping[ParamRef, nn.Module]]
+"""Each gate by name, with the weight beside which it is stored; and what masks each weight."""
+
 
 class Gates(Mapping[str, nn.Module]):
-    """What `add_gates` returns: the gate of each weight, by the weight's name."""
+    """What `add_gates` returns: each gate, by the name of its weight or group of units."""
 
     def __init__(self, gates: dict[str, nn.Module]) -> None:
         self._gates = gates
@@ -58,11 +75,13 @@ def add_gates(
     optimizer: Optimizer | None = None,
     *,
     exclude: Params = None,
+    units: HasUnits | None = None,
 ) -> Gates:
     """Multiply weights by learned masks, until `remove_gates` or `bake`.
 
     A gate is a module with `forward(weight) -> mask`, and optionally `penalty()`. The gate of
-    `fc.weight` becomes the submodule `fc.gate_of_weight`.
+    `fc.weight` becomes the submodule `fc.gate_of_weight`. A tied weight has one gate, stored under
+    its first name. On a sparse layer, the gate gets the 1-D `values`.
 
     Args:
         model: The module to gate, in place.
@@ -72,6 +91,10 @@ def add_gates(
         exclude: Names or patterns to leave out of those.
         optimizer: Gets the gates' parameters as a new group, or in its first group if a
             learning-rate scheduler has already counted the groups.
+        units: Gate the units of these groups, such as heads, instead of single weights. Each group
+            gets one gate, made from and called with a 1-D tensor of ones, one for each unit. It
+            multiplies the weights that read the units, and a random gate is drawn for each of
+            them. `params` and `exclude` then name groups.
 
     >>> import torch, maskgrad as mg
     >>> layer = torch.nn.Linear(4, 2)
@@ -81,24 +104,25 @@ def add_gates(
     """
     check_module(model)
     check_optimizer(optimizer)
-    refs = choose_params(model, params, exclude)
-    if not callable(gate) or (isinstance(gate, nn.Module) and len(refs) != 1):
-        raise MaskError(
-            f"gate: got a {type(gate).__name__} for {len(refs)} weights, expected a function or "
-            "class that makes one gate per weight. A ready gate needs params= to name one weight."
-        )
     replicated = replica_groups(model)
-    for ref in refs:
-        _check_gateable(ref, id(ref.parameter) in replicated)
-    places = [_place_for(ref) for ref in refs]
     with torch.inference_mode(False):
-        transforms = [_make_transform(gate, ref) for ref in refs]
-    gates = Gates({transform.name: transform.gate for transform in transforms})
+        if units is None:
+            named, gated = _gate_weights(model, gate, params, exclude, replicated)
+        else:
+            named, gated = _gate_units(
+                model, gate, choose_groups(units, params, exclude), replicated
+            )
+        transforms = {ref: _checked_transform(each, ref) for ref, each in gated.items()}
+    places: dict[Owner, nn.Module] = {}
+    for made, ref in named.values():
+        places[_place_for(ref, places)] = made
+    gates = Gates({name: made for name, (made, _) in named.items()})
     with uninterrupted():
         if optimizer is not None:
             _add_to_optimizer(optimizer, gates)
-        for ref, (host, name), transform in zip(refs, places, transforms, strict=True):
-            _torch.own_children(host)[name] = transform.gate.train(host.training)
+        for (host, name), made in places.items():
+            _torch.own_children(host)[name] = made.train(host.training)
+        for ref, transform in transforms.items():
             add_transform(ref.readers, transform)
         adapt_parents(model)
         adapt_enclosing_models(model)
@@ -130,7 +154,8 @@ def penalty(model: nn.Module) -> Tensor:
     >>> round(mg.penalty(layer).item(), 3)  # the expected number of weights that are not zero
     8.318
     """
-    methods = [getattr(transform.gate, "penalty", None) for transform in _gate_transforms(model)]
+    gates = dict.fromkeys(gate for each in _gate_transforms(model) for gate in each.submodules)
+    methods = [getattr(gate, "penalty", None) for gate in gates]
     terms = [whole(method()) for method in methods if method is not None]
     if not terms:
         return torch.zeros(())
@@ -169,7 +194,47 @@ def _gate_transforms(model: nn.Module) -> dict[GateTransform, list[Owner]]:
     return found
 
 
-def _check_gateable(ref: ParamRef, is_replicated: bool) -> None:
+def _gate_weights(
+    model: nn.Module, gate: GateFactory, params: Params, exclude: Params, replicated: Container[int]
+) -> Made:
+    refs = choose_params(model, params, exclude)
+    _check_factory(gate, len(refs), "weight")
+    for ref in refs:
+        _check_gateable(ref, replicated)
+    gated = {ref: _make_gate(gate, _weight_of(ref), ref.name) for ref in refs}
+    return {ref.name: (made, ref) for ref, made in gated.items()}, gated
+
+
+def _gate_units(
+    model: nn.Module, gate: GateFactory, sites: Sites, replicated: Container[int]
+) -> Made:
+    _check_factory(gate, len(sites), "group")
+    refs = {unwrapped(alias): ref for ref in param_refs(model) for alias in ref.aliases}
+    named, gated = {}, defaultdict[ParamRef, UnitGates](UnitGates)
+    for group, (size, readers) in sites.items():
+        for name, units in readers.items():
+            ref = refs.get(unwrapped(name))
+            if ref is None or not broadcasts(units.shape, ref.mask_shape):
+                raise MaskError(
+                    f"units: has {name} with another shape than the model, or the model lacks it. "
+                    "Make mg.Units from this model as it is now."
+                )
+            _check_gateable(ref, replicated)
+            if group not in named:
+                named[group] = _make_gate(gate, ref.parameter.new_ones(size), group), ref
+            gated[ref].add(named[group][0], size, units.to(ref.mask_device))
+    return named, gated
+
+
+def _check_factory(gate: GateFactory, count: int, kind: str) -> None:
+    if not callable(gate) or (isinstance(gate, nn.Module) and count != 1):
+        raise MaskError(
+            f"gate: got a {type(gate).__name__} for {count} {kind}s, expected a function or class "
+            f"that makes one gate per {kind}. A ready gate needs params= to name one {kind}."
+        )
+
+
+def _check_gateable(ref: ParamRef, replicated: Container[int]) -> None:
     ref.check_computable()
     transforms = [
         transform
@@ -178,37 +243,44 @@ def _check_gateable(ref: ParamRef, is_replicated: bool) -> None:
     ]
     if any(isinstance(transform, GateTransform) for transform in transforms):
         problem = "has a gate already. Call mg.remove_gates or mg.bake first."
-    elif is_replicated or is_sharded(ref.parameter):
+    elif id(ref.parameter) in replicated or is_sharded(ref.parameter):
         problem = "is distributed already, so ranks would not share its gate. Add gates first."
     else:
         return
     raise MaskError(f"{ref.name}: {problem}")
 
 
-def _place_for(ref: ParamRef) -> Owner:
+def _place_for(ref: ParamRef, taken: Container[Owner]) -> Owner:
     """The module that takes the gate as a child, and the child's name."""
     owner, name = ref.readers[0]
     for path, host in owner.named_modules():
         # Not `weight_gate`, which tools that match names by prefix would take for the weight.
         child = f"gate_of_{'parent_' * len(path.split('.')) if path else ''}{name}"
+        while (host, child) in taken:
+            child += "_too"  # The weight reads several groups of units.
         if not isinstance(host, _CONTAINERS) and not hasattr(host, child):
             return host, child
     raise MaskError(f"{ref.name}: its module has no room for a child named gate_of_{name}.")
 
 
-def _make_transform(
-    gate: Callable[[Tensor], nn.Module] | nn.Module, ref: ParamRef
-) -> GateTransform:
-    weight = ref.weight() if ref.storage is None else ref.weight().detach()
+def _weight_of(ref: ParamRef) -> Tensor:
+    return ref.weight() if ref.storage is None else ref.weight().detach()
+
+
+def _make_gate(gate: GateFactory, weight: Tensor, name: str) -> nn.Module:
     made = gate if isinstance(gate, nn.Module) else gate(weight)
     if not isinstance(made, nn.Module):
         raise MaskError(
-            f"{ref.name}: the gate factory returned a {type(made).__name__}, expected a "
+            f"{name}: the gate factory returned a {type(made).__name__}, expected a "
             "torch.nn.Module whose forward(weight) returns the mask."
         )
-    transform = GateTransform(made, ref.name)
-    # A trial, so that a gate that does not fit is refused now.
-    with torch.no_grad(), keeping_random_state(weight.device), evaluating(made.modules()):
+    return made
+
+
+def _checked_transform(gate: nn.Module, ref: ParamRef) -> GateTransform:
+    """Call the gate once, so that one that does not fit is refused before the model changes."""
+    transform, weight = GateTransform(gate, ref.name), _weight_of(ref)
+    with torch.no_grad(), fork_rng([weight.device]), evaluating(gate.modules()):
         transform.draw(weight)
     return transform
 

@@ -1,4 +1,4 @@
-"""A `with` block that changes how weights read, kept apart from checkpoints and other threads."""
+"""The checks of a `with` block that changes weights: against other threads, and checkpoints."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,12 +11,16 @@ from maskgrad import _torch
 from maskgrad.errors import MaskError
 
 _open_blocks: "dict[Block, tuple[int, set[nn.Module]]]" = {}
-"""The thread that opened each, and the modules with parameters that it was opened on."""
+"""For each open block: its thread, and the modules with parameters that it covers."""
 _lock = threading.Lock()
 
 
 class Block:
-    """One `with` block that changes how weights read."""
+    """One `mg.masked`, `mg.mask_grad` or `mg.fixed_draw` block.
+
+    An activation checkpoint runs its forward pass again in `backward()`. If the block is open
+    for only one of the two runs, the gradients would be wrong, so that raises.
+    """
 
     def __init__(self, call: str) -> None:
         self.call = call
@@ -29,7 +33,7 @@ class Block:
 
     @contextmanager
     def opened_on(self, model: nn.Module) -> Iterator[None]:
-        """The life of the block. It holds for all threads, so no other may have one on `model`."""
+        """Open the block. It affects all threads, so this raises if another has one on `model`."""
         own = threading.get_ident()
         modules = {module for module in model.modules() if _torch.own_parameters(module)}
         try:
@@ -55,7 +59,7 @@ class Block:
         self._enclosing = []
 
     def note_read(self) -> None:
-        """To be called whenever a weight is read differently because of this block."""
+        """Call this when the block changes a weight. It guards the checkpoints under way."""
         if torch.compiler.is_compiling():
             return
         if (
@@ -74,7 +78,7 @@ class Block:
                 setattr(holder, attribute, guarded)
 
     def refuse_reentrant(self) -> None:
-        """For users of `autograd.grad`, which would report zeros behind such a checkpoint."""
+        """Raise if a reentrant checkpoint ran, behind which `autograd.grad` would give zeros."""
         if self.saw_reentrant:
             raise MaskError(
                 f"{self.call}: the model ran a checkpoint with use_reentrant=True, which hides "

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from maskgrad import _torch
 from maskgrad.core.computed import WeightTransform, transforms_of
 from maskgrad.core.distributed import is_sharded, whole
+from maskgrad.core.running import fork_rng
 from maskgrad.core.selection import Owner, ParamRef, broadcasts, mark_helper
 from maskgrad.errors import MaskError
 from maskgrad.gating.blocks import Block
 from maskgrad.gating.masking import multiply
+from maskgrad.gating.unit_gates import UnitGates
 from maskgrad.interop import install_tool_hooks
 
-# The generators are shared by all threads.
+# Replaying a draw sets the random generators, which all threads share.
 _replaying = threading.RLock()
 
 
@@ -31,13 +33,18 @@ class GateTransform(WeightTransform):
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "fixed": None}
 
+    @property
+    def submodules(self) -> list[nn.Module]:
+        """The gates as the model has them among its submodules."""
+        return list(self.gate.gates) if isinstance(self.gate, UnitGates) else [self.gate]
+
     def __call__(self, owner: Owner, weight: Tensor) -> Tensor:
         weight = whole(weight)
         mask = self.draw(weight) if self.fixed is None else self.fixed.repeat(self, weight)
         return multiply(owner[0], weight, mask)
 
     def draw(self, weight: Tensor) -> Tensor:
-        """One mask of the gate, checked."""
+        """Call the gate once, and check the shape of its mask."""
         # Outside a forward pass, FSDP2 has not gathered the gate.
         parameters = () if torch.compiler.is_compiling() else self.gate.named_parameters()
         if gathered := {name: whole(each) for name, each in parameters if is_sharded(each)}:
@@ -59,16 +66,17 @@ class GateTransform(WeightTransform):
         return self if self.fixed else GateTransform(value, self.name)
 
     def attach(self, owner: Owner) -> None:
-        mark_helper(self.gate)
+        for gate in self.submodules:
+            mark_helper(gate)
         install_tool_hooks()
 
     def release(self, owners: Sequence[Owner]) -> None:
-        mark_helper(self.gate, False)
+        gates = self.submodules
         for owner, _ in owners:
             for module in list(owner.modules()):
                 children = _torch.own_children(module)
-                for name in [name for name, child in children.items() if child is self.gate]:
-                    del children[name]
+                for name in [name for name, child in children.items() if child in gates]:
+                    mark_helper(cast(nn.Module, children.pop(name)), False)
 
 
 def gate_of(ref: ParamRef) -> GateTransform | None:
@@ -89,7 +97,7 @@ class FixedDraw:
         self.device = weight.device
         self.cpu_state = torch.get_rng_state()
         self.device_state = None
-        if _has_own_generator(self.device):
+        if self.device.type not in ("cpu", "meta"):
             self.device_state = torch.get_device_module(self.device).get_rng_state(self.device)
         self.mask = transform.draw(weight)
 
@@ -99,19 +107,8 @@ class FixedDraw:
             # A graph cannot set the random state.
             return self.mask
         self.block.note_read()
-        with _replaying, keeping_random_state(self.device):
+        with _replaying, fork_rng([self.device]):
             torch.set_rng_state(self.cpu_state)
             if self.device_state is not None:
                 torch.get_device_module(self.device).set_rng_state(self.device_state, self.device)
             return transform.draw(weight)
-
-
-def keeping_random_state(device: torch.device) -> AbstractContextManager[object]:
-    """A context after which the generators of the CPU and of `device` are as before."""
-    if _has_own_generator(device):
-        return torch.random.fork_rng([device], device_type=device.type)
-    return torch.random.fork_rng([])
-
-
-def _has_own_generator(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta")

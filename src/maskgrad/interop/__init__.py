@@ -6,11 +6,11 @@ single modules; where that is not enough, its docstring says what it does instea
 
 from maskgrad.core import state
 from maskgrad.core.computed import layer_mixins, parent_adapters
-from maskgrad.core.masks import on_first_use
 from maskgrad.interop.averaged_model import watch_averages
 from maskgrad.interop.distributed_checkpoint import is_placeholder
 from maskgrad.interop.huggingface import adapt_enclosing_models, adapt_pretrained
 from maskgrad.interop.peft import guard_merge, watch_new_adapters
+from maskgrad.interop.schedulefree import find_schedule_free
 from maskgrad.interop.support import ToolSupport, install_tool_hooks
 from maskgrad.interop.torch_transformer import adapt_transformer
 
@@ -18,6 +18,5 @@ __all__ = ["ToolSupport", "adapt_enclosing_models", "install_tool_hooks", "is_pl
 
 layer_mixins.append(ToolSupport)
 parent_adapters.extend([adapt_transformer, adapt_pretrained])
-on_first_use.append(watch_averages)
-on_first_use.append(watch_new_adapters)
 state.parent_hooks.append(guard_merge)
+state.first_use_hooks.extend([watch_new_adapters, watch_averages, find_schedule_free])

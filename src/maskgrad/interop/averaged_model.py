@@ -1,10 +1,12 @@
 """`torch.optim.swa_utils.AveragedModel`: an average that follows its model's masks and patterns.
 
 It has no hook, so each instance gets a mixin. Those that are older than the first mask in the
-process are found among the garbage collector's objects, once.
+process are found among the garbage collector's objects, once. An update that began without the
+mixin is recognised on the call stack.
 """
 
 from contextlib import ExitStack
+from weakref import WeakSet
 
 from torch import nn
 from torch.nn.modules.module import register_module_buffer_registration_hook
@@ -15,7 +17,10 @@ from maskgrad.core.computed import Subclassed, set_mixin
 from maskgrad.core.masks import follow_masks, masks_of
 from maskgrad.core.selection import param_refs
 from maskgrad.core.sparse import storages_of
-from maskgrad.interop.instances import live_modules
+from maskgrad.interop.instances import live_instances
+
+_updated: WeakSet[nn.Module] = WeakSet()
+"""The averages whose updates go through the mixin."""
 
 
 class FollowsMasks(Subclassed):
@@ -25,6 +30,7 @@ class FollowsMasks(Subclassed):
 
     def update_parameters(self, model: nn.Module) -> None:
         follow_masks(self.module, model)
+        _updated.add(self)
         # The patterns are equal now, and torch's averaging functions fail on integer buffers.
         with ExitStack() as undo:
             for module in (*self.module.modules(), *model.modules()):
@@ -46,11 +52,16 @@ class FollowsMasks(Subclassed):
 def watch_averages() -> None:
     """Give the mixin to every `AveragedModel`, present and future."""
     register_module_buffer_registration_hook(_on_buffer)
-    for average in live_modules(AveragedModel):
+    for average in live_instances(AveragedModel):
         _on_buffer(average)
 
 
 def _on_buffer(module: nn.Module, *_: object) -> None:
-    """An average sets its buffer `n_averaged` when it is made, and again in each update."""
+    """An average sets its buffer `n_averaged` when it is made, and at the end of each update."""
     if isinstance(module, AveragedModel) and "_modules" in vars(module):
         set_mixin(module, FollowsMasks)
+        # In `average.update_parameters(mg.prune(model, ...))`, Python has looked the method up
+        # before the first mask brings the mixin. So that update catches up here.
+        for call in _torch.running_calls("torch.optim.swa_utils", "update_parameters"):
+            if call.f_locals["self"] is module and module not in _updated:
+                follow_masks(module.module, call.f_locals["model"])

@@ -1,7 +1,8 @@
 """FSDP2: sharding gated, packed and sparse layers.
 
 `fully_shard` has no hook, so it is recognised on the call stack in two places: when it first walks
-the model, and when it assigns a shard. Neither changes what an attribute or method returns.
+the model, and when it assigns a shard. The first turns the frozen rest of a packed weight into a
+parameter, for good.
 """
 
 import functools
@@ -21,9 +22,11 @@ class FsdpSupport(nn.Module):
 
     def named_modules(self, *arguments: object, **keywords: object) -> Iterator[object]:  # type: ignore[override]
         # This is its first call on any module, and the last chance to add a parameter.
-        if storages_of(self) and not torch.compiler.is_compiling():
-            for name in _torch.parameters_to_shard(self):
-                if storage := storages_of(self).get(name):
+        waiting = [pair for pair in storages_of(self).items() if pair[1].has_unsharded_rest]
+        if waiting and not torch.compiler.is_compiling():
+            sharded = _torch.parameters_to_shard(self)
+            for name, storage in waiting:
+                if name in sharded:
                     storage.before_sharding()
         return super().named_modules(*arguments, **keywords)  # type: ignore[arg-type]
 

@@ -18,7 +18,7 @@ from maskgrad.core.distributed import whole
 from maskgrad.core.selection import helper_modules
 from maskgrad.core.sparse import Owner, SparseStorage, storages_of
 from maskgrad.errors import MaskError
-from maskgrad.interop.instances import live_modules
+from maskgrad.interop.instances import live_instances
 
 _CLASSES = {
     "transformers.modeling_utils": "PreTrainedModel",
@@ -75,7 +75,7 @@ def adapt_enclosing_models(part: nn.Module) -> None:
         "_is_hf_initialized" in vars(module) or type(module).__module__.startswith("diffusers.")
         for module in part.modules()
     ):
-        for model in live_modules(classes):
+        for model in live_instances(classes):
             if "_modules" in vars(model) and any(module is part for module in model.modules()):
                 adapt_pretrained(model)
 

@@ -1,14 +1,12 @@
-"""Finding objects that were made before the library's hooks were installed."""
+"""Finding another library's objects where it has no hook that would have told us of them."""
 
 import gc
 from typing import TypeVar
 
-from torch import nn
-
-Module = TypeVar("Module", bound=nn.Module)
+Instance = TypeVar("Instance")
 
 
-def live_modules(kind: type[Module] | tuple[type[Module], ...]) -> list[Module]:
-    """All instances of this class in the process. It takes about 0.1 s for a million objects."""
+def live_instances(kind: type[Instance] | tuple[type[Instance], ...]) -> list[Instance]:
+    """All instances of `kind` in the process. This looks at every object, so call it rarely."""
     # Not `isinstance`, which would run the `__class__` property of lazy and proxy objects.
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]

@@ -8,7 +8,13 @@ from torch import Tensor
 
 from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded, local, placed_like, whole
-from maskgrad.core.masks import adopt_copied, adopt_pattern, checked_sources, is_rewinding
+from maskgrad.core.masks import (
+    adopt_copied,
+    adopt_pattern,
+    checked_sources,
+    hook_loads,
+    is_rewinding,
+)
 from maskgrad.core.selection import ParamRef, param_refs
 from maskgrad.core.sparse import Owner, SparseStorage, as_pattern_tensor
 from maskgrad.errors import MaskError
@@ -120,8 +126,11 @@ class SparseWeight(SparseStorage):
                 if key not in _torch.own_parameters(owner[0]) or key == own.values:
                     state_dict.pop(f"{prefix}{key}", None)
             if pattern is not self.pattern:
-                ref = self.values_ref()
-                adopt_pattern(ref, pattern, self.sources(pattern))
+                had_hook = _torch.has_load_hook(owner[0])
+                adopt_pattern(self.values_ref(), pattern, self.sources(pattern))
+                if had_hook:
+                    # It went if all masked connections did, but has yet to load the new masks.
+                    hook_loads(owner[0])
             self.axis_names = names
             self.is_rewired |= "rewired" in found
             new_values = values

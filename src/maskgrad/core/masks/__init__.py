@@ -30,11 +30,9 @@ from maskgrad.core.masks.module_masks import (
     install_global_hooks,
     install_module_hooks,
     masks_of,
-    on_first_use,
     watch_children,
 )
 from maskgrad.core.masks.optimizer_state import check_optimizer, move_elements, parameters_of
-from maskgrad.core.masks.param_masks import warn_of_discarded
 from maskgrad.core.masks.replacing import is_quantized
 from maskgrad.core.masks.rewiring import adopt_copied, adopt_pattern, checked_sources, rewire
 from maskgrad.core.masks.snapshots import MaskSnapshot, restore_snapshots
@@ -87,7 +85,6 @@ __all__ = [
     "masks_of",
     "masks_on",
     "move_elements",
-    "on_first_use",
     "parameters_of",
     "prune",
     "read_pruned",
@@ -104,7 +101,6 @@ __all__ = [
     "uninterrupted",
     "unmasked_state",
     "unprune",
-    "warn_of_discarded",
     "watch_children",
     "zero_dropped_",
 ]

@@ -11,14 +11,14 @@ from maskgrad.core.masks.module_masks import masks_of, watch_children
 from maskgrad.core.masks.rewiring import rewire
 from maskgrad.core.selection import ParamRef, param_refs
 
-# By average and parameter: the model's keep bits when the average last took them.
+# For each average and parameter: the model's mask tensors and their versions at the last call.
 _taken: WeakKeyDictionary[nn.Module, dict[str, list[tuple[Tensor, int]]]] = WeakKeyDictionary()
 
 
 def follow_masks(average: nn.Module, model: nn.Module) -> None:
-    """Give a copy of `model` the masks and connections that the model has got since the last call.
+    """Copy to `average` the masks and patterns that have changed in `model` since the last call.
 
-    What the model has dropped is zero in the average, and what it has grown starts from zero.
+    A dropped connection becomes zero in the average, and a new one starts from zero.
     """
     taken, changes, now = _taken.setdefault(average, {}), [], {}
     for own, theirs in zip(param_refs(average), param_refs(model), strict=False):

@@ -32,8 +32,6 @@ from maskgrad.errors import MaskError, warn
 _RECORD = "_maskgrad_record"
 _CHAINS = "_maskgrad_parametrizations"
 
-on_first_use = state.first_use_hooks
-
 
 def masks_of(ref: ParamRef) -> ParamMasks | None:
     """The masks of a parameter, fetched from its modules if the tensor has lost them."""

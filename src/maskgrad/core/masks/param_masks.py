@@ -350,11 +350,3 @@ def in_shared_memory(parameter: Tensor) -> bool:
     """Whether other processes may step it too, as in Hogwild."""
     values = local(parameter)
     return values.is_cpu and values.is_shared()
-
-
-def warn_of_discarded(key: str, count: int) -> None:
-    """Say that a checkpoint had `count` values where the model is pruned."""
-    warn(
-        f"{key}: load_state_dict discarded {count} non-zero values at pruned elements. Call "
-        "mg.unprune first to keep them, or load with mg.rewind."
-    )

@@ -104,8 +104,13 @@ class SparseStorage:
         """
         raise NotImplementedError
 
+    @property
+    def has_unsharded_rest(self) -> bool:
+        """Whether it keeps elements in a buffer, which FSDP2 would not shard."""
+        return False
+
     def before_sharding(self) -> None:
-        """Turn whatever else FSDP2 should shard into parameters."""
+        """Turn that buffer into a parameter."""
 
     def fixed_masks(self) -> Masks:
         """The masks that are built into the storage, if it `has_fixed_masks`."""

@@ -213,9 +213,13 @@ class PackedWeight(SparseWeight):
             return base.to(dtype) if dtype.itemsize <= base.dtype.itemsize else base
         return base
 
+    @property
+    def has_unsharded_rest(self) -> bool:
+        return self.has_frozen and not self.base_is_parameter
+
     def before_sharding(self) -> None:
         """Make the base a parameter, under the name that the `state_dict` has for it anyway."""
-        if self.has_frozen and not self.base_is_parameter:
+        if self.has_unsharded_rest:
             owners = self.owners()
             base = nn.Parameter(self.base(owners[0]), requires_grad=False)
             for module, name in owners:

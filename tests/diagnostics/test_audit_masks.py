@@ -119,11 +119,13 @@ def test_a_frozen_normalisation_whose_statistics_stay(options):
     assert audit_on(model, torch.randn(6, 3)).ok
 
 
-def test_a_second_task_in_the_free_weights_moves_the_statistics_of_the_first():
+def test_trained_statistics_move_only_if_the_user_lets_them():
     model, x = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), torch.randn(6, 3)
     for _ in range(2):
         model(x)
-    mg.freeze(model, {"0.weight": mg.at[:, :2], "*.bias": True, "1.weight": True})
+    where = {"0.weight": mg.at[:, :2], "*.bias": True, "1.weight": True}
+    assert audit_on(mg.freeze(model, where), x + 3).ok
+    mg.freeze(model, where, statistics=False)
     only(audit_on(model, x + 3), "running-statistics", "1.weight")
 
 

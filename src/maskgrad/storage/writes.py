@@ -235,7 +235,7 @@ def _set_masks(writes: dict[ParamRef, Write], inventory: Inventory, swaps: set[P
 
 
 def _stays(ref: ParamRef, state: MaskState, is_alone: bool) -> bool:
-    """Whether the parameter has these masks already. Ranks compare theirs, so none may skip a masked one."""
+    """Whether it has these masks already. Ranks compare theirs, so none may skip a masked one."""
     now = mask_state(ref)
     pairs = (now.frozen, state.frozen), (now.pruned, state.pruned)
     return (

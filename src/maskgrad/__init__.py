@@ -23,6 +23,7 @@ from maskgrad.core.selection import Masks, at
 from maskgrad.diagnostics import audit, plot, responds, summary
 from maskgrad.errors import MaskError, MaskWarning
 from maskgrad.gating import add_gates, fixed_draw, gates, mask_grad, masked, penalty, remove_gates
+from maskgrad.inference import fuse
 from maskgrad.layer_types import register_layer
 from maskgrad.layers import SparseEmbedding, SparseLinear, pack, unpack
 from maskgrad.losses import group_loss, masked_loss, stop_grad
@@ -51,6 +52,7 @@ __all__ = [
     "bounds",
     "fixed_draw",
     "freeze",
+    "fuse",
     "gates",
     "group_loss",
     "load",

@@ -8,12 +8,14 @@ True
 from maskgrad.core.selection import Index, Params, Selection, Selections
 from maskgrad.diagnostics import Finding, Report, Summary, SummaryRow
 from maskgrad.gating import Gates
-from maskgrad.pruning import ExampleInputs, UnitGroup
+from maskgrad.inference import FusedModel
+from maskgrad.pruning import ExampleInputs, UnitGroup, UnitSlice
 from maskgrad.storage import Loaded
 
 __all__ = [
     "ExampleInputs",
     "Finding",
+    "FusedModel",
     "Gates",
     "Index",
     "Loaded",
@@ -24,4 +26,5 @@ __all__ = [
     "Summary",
     "SummaryRow",
     "UnitGroup",
+    "UnitSlice",
 ]

@@ -11,8 +11,10 @@ import copy
 import statistics
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import torch
 import transformers
@@ -29,6 +31,7 @@ MODELS = {
     "vit": "google/vit-base-patch16-224",
 }
 PAUSE_SECONDS = 0.25  # Idle threads of either runtime spin for a while, and would slow the other.
+assert_same = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-3)
 
 
 class Logits(nn.Module):
@@ -72,8 +75,6 @@ def export(name, model, x, folder):
             wrapped, (x,), plain, input_names=["x"], external_data=False, verbose=False
         )
     if not int8.exists():
-        import onnx
-
         graph = onnx.load(plain)
         del graph.graph.value_info[:]  # The quantizer infers shapes anew, and rejects the old ones.
         if name == "resnet50":
@@ -118,7 +119,7 @@ def seconds_in_products(run):
         spent[-1] += time.perf_counter() - start
 
     calls.launch = timed
-    for _ in range(5):
+    for _ in range(3):
         spent.append(0)
         run()
     calls.launch = launch
@@ -157,27 +158,30 @@ def pruned_models(dense, arguments):
 
 
 @torch.no_grad()
-def measure(name, arguments):
-    dense, fused = load(name).eval(), {}
-    inputs = [make_input(name, batch) for batch in arguments.batches]
-    files = [export(name, dense, x, arguments.folder) for x in inputs]
+def prepare(name, arguments):
+    """Yield each batch size with its contenders, and the multiply-adds of the fused ones."""
+    dense, fused, macs = load(name).eval(), {}, {}
+    example = make_input(name, 1)
     for label, packed in pruned_models(dense, arguments):
-        fast, expected = fuse(packed, inputs[0]), packed(inputs[0]).logits
-        torch.testing.assert_close(fast(inputs[0]).logits, expected, rtol=1e-3, atol=1e-3)
-        fused[label] = fast, count_macs(packed, inputs[0]) // len(inputs[0])
-    for x, (plain, int8) in zip(inputs, files, strict=True):
-        runs = {"float32": session(plain, x, arguments.threads)}
-        runs["int8"] = session(int8, x, arguments.threads)
-        torch.testing.assert_close(runs["float32"](), dense(x).logits, rtol=1e-3, atol=1e-3)
-        runs |= {label: lambda fast=fast, x=x: fast(x) for label, (fast, _) in fused.items()}
-        times = time_bursts(runs, arguments.rounds, arguments.seconds)
-        for label, own in times.items():
-            ratios = [theirs / ours for theirs, ours in zip(times["float32"], own, strict=True)]
-            title, rate = f"ONNX Runtime, {label}", ""
-            if label in fused:
-                macs = fused[label][1] * len(x) / seconds_in_products(runs[label])
-                title, rate = f"fused, {label}", f"{macs / arguments.threads / 1e9:.1f}"
-            yield name, len(x), title, spread([1000 * t for t in own], 1), spread(ratios, 2), rate
+        fused[label], macs[label] = fuse(packed, example), count_macs(packed, example)
+        assert_same(fused[label](example).logits, packed(example).logits)
+    for batch in arguments.batches:
+        x = make_input(name, batch)
+        files = zip(("float32", "int8"), export(name, dense, x, arguments.folder), strict=True)
+        runs = {label: session(path, x, arguments.threads) for label, path in files}
+        assert_same(runs["float32"](), dense(x).logits)
+        yield batch, runs | {label: partial(fast, x) for label, fast in fused.items()}, macs
+
+
+def measure(name, batch, runs, macs, arguments):
+    times = time_bursts(runs, arguments.rounds, arguments.seconds)
+    for label, own in times.items():
+        ratios = [theirs / ours for theirs, ours in zip(times["float32"], own, strict=True)]
+        title, rate = f"ONNX Runtime, {label}", ""
+        if label in macs:
+            per_second = macs[label] * batch / seconds_in_products(runs[label])
+            title, rate = f"fused, {label}", f"{per_second / arguments.threads / 1e9:.1f}"
+        yield name, batch, title, spread([1000 * t for t in own], 1), spread(ratios, 2), rate
 
 
 def main():
@@ -199,9 +203,13 @@ def main():
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
     header = ["Model", "Batch", "Run by", "ms", "Speed-up", "Products, GMAC/s a core"]
-    print_table(
-        header, (row for name in arguments.models for row in list(measure(name, arguments)))
-    )
+    rows = [
+        row
+        for name in arguments.models
+        for prepared in prepare(name, arguments)
+        for row in measure(name, *prepared, arguments)
+    ]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

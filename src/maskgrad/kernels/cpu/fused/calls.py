@@ -23,7 +23,7 @@ _MAX_VECTORS = 10  # In a tile.
 _PANEL_BYTES = 28 << 10  # The level 1 cache has at least 32 KiB, and the sums pass through it too.
 _SUMS_CACHE_SHARE = 0.4  # Of the level 2 cache.
 _LINE_FLOATS = 16
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 8
 _KEPT_JOBS = 256
 # In multiply-adds of one vector: packing a vector, and waking the other threads.
 _PACK_COST, _LAUNCH_COST = 4, 20_000

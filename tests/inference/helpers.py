@@ -1,6 +1,7 @@
 """Packed models, and their answers by a dense float64 twin that is masked by hand."""
 
 import copy
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -66,6 +67,7 @@ class Net(nn.Module):
         self.a, self.b = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1)
         self.norm, self.run = nn.BatchNorm2d(4), run
         self.calls, self.log, self.scale = 0, [], 1.0
+        self.config = SimpleNamespace(calls=0, scale=1.0)
         self.register_buffer("total", torch.zeros(()))
 
     def forward(self, *arguments, **keywords):

@@ -76,6 +76,11 @@ def counts_its_calls(m, x):
     return m.a(x).relu() * m.calls
 
 
+def counts_in_an_object(m, x):
+    m.config.calls += 1
+    return m.a(x).relu() * m.config.calls
+
+
 def appends_to_a_list(m, x):
     m.log.append(0)
     return m.a(x).relu() * len(m.log)
@@ -112,7 +117,7 @@ FORWARDS = [
     *(residual_block, used_twice, input_written_before_the_sum, sum_into_the_residual),
     *(written_through_a_view, written_by_assignment, written_through_data, written_through_numpy),
     *(copied_only_if_not_contiguous, counts_its_calls, appends_to_a_list, adds_to_a_buffer),
-    *(sets_a_layer_s_padding, moves_its_statistics, reads_a_squeezed_rank),
+    *(counts_in_an_object, sets_a_layer_s_padding, moves_its_statistics, reads_a_squeezed_rank),
     lambda m, x: m.a(x).relu() if x.mean() > 0.5 else m.b(x).tanh(),
     lambda m, x: m.a(x).relu() if len(x) == 1 else m.b(x),
     lambda m, x: m.a(x).relu() / x.shape[-1],
@@ -185,6 +190,12 @@ def test_python_s_random_numbers_and_stored_tensors_are_not_frozen():
     fast = fuse(prepare(Net(lambda m, x: (STORED.append(y := m.a(x)), y.relu())[1]))[0], x)
     STORED.clear()
     assert fast(x).equal(STORED.pop().relu())
+
+
+def test_a_change_to_the_config_is_followed():
+    fast, twin = fuse_and_check(Net(lambda m, x: m.a(x).relu() * m.config.scale), images())
+    fast.config.scale = twin.config.scale = 3.0
+    check(fast, twin, images())
 
 
 def test_hooks_still_run():

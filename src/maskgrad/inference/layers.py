@@ -40,7 +40,7 @@ class FastForward:
         """Take the fast path only while the module and its children stay as they are now."""
         self._snapshot = _torch.AttributeSnapshot(self.module.modules())
 
-    def __call__(self, *arguments: object, **keywords: object) -> object:
+    def __call__(self, *arguments: object, **keywords: object) -> Any:
         y = None
         if not torch.compiler.is_compiling() and self._snapshot and self._snapshot.is_unchanged():
             y = self.run_fast(arguments, keywords)

@@ -5,6 +5,7 @@ function mode sees every such read. So a call that read none, and changed no sta
 same steps for other tensors with as many dimensions. Any other call stays with its Python code.
 """
 
+import pickle
 import random
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -38,7 +39,6 @@ from maskgrad.inference.steps import (
 _CHECKED_READS = {
     Tensor.dim,
     Tensor.is_floating_point,
-    torch._assert,
     *(getattr(Tensor, name).__get__ for name in ("ndim", "dtype", "device")),
 }
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout}
@@ -147,7 +147,8 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> object:
-        if self._is_paused or function in _CHECKED_READS:
+        is_passed_assertion = function is torch._assert and args[0] is True
+        if self._is_paused or function in _CHECKED_READS or is_passed_assertion:
             return function(*args, **(kwargs or {}))
         return self._record_step(function, function, args, kwargs or {})
 
@@ -302,11 +303,11 @@ def _parts(*arguments: object) -> Iterator[object]:
 
 
 def _turns_channels_last(operands: list[Tensor], result: object) -> bool:
-    is_image = isinstance(result, Tensor) and not result.is_nested and result.dim() == 4
-    return is_image and operands[0].is_contiguous() and not result.is_contiguous()
+    if not isinstance(result, Tensor) or result.is_nested or result.dim() != 4:
+        return False
+    return operands[0].is_contiguous() and not result.is_contiguous()
 
 
 def _random_state() -> object:
     """Torch's generator is not included, since a replay calls the functions that draw from it."""
-    _, keys, *rest = np.random.get_state()
-    return random.getstate(), keys.tobytes(), rest
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))

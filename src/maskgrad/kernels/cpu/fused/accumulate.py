@@ -34,7 +34,7 @@ class BlockSum(NamedTuple):
     """The arguments of `accumulate_kernel`."""
 
     segments: Indices
-    count: int
+    length: int
     columns: Bytes
     values: Floats
     panel: Floats  # One tile of inputs for each column of the block.
@@ -51,7 +51,7 @@ def accumulate_kernel(vectors: int, lanes: int) -> Callable[..., None]:
     def accumulate(header: Pointer[int]) -> None:
         block = read_record(header, BlockSum)
         zeros, entry = repeat(broadcast(0.0, lanes), vectors), 0
-        for index in range(block.count):
+        for index in range(block.length):
             segment = block.segments[index]
             place, end = (segment >> LENGTH_BITS) * tile, entry + (segment & (1 << LENGTH_BITS) - 1)
             prefetch(block.values, entry + _PREFETCH_ENTRIES)

@@ -46,7 +46,7 @@ _PREFETCH_LINES = 6
 class Lines(NamedTuple):
     """The arguments of `activate_kernel`: `target = activation(source + residual)`."""
 
-    count: int
+    lines: int
     length: int
     is_in_place: int
     source: Floats
@@ -63,16 +63,16 @@ def activate_kernel(kind: int, lanes: int) -> Callable[..., None]:
     """Compile the kernel for the activation `ACTIVATIONS[kind]`."""
 
     def activate(header: Pointer[int]) -> None:
-        lines = read_record(header, Lines)
-        low, high = broadcast(lines.limits[0], lanes), broadcast(lines.limits[1], lanes)
-        whole, has_residual = lines.length - lines.length % lanes, is_given(lines.residual)
+        job = read_record(header, Lines)
+        low, high = broadcast(job.limits[0], lanes), broadcast(job.limits[1], lanes)
+        whole, has_residual = job.length - job.length % lanes, is_given(job.residual)
         # The last vector may overlap the one before, unless that would activate results again.
-        overlaps = whole > 0 and not lines.is_in_place
-        end, ahead = lines.length if overlaps else whole, _PREFETCH_LINES * lines.stride
-        for line in range(lines.count):
-            source = advance(lines.source, line * lines.source_stride)
-            target = advance(lines.target, line * lines.stride)
-            residual = advance(lines.residual, line * lines.stride)
+        overlaps = whole > 0 and not job.is_in_place
+        end, ahead = job.length if overlaps else whole, _PREFETCH_LINES * job.stride
+        for line in range(job.lines):
+            source = advance(job.source, line * job.source_stride)
+            target = advance(job.target, line * job.stride)
+            residual = advance(job.residual, line * job.stride)
             for start in range(0, end, lanes):
                 keep_rolled()
                 at = min(start, end - lanes)
@@ -82,16 +82,14 @@ def activate_kernel(kind: int, lanes: int) -> Callable[..., None]:
                     prefetch(residual, at + ahead)
                     x = add(x, load(residual, at, lanes))
                 store(target, at, _apply(x, low, high, kind, lanes))
-            if end < lines.length:
-                for at in range(end, lines.length):
+            if end < job.length:
+                for at in range(end, job.length):
                     keep_rolled()
-                    lines.spare[at - end] = (
-                        source[at] + residual[at] if has_residual else source[at]
-                    )
-                store(lines.spare, 0, _apply(load(lines.spare, 0, lanes), low, high, kind, lanes))
-                for at in range(end, lines.length):
+                    job.spare[at - end] = source[at] + residual[at] if has_residual else source[at]
+                store(job.spare, 0, _apply(load(job.spare, 0, lanes), low, high, kind, lanes))
+                for at in range(end, job.length):
                     keep_rolled()
-                    target[at] = lines.spare[at - end]
+                    target[at] = job.spare[at - end]
 
     return activate
 

@@ -4,7 +4,7 @@ A `Vector` is LLVM's `<lanes x float>`, so the same source serves SSE, AVX2, AVX
 `lanes` argument is a compile-time constant.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from llvmlite import ir
 from numba import types
@@ -111,24 +111,21 @@ def broadcast(_: Context, scalar: types.Type, lanes: types.Type) -> Intrinsic:
     return Vector(lanes.literal_value)(types.float32, lanes), emit
 
 
-@_vector_intrinsic
-def add(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
-    """`left + right`."""
+def _elementwise(instruction: str) -> Callable[[Vector, Vector], Vector]:
+    """Make the intrinsic for one of LLVM's instructions on two vectors."""
 
-    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        return builder.fadd(*arguments)
+    def arithmetic(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
+        def emit(
+            context: BaseContext, builder: Builder, _: Signature, arguments: Values
+        ) -> ir.Value:
+            return getattr(builder, instruction)(*arguments)
 
-    return left(left, left), emit
+        return left(left, left), emit
+
+    return _vector_intrinsic(arithmetic)
 
 
-@_vector_intrinsic
-def multiply(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
-    """`left * right`."""
-
-    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        return builder.fmul(*arguments)
-
-    return left(left, left), emit
+add, multiply, divide = map(_elementwise, ("fadd", "fmul", "fdiv"))
 
 
 @_vector_intrinsic
@@ -149,16 +146,6 @@ def total(_: Context, vector: types.Type) -> Intrinsic:
         return builder.extract_element(emit_fold(builder, arguments[0], 1), _INT32(0))
 
     return types.float32(vector), emit
-
-
-@_vector_intrinsic
-def divide(_: Context, left: types.Type, right: types.Type) -> Intrinsic:
-    """`left / right`."""
-
-    def emit(context: BaseContext, builder: Builder, _: Signature, arguments: Values) -> ir.Value:
-        return builder.fdiv(*arguments)
-
-    return left(left, left), emit
 
 
 @_vector_intrinsic

@@ -1,10 +1,11 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
+ZOO := torch==2.14.1 torchvision==0.29.1 timm transformers diffusers torch-pruning pytest hypothesis
 BIN := .venv/bin
 # These compile kernels, start other processes or run whole frameworks.
-SLOW := $(addprefix tests/,accelerator distributed examples integrations kernels oneshot units)
+SLOW := $(addprefix tests/,accelerator distributed examples inference integrations kernels oneshot units)
 
-.PHONY: demo test test-slow lint docs install-check gpu-check
+.PHONY: demo test test-slow zoo lint docs install-check gpu-check
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/demo.py
@@ -14,6 +15,9 @@ test: .venv/dev.installed
 
 test-slow: .venv/dev.installed
 	$(BIN)/python -m pytest -q $(wildcard $(SLOW))
+
+zoo: .venv-zoo/installed
+	MASKGRAD_ZOO=1 .venv-zoo/bin/python -m pytest -q tests/units/test_zoo.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -35,4 +39,10 @@ $(BIN)/python:
 # One stamp per extra, so that the demo does not wait for the test tools.
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "$(TORCH)" --editable ".[$*]"
+	touch $@
+
+# The zoo has an environment of its own, since each torchvision needs one release of torch.
+.venv-zoo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-zoo
+	.venv-zoo/bin/python -m pip install --quiet $(ZOO) --editable .
 	touch $@

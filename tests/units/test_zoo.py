@@ -16,8 +16,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(?!maskgrad)", "ign
 SAMPLE = ["torch encoder", "lstm", "deberta", "phi3", "mixtral", "t5", "swin", "unet"]
 NAMES = list(ZOO) if os.environ.get("MASKGRAD_ZOO") else SAMPLE
 PRETRAINED = [name for name in NAMES if ZOO[name].library in ("transformers", "diffusers")]
-# Its one size is also that of a table of positions, which `from_pretrained` computes anew.
-WITHOUT_CONFIG = ["dit"]
+# Each entry of their configs also sizes something that `from_pretrained` would compute anew: tables
+# of positions or time steps, or the slopes of ALiBi.
+WITHOUT_CONFIG = ["bloom", "dit", "unet", "conditional unet"]
+# They return their hidden states, or have attention with one head, which keeps their width.
+MOSTLY_FIXED = ["clip", "bart", "whisper", "yolos", "autoencoder"]
 
 RELOAD = """
 import importlib, pathlib, sys, torch
@@ -84,8 +87,9 @@ def test_uniform_sizes_are_saved(name, saved):
         with pytest.raises(mg.MaskError, match="config can express"):
             units.select(scores, keep_macs=0.6, uniform=True)
         return
-    mg.shrink(mg.prune(model, keep=units.select(scores, keep_macs=0.6, uniform=True)), example)
-    assert 0.2 < counted_macs(model, example) / units.macs <= 0.606
+    share = 0.75 if name in MOSTLY_FIXED else 0.5
+    mg.shrink(mg.prune(model, keep=units.select(scores, keep_macs=share, uniform=True)), example)
+    assert 0.2 < counted_macs(model, example) / units.macs <= 1.01 * share
     model.save_pretrained(saved / name)
     args, kwargs = mg.core.running.as_arguments(other)
     case = family.library, type(model).__name__, args, kwargs, model(*args, **kwargs)[0].detach()

@@ -136,6 +136,11 @@ def swin_of_torchvision():
     return models.SwinTransformer([4, 4], 32, [2, 2], [4, 8], [4, 4], num_classes=10)
 
 
+def resnext_of_torchvision():
+    resnet = importlib.import_module("torchvision").models.resnet
+    return resnet.ResNet(resnet.Bottleneck, [1] * 4, 10, groups=8, width_per_group=4)
+
+
 def vit_of_torchvision():
     return importlib.import_module("torchvision").models.VisionTransformer(32, 8, 2, 4, 32, 64)
 
@@ -255,7 +260,7 @@ ZOO = {
         lambda n: (torch.randn(1 + n, 4, 16, 16), torch.arange(1 + n), torch.arange(1 + n)),
         num_attention_heads=8, attention_head_dim=8, num_layers=2, sample_size=16, num_embeds_ada_norm=10,
     ),
-    "torchvision resnext": torchvision("resnext50_32x4d", images(32, 64)),
+    "torchvision resnext": Family("torchvision", resnext_of_torchvision, images(32, 64)),
     "torchvision mobilenet v3": torchvision("mobilenet_v3_small", images(32, 64)),
     "torchvision squeezenet": torchvision("squeezenet1_1", images(48, 64), num_classes=10),
     "torchvision regnet": torchvision("regnet_y_400mf", images(32, 64)),
@@ -272,6 +277,6 @@ ZOO = {
         depths=(2, 2), num_heads=(4, 8),
     ),
     "timm mixer": timm("mixer_s16_224", images(64), img_size=64),
-    "timm poolformer": timm("poolformer_s12", images(32, 64), depths=(1, 1, 1, 1)),
+    "timm poolformer": timm("poolformer_s12", images(32, 64)),
     "timm densenet": timm("densenet121", images(32, 64), block_config=(2, 2)),
 }  # fmt: skip

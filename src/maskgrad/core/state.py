@@ -68,6 +68,9 @@ first_use_hooks: list[Callable[[], None]] = []
 parent_hooks: list[Callable[[nn.Module], None]] = []
 """What is called on each module of a model whose masks have changed."""
 
+metadata_hooks: list[Callable[[nn.Module, str, Mapping[str, Mapping[str, object]]], None]] = []
+"""What a masked module calls before it loads a `state_dict`, with its prefix and the metadata."""
+
 users: WeakKeyDictionary[object, WeakKeyDictionary[nn.Module, None]] = WeakKeyDictionary()
 """The modules that share each weight transform or sparse storage: several if it is tied."""
 

@@ -227,6 +227,8 @@ def before_load(
     if incoming:
         watch_children(module)
     statistics.read_metadata(module, metadata)
+    for hook in () if checkpoints.is_rewinding() else state.metadata_hooks:
+        hook(module, prefix, getattr(state_dict, "_metadata", None) or {})
 
 
 def after_load(module: nn.Module, *_: object) -> None:

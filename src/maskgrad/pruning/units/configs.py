@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from maskgrad.core.running import fork_rng
 from maskgrad.core.selection import unwrapped
+from maskgrad.pruning.units.graph import parents_of
 
 # A config as plain data, which may be nested, and the keys that lead to one of its numbers.
 Values: TypeAlias = dict[str, Any]
@@ -43,6 +44,15 @@ def has_config(module: nn.Module) -> bool:
     return _is_transformers(module) or isinstance(
         module, getattr(sys.modules.get("diffusers.configuration_utils"), "ConfigMixin", ())
     )
+
+
+def models_in(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost models of transformers or diffusers in `model`, by name."""
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        if has_config(module) and not found.keys() & {"", *parents_of(path)}:
+            found[path] = module
+    return found
 
 
 def _is_transformers(module: nn.Module) -> bool:
@@ -212,17 +222,22 @@ def config_attributes(model: Any, values: Values) -> dict[tuple[nn.Module, str],
     """The attributes that give the model this config. Other models may share the present one."""
     if not _is_transformers(model):
         return {(model, "_internal_dict"): type(model.config)(values)}
-    by_id: dict[int, object] = {}
-    config = copy.deepcopy(model.config, by_id)
-    _assign(config, values_of(model), values)
-    by_type = {type(part): part for part in by_id.values() if hasattr(part, "to_dict")}
-    # By type for a layer that has a copy of its own, with its own number of heads.
-    return {
-        (module, "config"): new
-        for module in model.modules()
-        if hasattr(old := vars(module).get("config"), "to_dict")
-        and (new := by_id.get(id(old), by_type.get(type(old)))) is not None
-    }
+    # A part of the model may have an altered copy, as T5's decoder has. Building shows how it goes.
+    before, after = (_configs_in(build(model, each)) for each in (values_of(model), values))
+    copies: dict[int, object] = {}
+    found, done = {}, set()
+    for path, module in model.named_modules():
+        if (name := plain_name(path)) in before and name in after and "config" in vars(module):
+            config = found[module, "config"] = copy.deepcopy(module.config, copies)
+            if id(config) not in done:
+                done.add(id(config))
+                _assign(config, before[name].to_dict(), after[name].to_dict())
+    return found
+
+
+def _configs_in(model: nn.Module | None) -> dict[str, Any]:
+    modules = () if model is None else model.named_modules()
+    return {path: m.config for path, m in modules if hasattr(vars(m).get("config"), "to_dict")}
 
 
 def _assign(config: object, old: Values, new: Values) -> None:

@@ -33,4 +33,5 @@ def uses_of(
 def attention_macs(layer: nn.MultiheadAttention, query: Tensor, key: Tensor) -> int:
     """Count the multiply-adds of torch's attention, apart from its projections."""
     inner = math.prod(query.shape[:-1]) * layer.num_heads * layer.head_dim
-    return 2 * inner * key.shape[-2 if layer.batch_first else 0]
+    added = (layer.bias_k is not None) + layer.add_zero_attn
+    return 2 * inner * (key.shape[-2 if layer.batch_first else 0] + added)

@@ -97,8 +97,10 @@ def _stand_in(model: nn.Module, graph: UnitGraph, kept: Tensor, path: str) -> Re
 
 def _place_in_cache(model: nn.Module, graph: UnitGraph, path: str) -> int | None:
     """Find the `layer_idx` of a module's self-attention, which runs before cross-attention."""
-    first: dict[object, str] = {}
     for name in graph.attention:
-        first.setdefault(getattr(model.get_submodule(name), "layer_idx", None), name)
-    inside = (index for index, name in first.items() if is_inside(f"{name}.", {path}))
-    return next((index for index in inside if isinstance(index, int)), None)
+        index = getattr(model.get_submodule(name), "layer_idx", None)
+        if type(index) is int and is_inside(f"{name}.", {path}):
+            block = name.partition(f".{index}.")[0] + f".{index}."
+            first = next((other for other in graph.attention if other.startswith(block)), name)
+            return index if first == name else None
+    return None

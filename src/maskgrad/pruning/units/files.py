@@ -4,23 +4,23 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
+from maskgrad.core import state
 from maskgrad.core.computed import transforms_of
 from maskgrad.errors import MaskError
-from maskgrad.pruning.units.pretrained import fit_configs, is_refused
+from maskgrad.pruning.units.pretrained import fit_configs, guard_masked_models, is_refused
 from maskgrad.pruning.units.replacements import RemovedBranch
 from maskgrad.pruning.units.resizing import KEPT_BLOCKS, SHRUNK, Resize, trying
 from maskgrad.pruning.units.sizes import is_size_name, size_of
-from maskgrad.pruning.units.skipping import Skip, active_skip
+from maskgrad.pruning.units.skipping import METADATA_KEY, Skip, active_skip, set_skip
 
 Size: TypeAlias = int | list[int]
 # After a module's name, in place of a tensor's or an attribute's. The numbers are:
 _BLOCKS = "<blocks>"  # the places that the list's items had when it was built;
 _REMOVED = "<removed>"  # axis, out_features, outputs, layer_idx or -1, and 1 if it has a bias;
-_SKIP = "<skip>"  # none for a block, or else the axis (0 for a router), the size and what is gone;
+_SKIP = "<skip>"  # those of `Skip.numbers`;
 _NO_CONFIG = "<no config>"  # 1.
 
 
@@ -78,11 +78,8 @@ def _size(module: nn.Module, key: str) -> Size | None:
 
 
 def _skip_numbers(module: nn.Module) -> list[int] | None:
-    if not (skip := active_skip(module)):
-        return None
-    if skip.gone is None:
-        return []
-    return [skip.axis or 0, len(skip.gone), *skip.gone.nonzero()[:, 0].tolist()]
+    skip = active_skip(module)
+    return skip.numbers() if skip else None
 
 
 def _add(change: Resize, module: nn.Module, parent: nn.Module, key: str, size: Size) -> bool:
@@ -143,17 +140,22 @@ def _add_stand_in(change: Resize, module: nn.Module, parent: nn.Module, numbers:
 
 
 def _add_skip(change: Resize, module: nn.Module, numbers: list[int]) -> bool:
-    if numbers == _skip_numbers(module):
-        return True
-    if not numbers:
-        change.skips[module] = Skip()
-        return True
     own = [change.tensors.get((module, k), t) for k, t in module.named_parameters(recurse=False)]
-    if len(numbers) < 3 or not own or numbers[1] not in own[0].shape:
-        return False
-    axis, size, *places = numbers
-    if fits := axis <= 0 and all(0 <= place < size for place in places) and len(places) < size:
-        gone = torch.zeros(size, dtype=torch.bool, device="cpu")
-        gone[places] = True
-        change.skips[module] = Skip(gone, axis or None)
-    return fits
+    skip = Skip.from_numbers(numbers, [tensor.shape for tensor in own])
+    if skip and numbers != _skip_numbers(module):
+        change.skips[module] = skip
+    return skip is not None
+
+
+def _load_skips(model: nn.Module, prefix: str, tables: Mapping[str, Mapping[str, object]]) -> None:
+    """Take over what the norms, routers and blocks of a `state_dict`'s model skipped."""
+    saved = {path: table[METADATA_KEY] for path, table in tables.items() if METADATA_KEY in table}
+    for path, module in model.named_modules(prefix=prefix[:-1]) if saved else ():
+        shapes = [tensor.shape for tensor in module.parameters(recurse=False)]
+        if isinstance(numbers := saved.get(path), list):
+            set_skip(module, Skip.from_numbers(numbers, shapes))
+    if saved:
+        guard_masked_models(model)
+
+
+state.metadata_hooks.append(_load_skips)

@@ -1,6 +1,7 @@
 """Keeps `save_pretrained` honest: the model gets a config that builds it, or saving raises."""
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from functools import partial
 
 from torch import nn
@@ -30,7 +31,7 @@ def fit_configs(
     if not savers:
         return True
     touched = {*(module for module, _ in change.tensors), *change.children}
-    places = _kept_places(change)
+    fit_depth(model, change)
     added: dict[Place, object] = {}
     fits: dict[nn.Module, bool] = {}
     with trying(model, change):
@@ -39,19 +40,33 @@ def fit_configs(
                 continue
             fits[saver] = False
             if configs.has_config(saver):
-                values = _with_new_depth(saver, places)
-                full = None if saver in refused else _attributes_for(saver, values, change)
+                full = None if saver in refused else _attributes_for(saver, change)
                 if full is not None and _computes_the_same(model, example, full):
                     added |= full
                     fits[saver] = True
-                elif values != configs.values_of(saver):
-                    added |= configs.config_attributes(saver, values)
                 fits |= dict.fromkeys(saver.modules(), fits[saver])
         for saver in savers:
             is_fit = fits.get(saver, not is_refused(saver))
             added[saver, "save_pretrained"] = _guard(saver) if is_fit else _refuse
     change.attributes |= added
     return all(is_fit for saver, is_fit in fits.items() if configs.has_config(saver))
+
+
+def fit_depth(model: nn.Module, change: Resize) -> bool:
+    """Add configs with the new depth to the change, since `forward` reads that from the config.
+
+    Returns False if a config describes each layer, and could not be made to match.
+    """
+    places, added, fits = _kept_places(change), {}, True
+    with trying(model, change) if places else nullcontext():
+        for module in configs.models_in(model).values() if places else ():
+            old, new = configs.values_of(module), _with_new_depth(module, places)
+            if new is None:
+                fits &= "layer_types" not in repr(old)
+            elif new != old:
+                added |= configs.config_attributes(module, new)
+    change.attributes |= added
+    return fits
 
 
 def is_refused(module: nn.Module) -> bool:
@@ -98,18 +113,14 @@ def _kept_places(change: Resize) -> dict[nn.Module, list[int]]:
     return found
 
 
-def _with_new_depth(model: nn.Module, places: dict[nn.Module, list[int]]) -> configs.Values:
-    """Update the depth, even if the config can express nothing else: `forward` reads it."""
-    values = first = configs.values_of(model)
+def _with_new_depth(model: nn.Module, places: dict[nn.Module, list[int]]) -> configs.Values | None:
+    values = configs.values_of(model)
     for path, module in model.named_modules():
         if module in places:
-            values = configs.with_fewer_blocks(
-                model, values, configs.plain_name(path), places[module]
-            )
-    twin = configs.build(model, values) if values != first else None
-    return (
-        values if twin is not None and _lengths(twin).items() <= _lengths(model).items() else first
-    )
+            name = configs.plain_name(path)
+            values = configs.with_fewer_blocks(model, values, name, places[module])
+    twin = configs.build(model, values)
+    return None if twin is None or _lengths(twin).items() - _lengths(model).items() else values
 
 
 def _lengths(model: nn.Module) -> dict[str, int]:
@@ -120,13 +131,11 @@ def _lengths(model: nn.Module) -> dict[str, int]:
     }
 
 
-def _attributes_for(
-    model: nn.Module, values: configs.Values, change: Resize
-) -> dict[Place, object] | None:
+def _attributes_for(model: nn.Module, change: Resize) -> dict[Place, object] | None:
     """Find the config that builds the present model, and the numbers that it gives its modules."""
     if any(isinstance(module, RemovedBranch) for module in model.modules()):
         return None
-    now = configs.measures_of(model)
+    now, values = configs.measures_of(model), configs.values_of(model)
     new_values = configs.scaled(model, configs.spelled_out(model, values), now)
     if (twin := configs.build(model, new_values)) is None:
         return None
@@ -139,7 +148,7 @@ def _attributes_for(
         model, values, new_values
     ):
         return None
-    old_twin = configs.build(model, configs.values_of(model))
+    old_twin = configs.build(model, values)
     old = {} if old_twin is None else configs.measures_of(old_twin)
     try:
         attributes = configs.config_attributes(model, new_values)

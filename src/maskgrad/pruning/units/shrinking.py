@@ -20,7 +20,7 @@ from maskgrad.pruning.units.cutting import axes_to_cut, cut, smaller
 from maskgrad.pruning.units.dead import units_to_keep
 from maskgrad.pruning.units.graph import TensorAxis, UnitGraph, by_group
 from maskgrad.pruning.units.grouping import Grouping
-from maskgrad.pruning.units.pretrained import fit_configs
+from maskgrad.pruning.units.pretrained import fit_configs, fit_depth
 from maskgrad.pruning.units.probing import Prober
 from maskgrad.pruning.units.replacements import RemovedBranch
 from maskgrad.pruning.units.resizing import Constraints, Resize, constraints_of, place_of, resize
@@ -158,6 +158,8 @@ class _Planner:
             return kept, change, str(error)
         if not (change.tensors or change.children):
             return kept, change, None
+        if not fit_depth(model, change):
+            return kept, change, "its config lists each layer"
         return (
             kept,
             change,

@@ -10,10 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from maskgrad import _torch
+from maskgrad.core.distributed import is_sharded
 from maskgrad.core.running import map_tensors, tensors_in
 from maskgrad.pruning.units import sizes
 
 _ATTRIBUTE = "_maskgrad_skip"
+METADATA_KEY = "maskgrad.skip"
 
 
 @dataclass(eq=False)
@@ -41,11 +44,33 @@ class Skip:
             return Skip(self.gone, self.axis)
         return Skip(self.gone | earlier.gone, self.axis)
 
+    def numbers(self) -> list[int]:
+        """Nothing for a block. Otherwise the axis (0 for a router), the size and what is gone."""
+        if self.gone is None:
+            return []
+        return [self.axis or 0, len(self.gone), *self.gone.nonzero()[:, 0].tolist()]
+
+    @classmethod
+    def from_numbers(cls, numbers: list[int], shapes: list[torch.Size]) -> "Skip | None":
+        """Undo `numbers`, or return None if they do not fit a module with such parameters."""
+        if not numbers:
+            return cls()
+        if len(numbers) < 3 or not shapes or numbers[1] not in shapes[0]:
+            return None
+        axis, size, *places = numbers
+        if axis > 0 or len(places) >= size or not all(0 <= place < size for place in places):
+            return None
+        gone = torch.zeros(size, dtype=torch.bool, device="cpu")
+        gone[places] = True
+        return cls(gone, axis or None)
+
     def is_active(self, module: nn.Module) -> bool:
         """Whether the module's parameters are still zero in what is skipped."""
-        # An export cannot branch on values.
-        if not torch.compiler.is_exporting():
-            parts: list[Tensor] = list(module.parameters())
+        parts: list[Tensor] = list(module.parameters())
+        # An export cannot branch on values, and a sharded parameter shows only some.
+        if not torch.compiler.is_exporting() and all(
+            _torch.has_values(p) and not is_sharded(p) for p in parts
+        ):
             if self.gone is not None:
                 parts = list(self._slices(module, self.gone.nonzero()[:, 0]).values())[:1]
             self.was_active = not any(part.any() for part in parts)
@@ -123,8 +148,15 @@ def active_skip(module: nn.Module) -> Skip | None:
 def set_skip(module: nn.Module, skip: Skip | None) -> None:
     """Replace the module's hook, or remove it."""
     if _ATTRIBUTE in vars(module):
-        vars(module).pop(_ATTRIBUTE)[1].remove()
+        for handle in vars(module).pop(_ATTRIBUTE)[1:]:
+            handle.remove()
     if skip:
         # First, so that other hooks see the real output.
         handle = module.register_forward_hook(skip, with_kwargs=True, prepend=True)
-        vars(module)[_ATTRIBUTE] = skip, handle
+        vars(module)[_ATTRIBUTE] = skip, handle, module.register_state_dict_post_hook(_save)
+
+
+def _save(module: nn.Module, state_dict: object, prefix: str, metadata: dict[str, object]) -> None:
+    """Note in a `state_dict` what the module skips. Pickles name this function."""
+    if skip := active_skip(module):
+        metadata[METADATA_KEY] = skip.numbers()

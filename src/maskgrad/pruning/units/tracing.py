@@ -316,10 +316,11 @@ class _Tracer(TorchFunctionMode):
             return
         sizes_by_axis = enumerate(zip(source.shape, result.shape, strict=True), -source.ndim)
         if all(before == after for axis, (before, after) in sizes_by_axis if axis != flow.axis):
+            sums = tracker.graph.summed[frame.summed :]
             is_block = (
                 module in self._items
                 and (source.shape, source.dtype) == (result.shape, result.dtype)
-                and any(map(flow.labels.equal, tracker.graph.summed[frame.summed :]))
+                and (any(map(flow.labels.equal, sums)) or bool(sums and result is source))
             )
             tracker.graph.calls[tracker.paths[module]] = TracedCall(
                 flow.axis,

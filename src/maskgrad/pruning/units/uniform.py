@@ -30,10 +30,7 @@ def uniform_sets(model: nn.Module, example: ExampleInputs, grouping: Grouping) -
     A group of a model with a config is in no set if no entry changes it. Elsewhere, the groups of
     layers that differ only in their numbers form a set.
     """
-    owners: dict[str, nn.Module] = {}
-    for path, module in model.named_modules():
-        if configs.has_config(module) and "" not in owners and not owners.keys() & parents_of(path):
-            owners[path] = module
+    owners = configs.models_in(model)
     by_name: dict[tuple[str, int], list[Group]] = {}
     for group, axes in zip(grouping.groups, grouping.axes_of_groups(), strict=True):
         places = {"", *(path for axis in axes for path in parents_of(axis.name))}

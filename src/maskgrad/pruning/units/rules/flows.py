@@ -14,7 +14,7 @@ from maskgrad import _torch
 from maskgrad.core.masks import mask_state, masks_of
 from maskgrad.core.running import tensors_in
 from maskgrad.core.selection import param_refs
-from maskgrad.layer_types import connects_units
+from maskgrad.layer_types import weight_type
 from maskgrad.pruning.units import sizes
 from maskgrad.pruning.units.graph import Mixer, Role, TensorAxis, UnitGraph
 
@@ -242,11 +242,13 @@ class Tracker:
         if not (axes and tensor.is_floating_point() and tensor.numel()):
             return None
         if len(axes) > 1:
-            if ref and any(connects_units(type(module), name) for module, name in ref.owners):
+            entries = [weight_type(type(m), name) for m, name in ref.owners] if ref else []
+            if any(entry and entry.product != "lookup" for entry in entries):
                 return None
-            axis = axis if axis in axes else axes[-1]
-            assert axis is not None
-            return Flow.varying(axis, self.labels(tensor, axis + tensor.ndim)[0], from_layer=False)
+            axis = axes[-1] if axis is None or axis not in axes else axis
+            role: Role = "makes" if any(entries) and axis == -1 else "carries"
+            labels = self.labels(tensor, axis + tensor.ndim, role=role)[0]
+            return Flow.varying(axis, labels, from_layer=False)
         values, live = tensor.detach().cpu().double().flatten(), self.live(tensor)
         # A zero that no mask holds is still meant to learn.
         is_learning = (values == 0) & (True if live is None else live.flatten())

@@ -214,7 +214,7 @@ def starts_on_the_meta_device(kind, folder):
         return shard(build(kind, device="meta")).to_empty(device="cpu")
 
     for number, source in enumerate(sources):
-        for broadcast in (False, True)[: 1 + (source is reference or kind != "pruned")]:
+        for broadcast in (False, True):
             state = {} if broadcast and dist.get_rank() else dict(source.state_dict())
             options = states.StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
             states.set_model_state_dict(model := empty(), state, options=options)

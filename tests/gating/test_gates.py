@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import maskgrad as mg
 from maskgrad.core.selection import highest
@@ -128,3 +129,19 @@ def test_shapes_precision_and_evaluation(make, per, shape):
 def test_bad_options(make, message):
     with pytest.raises(mg.MaskError, match=message):
         make()
+
+
+def test_hard_concrete_draws_logistic_noise_without_the_logit_operator():
+    """MPS does not implement it."""
+
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            assert "logit" not in function.name()
+            return function(*args, **(kwargs or {}))
+
+    gate = mg.gates.HardConcrete(weight := torch.ones(1000), init=0.5)
+    with torch.random.fork_rng([]):
+        noise = torch.rand(1000).logit(1e-6)
+    with Refusing():
+        mask = gate(weight)
+    torch.testing.assert_close(mask, (((noise + 0.5) * 1.5).sigmoid() * 1.2 - 0.1).clamp(0, 1))

@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -165,3 +166,16 @@ def test_a_replaced_method_is_called(verb, method, on_class, is_before, monkeypa
     for step in (replace, mg.pack)[:: 1 if is_before else -1]:
         step(layer)
     assert_close(layer(x), expected)
+
+
+def test_a_device_map_does_not_fold_a_gate_into_its_weight():
+    run_python(f"""
+import sys
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+import pytest, torch, maskgrad as mg
+import tests.accelerator.simulated_device
+layer = torch.nn.Linear(4, 4)
+mg.add_gates(layer, mg.gates.HardConcrete)
+with torch.no_grad(), pytest.raises(mg.MaskError, match="twice"):
+    torch.nn.Parameter(layer.weight.to("sim"))  # as accelerate moves a parameter
+""")

@@ -1,7 +1,8 @@
 """The built-in gates. Each is deterministic in `eval()`.
 
 `per` names the axis of the weight that gets one gate per slice: on a Linear, 0 gates output units
-and 1 gates input features. By default each element has its own.
+and 1 gates input features. By default each element has its own. A gate's parameters are float32 or
+wider, also over a half-precision weight.
 """
 
 import math
@@ -20,7 +21,20 @@ _BETA, _GAMMA, _ZETA = 2 / 3, -0.1, 1.1
 _NOISE_MARGIN = 1e-6
 
 
-class HardConcrete(nn.Module):
+class _RandomGate(nn.Module):
+    """A gate that is drawn from learned logits."""
+
+    def __init__(self, weight: Tensor, init: float, per: int | None) -> None:
+        super().__init__()
+        self.logits, self.init = _new_parameter(weight, per, init), init
+        self.weights_per_gate = weight.numel() // max(self.logits.numel(), 1)
+
+    def reset_parameters(self) -> None:
+        """Set the initial values again, as is needed after `to_empty`."""
+        nn.init.constant_(self.logits, self.init)
+
+
+class HardConcrete(_RandomGate):
     """The L0 gate of Louizos et al. (2018): a noisy value in [0, 1] that can be exactly 0 or 1.
 
     Args:
@@ -35,13 +49,7 @@ class HardConcrete(nn.Module):
     """
 
     def __init__(self, weight: Tensor, init: float = 2.4, *, per: int | None = None) -> None:
-        super().__init__()
-        self.logits, self.init = _new_parameter(weight, per, init), init
-        self.weights_per_gate = weight.numel() // max(self.logits.numel(), 1)
-
-    def reset_parameters(self) -> None:
-        """Start again, as after `to_empty`."""
-        nn.init.constant_(self.logits, self.init)
+        super().__init__(weight, init, per)
 
     def forward(self, weight: Tensor) -> Tensor:
         logits = _precise(self.logits)
@@ -60,7 +68,7 @@ class HardConcrete(nn.Module):
         return open_probability.sum() * self.weights_per_gate
 
 
-class Bernoulli(nn.Module):
+class Bernoulli(_RandomGate):
     """A 0 or 1 drawn with probability `sigmoid(logits)` (Zhou et al., 2019), straight-through.
 
     In `eval()` it is 1 where that probability is at least one half.
@@ -77,13 +85,7 @@ class Bernoulli(nn.Module):
     """
 
     def __init__(self, weight: Tensor, init: float = 0.0, *, per: int | None = None) -> None:
-        super().__init__()
-        self.logits, self.init = _new_parameter(weight, per, init), init
-        self.weights_per_gate = weight.numel() // max(self.logits.numel(), 1)
-
-    def reset_parameters(self) -> None:
-        """Start again, as after `to_empty`."""
-        nn.init.constant_(self.logits, self.init)
+        super().__init__(weight, init, per)
 
     def forward(self, weight: Tensor) -> Tensor:
         probability = _precise(self.logits).sigmoid()
@@ -100,8 +102,8 @@ class TopK(nn.Module):
 
     Args:
         weight: The weight to gate.
-        density: The fraction kept. It can be assigned during training, and is saved in
-            `state_dict()`.
+        density: The fraction kept. It counts pruned elements too, can be assigned during
+            training, and is saved in `state_dict()`.
         signed: False ranks by the magnitude of random starting scores, as in edge-popup (Ramanujan
             et al., 2020). True ranks by signed scores that start at zero, as in movement pruning
             (Sanh et al., 2020).
@@ -131,7 +133,7 @@ class TopK(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Start again at the density that was last asked for, as after `to_empty`."""
+        """Set the initial scores and the last density again, as is needed after `to_empty`."""
         self.density = self._asked_density
         if self.signed:
             nn.init.zeros_(self.scores)
@@ -188,7 +190,7 @@ class Threshold(nn.Module):
         self.scores, self.init = _new_parameter(weight, per, init), init
 
     def reset_parameters(self) -> None:
-        """Start again, as after `to_empty`."""
+        """Set the initial values again, as is needed after `to_empty`."""
         nn.init.constant_(self.scores, self.init)
 
     def forward(self, weight: Tensor) -> Tensor:

@@ -123,7 +123,8 @@ def mask_grad(
 ) -> dict[str, Tensor]:
     """The gradient of a loss with respect to a mask of ones on each weight, by name.
 
-    Frozen elements have one too. No `.grad`, `requires_grad` flag or buffer changes.
+    Frozen elements have one too. No `.grad`, `requires_grad` flag or buffer changes. Checkpoints
+    with `use_reentrant=True` are refused, since they hide their weights from `autograd.grad`.
 
     Args:
         model: The module whose weights are masked.

@@ -8,13 +8,23 @@ from maskgrad.core import state
 from maskgrad.core.computed import layer_mixins, parent_adapters
 from maskgrad.interop.averaged_model import watch_averages
 from maskgrad.interop.distributed_checkpoint import is_placeholder
-from maskgrad.interop.huggingface import adapt_enclosing_models, adapt_pretrained
+from maskgrad.interop.huggingface import (
+    adapt_enclosing_models,
+    adapt_pretrained,
+    adapt_unfinished_models,
+)
 from maskgrad.interop.peft import guard_merge, watch_new_adapters
 from maskgrad.interop.schedulefree import find_schedule_free
 from maskgrad.interop.support import ToolSupport, install_tool_hooks
 from maskgrad.interop.torch_transformer import adapt_transformer
 
-__all__ = ["ToolSupport", "adapt_enclosing_models", "install_tool_hooks", "is_placeholder"]
+__all__ = [
+    "ToolSupport",
+    "adapt_enclosing_models",
+    "adapt_unfinished_models",
+    "install_tool_hooks",
+    "is_placeholder",
+]
 
 layer_mixins.append(ToolSupport)
 parent_adapters.extend([adapt_transformer, adapt_pretrained])

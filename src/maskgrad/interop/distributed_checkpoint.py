@@ -27,7 +27,7 @@ class CheckpointSupport(nn.Module):
 
     def _fqn_modifiers(self) -> dict[str, str]:
         list_added_keys()  # The tool may have been imported after this layer was made.
-        inherited = getattr(super(), "_fqn_modifiers", dict)()
+        inherited: dict[str, str] = getattr(super(), "_fqn_modifiers", dict)()
         return {**inherited, **dict.fromkeys(vars(self._maskgrad_keys), "_maskgrad_keys")}
 
     @property

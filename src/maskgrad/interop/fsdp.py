@@ -20,7 +20,7 @@ from maskgrad.core.sparse import storages_of
 class FsdpSupport(nn.Module):
     """Prepares the layer's weights as `fully_shard` reaches them."""
 
-    def named_modules(self, *arguments: object, **keywords: object) -> Iterator[object]:  # type: ignore[override]
+    def named_modules(self, *arguments: object, **keywords: object) -> Iterator[object]:
         # This is its first call on any module, and the last chance to add a parameter.
         waiting = [pair for pair in storages_of(self).items() if pair[1].has_unsharded_rest]
         if waiting and not torch.compiler.is_compiling():

@@ -80,6 +80,16 @@ def adapt_enclosing_models(part: nn.Module) -> None:
                 adapt_pretrained(model)
 
 
+def adapt_unfinished_models() -> list[nn.Module]:
+    """While a layer is being unpickled: give the mixin to the models around it, and return them."""
+    classes = _imported_classes()
+    # The unpickler has made them already, and gives them their attributes last.
+    models = [model for model in live_instances(classes) if not vars(model)] if classes else []
+    for model in models:
+        set_mixin(model, SavesPlainWeights)
+    return models
+
+
 def _imported_classes() -> tuple[type[nn.Module], ...]:
     found = (getattr(sys.modules.get(path), name, None) for path, name in _CLASSES.items())
     return tuple(filter(None, found))

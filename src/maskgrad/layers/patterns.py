@@ -41,7 +41,7 @@ def make_pattern(selection: object, shape: Shape, name: str) -> Pattern:
     if isinstance(selection, Pattern):
         _check_matrix_shape(selection.shape, matrix_shape, name)
         return Pattern(selection.positions, matrix_shape, name)
-    # Nobody has a SciPy matrix before importing SciPy.
+    # If SciPy has not been imported, this is no SciPy matrix.
     scipy_sparse = sys.modules.get("scipy.sparse")
     if scipy_sparse is not None and scipy_sparse.issparse(selection):
         matrix = cast("sparray", selection)

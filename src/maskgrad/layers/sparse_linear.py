@@ -111,7 +111,8 @@ class SparseLinear(NamedEdges):
     def from_dense(cls, linear: nn.Linear, keep: object = True) -> "SparseLinear":
         """A copy of the elements of `linear` that `keep` selects and that are not pruned.
 
-        Frozen elements stay frozen. The copy shares nothing, so a tied weight comes out untied.
+        Frozen elements stay frozen, and the dtype, device and `requires_grad` are kept. The
+        copy shares nothing, so a tied weight comes out untied.
 
         >>> import torch, maskgrad as mg
         >>> mg.SparseLinear.from_dense(torch.nn.Linear(3, 3), keep=torch.eye(3))
@@ -135,7 +136,7 @@ class SparseLinear(NamedEdges):
 
         Those zeros train like any other weight, unless `prune=True` holds them.
         """
-        # Not at its own size, since `nn.Linear` warns about an empty weight.
+        # Built as 1 x 1 and resized, since `nn.Linear` warns about an empty weight.
         linear = nn.Linear(1, 1, bias=False, device="meta")
         linear.out_features, linear.in_features = self.dense_shape
         values, state = read_weight(self, "values")

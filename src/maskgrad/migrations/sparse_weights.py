@@ -1,11 +1,21 @@
 """Pickled gates, packed weights and sparse layers of earlier releases."""
 
+from weakref import WeakSet
+
+from torch import nn
+
+from maskgrad.interop import adapt_unfinished_models
 from maskgrad.layers import SparseLayer, SparseWeight
 from maskgrad.migrations.unpickling import Attributes, Upgrade
 
+_adapted: WeakSet[nn.Module] = WeakSet()
+
 
 def _packed_weight(attributes: Attributes) -> Attributes:
-    """Release 0.1 kept the base here, and indices that the pattern has replaced."""
+    # Pretrained models had no mixin for `save_pretrained` yet. One search covers all their layers.
+    if all(map(vars, _adapted)):
+        _adapted.update(adapt_unfinished_models())
+    # Release 0.1 kept the base here, and indices that the pattern has replaced.
     kept = {key: value for key, value in attributes.items() if key not in ("places", "transposed")}
     return {"first_base" if key == "base" else key: value for key, value in kept.items()}
 

@@ -70,7 +70,7 @@ class ReadOnlyWeight(ComputedWeight):
 
 
 def read_only(weight: Tensor, owner: Owner, *, is_whole: bool = True) -> ReadOnlyWeight:
-    """`weight`, which `owner` has computed, as a tensor that refuses writes."""
+    """An alias of `weight` that refuses writes. `owner` is the module that computed it."""
     guarded = weight.as_subclass(ReadOnlyWeight)
     guarded.owner, guarded.is_whole = owner, is_whole
     if is_whole:

@@ -71,7 +71,7 @@ def call_with_stored(module: nn.Module, run: Callable[[], Result]) -> Result:
     This is for code that replaces parameters, and looks the old ones up as attributes.
     """
     table = _torch.own_parameters(module)
-    weights = {
+    weights: dict[str, tuple[Tensor, int]] = {
         name: (stored, len(transforms))
         for name, transforms in transforms_of(module).items()
         if (stored := table.get(name, table.get(transforms[0].stored_name(name)))) is not None

@@ -197,8 +197,8 @@ class AttentionCall(NamedTuple):
         return linear(heads, self.out_proj_weight, self.out_proj_bias)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor | None]:
-        """From projections shaped (batch, length, width), the same for the heads side by side."""
-        # As in torch, the hint replaces the mask where the fused function takes it.
+        """Attend with each head and concatenate them. All shapes are (batch, length, width)."""
+        # As in torch, `is_causal` replaces the mask if `scaled_dot_product_attention` is used.
         is_causal = self.is_causal and self.key_padding_mask is None and not self.need_weights
         mask = None if is_causal else self._mask(query)
         extras = [] if self.bias_k is None or self.bias_v is None else [(self.bias_k, self.bias_v)]

@@ -14,7 +14,7 @@ from maskgrad.layers.packing.packed_weight import PackedWeight
 class PackedOperand:
     """A packed weight that no other transform follows, for the length of one call.
 
-    It has what torch's forward passes ask of a weight before they hand it to a function.
+    It has `dtype` and `shape`, which torch's forward passes check before they use a weight.
     """
 
     def __init__(self, module: nn.Module, name: str) -> None:
@@ -49,7 +49,7 @@ class PackedOperand:
                 return kernels.patched_product(*operands, transpose=transpose)
             return kernels.linear(x, self.values, packed.pattern, bias, transpose=transpose)
         if isinstance(x, Tensor) and x.is_nested and x.layout is torch.strided and x.dim() == 3:
-            # What `nn.TransformerEncoder` makes of a padded batch.
+            # `nn.TransformerEncoder` turns a padded batch into such a tensor in inference.
             sequences = x.unbind()
             y = self.linear(torch.cat(sequences), bias, transpose=transpose)
             return torch.nested.as_nested_tensor(list(y.split([len(s) for s in sequences])))

@@ -22,7 +22,7 @@ Cell: TypeAlias = Callable[[Tensor, Tensor, State], State]
 
 # Costs in dense multiply-adds: of Python for one step, and of forming one element of a weight.
 _STEP_COST, _REBUILD_COST = 6_000_000, 40
-# A smaller batch takes as long as this one, since reading the weight is all its time.
+# Smaller batches are no faster than this one, since memory bandwidth limits them.
 _LEAST_BATCH = 4
 # The density at which the kernels take as long as a dense product.
 _EVEN_DENSITY = 0.28
@@ -41,7 +41,7 @@ def recurrent_forward(
 
 
 class RecurrentOperand(PackedOperand):
-    """Takes over the fused function that it is passed to, unless that is the faster."""
+    """Runs the steps on the sparse kernels, unless torch's fused function would be faster."""
 
     @classmethod
     def __torch_function__(
@@ -190,7 +190,7 @@ def _by_direction(parameters: list[Tensor], count: int, has_bias: bool) -> list[
 
 
 def _have_kernels(parameters: Sequence[Weight], x: Tensor, state: State) -> bool:
-    """An accelerator's fused layer beats any loop over steps, and so do frozen, dense weights."""
+    """False off the CPU, and if no weight is sparse: there the fused function is always faster."""
     packed = [weight for weight in parameters if isinstance(weight, PackedOperand)]
     return (
         x.is_cpu
@@ -202,7 +202,7 @@ def _have_kernels(parameters: Sequence[Weight], x: Tensor, state: State) -> bool
 def _fused_is_better(
     parameters: Sequence[Weight], steps: int, batch: int, x: Tensor, state: State
 ) -> bool:
-    """Whether forming the weights for torch's layer costs less than a step at a time in Python."""
+    """Whether building dense weights for torch's function costs less than our loop in Python."""
     matrices = [weight for weight in parameters if len(weight.shape) == 2]
     saved = -steps * _STEP_COST * len(matrices) / 2
     for weight in matrices:

@@ -92,7 +92,7 @@ class PackTransform(WeightTransform):
 def swap_parameter(
     old: Tensor, new: nn.Parameter, before: Sequence[Owner], after: Sequence[Owner], event: str
 ) -> None:
-    """Put `new` in the place of `old`, under another name, and have stale optimizers refuse."""
+    """Replace `old` by `new` under another name. An optimizer that has `old` raises from now on."""
     detach_masks(old, before)
     for (module, old_name), (_, new_name) in zip(before, after, strict=True):
         table = _torch.own_parameters(module)

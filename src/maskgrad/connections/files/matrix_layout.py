@@ -81,9 +81,9 @@ def _column_order(rows: list[TableRow], options: ReadOptions) -> list[int] | Non
     if options.header is False or any(map(_is_entry, ends)) or not any(map(_is_text, ends)):
         return None
     if not any(_is_text(row.cells[0]) for row in body):
-        is_labels = options.row_names is not False and not header.cell(last)
-        is_labels = is_labels or set(header.cells[:last]).issuperset(ends)
-        return [last, *range(last)] if is_labels and _may_be_labels(ends) else None
+        is_labels = not header.cell(last) or set(header.cells[:last]).issuperset(ends)
+        is_labels = is_labels and options.row_names is not False and _may_be_labels(ends)
+        return [last, *range(last)] if is_labels else None
     # In any other matrix the text may mark edges, as `x` does.
     is_square = set(header.cells[1:last]) == {row.cells[0] for row in body}
     return list(range(last)) if is_square else None

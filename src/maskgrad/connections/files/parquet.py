@@ -43,9 +43,11 @@ def _read_list(file: pq.ParquetFile, options: ReadOptions) -> EdgeList:
         columns = choose_columns(schema.names, options.choice, numeric)
     except MaskError as error:
         raise MaskError(f"{error} For an adjacency matrix, pass rows=.") from None
-    collector, line = EdgeCollector(options, "\t"), 2
+    collector, line, size = EdgeCollector(options, "\t"), 2, 0
     wanted = [schema.names[column] for column in columns if column is not None]
     for batch in file.iter_batches(columns=wanted, use_threads=False):
+        # The declared size counts a repeated name only once.
+        options.check_byte_count(size := size + batch.nbytes)
         cells = [_as_text(batch[name]) for name in wanted]
         collector.add(range(line, line + len(batch)), *cells)
         line += len(batch)

@@ -58,6 +58,9 @@ class Splitter:
 
         while unread:
             number, text = unread[0]
+            if not text:
+                unread.popleft()
+                continue
             if self._options.is_comment(text):
                 yield self.split_line(unread.popleft())._replace(is_comment=True)
                 continue

@@ -82,8 +82,10 @@ class TextFile:
             held.append(block)
             size += len(block.data)
             for number, text in block.lines():
-                self.head.append((number, text))
-                rows += bool(text.strip()) and not self._options.is_comment(text)
+                # A blank line matters only inside quotes, so one of a run is enough.
+                if text.strip() or (self.head and self.head[-1][1].strip()):
+                    self.head.append((number, text))
+                    rows += bool(text.strip()) and not self._options.is_comment(text)
                 if rows == SAMPLE_ROWS:
                     break
             if rows == SAMPLE_ROWS or size > _HEAD_BYTES:

@@ -1,10 +1,11 @@
-"""On real digits: prune 90%, adapt a few chosen weights, and train a sparse CNN against time."""
+"""Prune, adapt a few weights and train a sparse CNN on digits, then compress a real model."""
 
 import copy
 import statistics
 import sys
 import time
 
+import compress_embeddings
 import digits
 import rigl_cnn
 import torch
@@ -111,3 +112,5 @@ def main(dense_epochs=15, epochs=10, width=128):
 
 if __name__ == "__main__":
     main()
+    print("\nOne call: a pretrained sentence encoder, made 1.5 times as fast. It downloads 90 MB.")
+    compress_embeddings.main()

@@ -20,7 +20,7 @@ def load(description, length, count, arguments=None):
     parser.add_argument("--text", type=Path, help="a UTF-8 file; by default, Python's reference")
     options = parser.parse_args(arguments)
     try:
-        text = options.text.read_text("utf-8") if options.text else _reference()
+        text = options.text.read_text("utf-8") if options.text else reference()
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"--text: {error}")
     tokenizer = AutoTokenizer.from_pretrained(options.model)
@@ -52,7 +52,7 @@ def perplexity(model, rows):
     return math.exp(sum(loss(model, row[None]) for row in rows) / len(rows))
 
 
-def _reference():
+def reference():
     # Topics repeat each other's paragraphs, which would put held-out text into the training set.
     paragraphs = (" ".join(part.split()) for t in topics.values() for part in t.split("\n\n"))
     return "\n".join(dict.fromkeys(paragraphs))

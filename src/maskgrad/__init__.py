@@ -4,6 +4,7 @@ import torch
 
 from maskgrad import migrations, ops
 from maskgrad import typing as typing
+from maskgrad.compression import compress, recover
 from maskgrad.connections import Connections
 from maskgrad.core.computed import bake
 from maskgrad.core.masks import (
@@ -50,6 +51,7 @@ __all__ = [
     "bake",
     "bound",
     "bounds",
+    "compress",
     "fixed_draw",
     "freeze",
     "fuse",
@@ -66,6 +68,7 @@ __all__ = [
     "plot",
     "prune",
     "prune_oneshot",
+    "recover",
     "register_layer",
     "remove_gates",
     "responds",

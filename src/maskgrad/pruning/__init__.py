@@ -24,6 +24,7 @@ from maskgrad.pruning.ranks import Group, group_for, summed
 from maskgrad.pruning.scores import (
     ModuleCall,
     Padding,
+    RowFilter,
     Use,
     intercepting,
     progress_bar,
@@ -51,6 +52,7 @@ __all__ = [
     "Moments",
     "Padding",
     "Resize",
+    "RowFilter",
     "UnitGroup",
     "UnitSlice",
     "Units",

@@ -20,7 +20,7 @@ from maskgrad.core.selection import ParamRef, param_refs
 from maskgrad.pruning.oneshot.admm import Admm
 from maskgrad.pruning.oneshot.fitting import Fitter
 from maskgrad.pruning.oneshot.moments import Moments, joined, sampled_rows
-from maskgrad.pruning.oneshot.residuals import ResidualSums
+from maskgrad.pruning.oneshot.residuals import OnSum, ResidualSums
 from maskgrad.pruning.oneshot.walk import BlockVisit, visit_blocks
 from maskgrad.pruning.oneshot.weights import ChosenWeight
 from maskgrad.pruning.scores import ModuleCall, RowFilter, Use, uses_of
@@ -69,11 +69,11 @@ def refit_to_original(
     batches: list[ExampleInputs],
     densities: Mapping[str, float],
     importance: Mapping[str, Importance],
-    on_done: Callable[[str], None],
+    show: Callable[[float], None],
 ) -> None:
     """Prune each named weight of `model` to at most its density, and refit it and its bias.
 
-    `model` is a copy of `original` and may be pruned already. `on_done` gets each weight's name.
+    `model` is a copy of `original` and may be pruned already. `show` gets the fraction done.
     """
 
     def visits(which: nn.Module) -> Iterator[BlockVisit[ExampleInputs]]:
@@ -83,6 +83,7 @@ def refit_to_original(
         return visit_blocks(which, weights, partial(call_model, which), batches, None)
 
     biases = {owner: ref for ref in param_refs(model) for owner in ref.owners}
+    done = 0
     with observing(original), observing(model):
         teachers = visits(original)
         for student in visits(model):
@@ -99,14 +100,15 @@ def refit_to_original(
                 for weight, moments in _measure(student, stage, targets, importance).items():
                     name = weight.ref.name
                     apply_changes(model, _fit(weight, stage[weight], moments, importance.get(name)))
-                    on_done(name)
+                    show((done := done + 1) / len(densities))
 
 
 def _outputs_of(
     weight: ChosenWeight, use: Use, call: ModuleCall, output: object, rows: RowFilter
 ) -> dict[int, Tensor]:
     if use.channel_axis is not None:
-        return {0: use.outputs(tensors_in(output)[0], call, rows)}
+        first = tensors_in(output)[0]
+        return {0: use.outputs(first, use.output_rows(first, call, rows))}
     # Each model routes its own tokens to an expert, so experts have no rows in common.
     if weight.layout.axes.experts is not None:
         return {}
@@ -133,13 +135,13 @@ def _record_targets(visit: BlockVisit[ExampleInputs], count: int) -> _Targets:
             target = _Target(_outputs_of(weight, use, call, output, rows))
             targets.calls[name][number].append(target)
             if use.channel_axis is not None:
-                sums.follow(tensors_in(output)[0], partial(add_residual, target, use, call, rows))
+                first = tensors_in(output)[0]
+                mask = use.output_rows(first, call, rows)
+                sums.follow(first, partial(add_residual, target, use, mask))
         return output
 
-    def add_residual(
-        target: _Target, use: Use, call: ModuleCall, rows: RowFilter, residual: Tensor
-    ) -> None:
-        target.outputs[0] += use.outputs(residual, call, rows)
+    def add_residual(target: _Target, use: Use, mask: Tensor | None, residual: Tensor) -> None:
+        target.outputs[0] += use.outputs(residual, mask)
         target.has_residual = True
 
     with visit.watching(visit.weights, record), sums:
@@ -184,11 +186,14 @@ def _measure(
             outputs = _outputs_of(weight, use, call, output, rows)
             add = partial(add_rows, weight, index, joined(use.inputs(call, rows)), outputs)
             if target.has_residual:
-                residual_rows = partial(use.outputs, call=call, rows=rows)
-                sums.follow(tensors_in(output)[0], lambda r, a=add, f=residual_rows: a(f(r)))
+                first = tensors_in(output)[0]
+                sums.follow(first, partial(add_sum, add, use, use.output_rows(first, call, rows)))
             else:
                 add(0)
         return output
+
+    def add_sum(add: OnSum, use: Use, mask: Tensor | None, residual: Tensor) -> None:
+        add(use.outputs(residual, mask))
 
     def add_rows(
         weight: ChosenWeight,

@@ -109,7 +109,7 @@ class Moments:
 
     def damping(self, number: int) -> float:
         """Return a ridge penalty, relative to the diagonal, that suits the number of rows."""
-        return 0.01 + 0.1 * self._upper.shape[1] / max(self._rows[number], 1)
+        return 0.002 + 0.1 * self._upper.shape[1] / max(self._rows[number], 1)
 
     def correction(self, number: int, gram: Tensor) -> tuple[Tensor, Tensor]:
         """Return the change of a matrix that best removes the errors, and the mean error."""

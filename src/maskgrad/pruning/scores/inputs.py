@@ -80,17 +80,21 @@ class Use:
         for first, found in self._read(call, rows):
             yield first, found.detach().to(working_dtype(found.dtype))
 
-    def outputs(self, output: Tensor, call: ModuleCall, rows: RowFilter) -> Tensor:
-        """Copy a tensor shaped like the output of `call` to (matrices, rows, outputs)."""
-        assert self.channel_axis is not None
-        output = output.detach()
-        if self.channel_axis != -1:
-            output = output.reshape(-1, *output.shape[self.channel_axis :]).movedim(1, -1)
+    def output_rows(self, output: Tensor, call: ModuleCall, rows: RowFilter) -> Tensor | None:
+        """Return the mask of the output's rows that belong to what `inputs` yields."""
         if isinstance(call.module, nn.MultiheadAttention):
-            mask = _attention_rows(call, "query", rows)[1]
-        else:
-            mask = rows(output.shape[:-1], call.input)
-        found = _counted(output, mask)[0].unflatten(1, (self.layout.count, -1)).transpose(0, 1)
+            return _attention_rows(call, "query", rows)[1]
+        return rows(self._channels_last(output).shape[:-1], call.input)
+
+    def _channels_last(self, output: Tensor) -> Tensor:
+        if self.channel_axis in (None, -1):
+            return output
+        return output.reshape(-1, *output.shape[self.channel_axis :]).movedim(1, -1)
+
+    def outputs(self, output: Tensor, rows: Tensor | None) -> Tensor:
+        """Copy the `rows` of a tensor shaped like the output to (matrices, rows, outputs)."""
+        found = _counted(self._channels_last(output.detach()), rows)[0]
+        found = found.unflatten(1, (self.layout.count, -1)).transpose(0, 1)
         return found.to(working_dtype(found.dtype), copy=True)
 
 

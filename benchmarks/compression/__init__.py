@@ -1,0 +1,1 @@
+"""`mg.compress` on pretrained models: quality, measured speed-up and minutes."""

@@ -1,0 +1,98 @@
+"""Run some rows of the table, append each result to a file, and print the table of that file.
+
+    python -m benchmarks.compression DATA --rows sst2-2x resnet-sparse
+
+The ResNet rows need timm, and the `torch-pruning` rows also Torch-Pruning.
+"""
+
+import argparse
+import copy
+import json
+import time
+from pathlib import Path
+
+import torch
+
+import maskgrad as mg
+from benchmarks.compression import baselines, tasks
+from benchmarks.timing import THREADS, print_table
+
+# Each row's task, its arguments, and the baseline that runs in place of `mg.compress`, if any.
+ROWS = {
+    "sst2-2x": ("sst2", {"speedup": 2}, None),
+    "sst2-macs": ("sst2", {"keep_macs": 0.33}, None),
+    "sst2-sparse": ("sst2", {"speedup": 3, "how": "sparse"}, None),
+    "resnet-sparse": ("resnet18", {"sparsity": 0.75, "how": "sparse"}, None),
+    "resnet-0.7": ("resnet18", {"keep_macs": 0.7}, None),
+    "resnet-0.7-torch-pruning": ("resnet18", {"keep_macs": 0.7}, baselines.torch_pruning),
+    "resnet-0.5": ("resnet18", {"keep_macs": 0.5}, None),
+    "resnet-0.5-torch-pruning": ("resnet18", {"keep_macs": 0.5}, baselines.torch_pruning),
+    "vit-1.5x": ("vit", {"speedup": 1.5}, None),
+    "gpt2": ("distilgpt2", {"sparsity": 0.7, "how": "sparse"}, None),
+    "gpt2-oneshot": ("distilgpt2", {"sparsity": 0.7}, baselines.oneshot),
+    "ner": ("bert_ner", {"speedup": 1.5}, None),
+    "embeddings": ("minilm", {"speedup": 1.5}, None),
+}
+
+
+def read(path):
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {result["row"]: result for result in map(json.loads, lines)}
+
+
+def append(path, **result):
+    with path.open("a") as file:
+        print(json.dumps(result), file=file)
+
+
+def run(row, data, path, keep):
+    name, asked, baseline = ROWS[row]
+    task = getattr(tasks, name)(data)
+    quality = torch.no_grad()(task.quality)
+    if name not in read(path):
+        append(path, row=name, quality=quality(task.model))
+    torch.manual_seed(0)
+    model, start, start_cpu = copy.deepcopy(task.model), time.perf_counter(), time.process_time()
+    if baseline:
+        details = baseline(model, task, **asked)
+    else:
+        report = mg.compress(model, task.inputs, **asked)
+        details = vars(report)
+    minutes = (time.perf_counter() - start) / 60, (time.process_time() - start_cpu) / 60
+    if keep:
+        torch.save(model, keep / f"{row}.pt")
+    threads = torch.get_num_threads()
+    result = {"quality": quality(model), "unit": task.unit, "minutes": minutes, "threads": threads}
+    append(path, row=row, **result, **details)
+
+
+def table(results):
+    for row, (name, asked, _) in ROWS.items():
+        cells = [row, ", ".join(f"{key}={value!r}" for key, value in asked.items())]
+        if (found := results.get(row)) is None:
+            yield [*cells, "", "not run", "", "", ""]
+            continue
+        qualities = [f"{each['quality']:.1f}{found['unit']}" for each in (results[name], found)]
+        speedup = f"{found['speedup']:.2f}" if "speedup" in found else ""
+        minutes = "{:.1f} ({:.1f})".format(*found["minutes"])
+        yield [*cells, *qualities, speedup, minutes, found["threads"]]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that tasks.py describes")
+    parser.add_argument("--rows", nargs="*", choices=ROWS, help="by default, those not run yet")
+    parser.add_argument("--results", type=Path, default=Path("compression.jsonl"))
+    parser.add_argument("--keep", type=Path, help="a folder for the compressed models")
+    parser.add_argument("--threads", type=int, default=THREADS)
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    waiting = [row for row in ROWS if row not in read(options.results)]
+    for row in waiting if options.rows is None else options.rows:
+        run(row, options.data, options.results, options.keep)
+    header = ["Row", "Asked", "Dense", "After", "Speed-up", "Minutes (of processor)", "Threads"]
+    print_table(header, list(table(read(options.results))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""What `compress` needs to know about a form of model: shrunk, or sparse."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from maskgrad.compression.allocation import Choices, Plan
+from maskgrad.compression.measuring import LayerStatistics
+from maskgrad.core.running import ExampleInputs
+
+
+class Form(ABC):
+    """Turns a plan into masks, and a masked model into a fast one.
+
+    Attributes:
+        refitted: The names of the weights that are measured and then refitted.
+    """
+
+    refitted: list[str]
+
+    @abstractmethod
+    def add(self, statistics: LayerStatistics) -> None:
+        """Take the measurements of one of the `refitted` weights."""
+
+    @abstractmethod
+    def choices(self, costs: Mapping[str, float], is_time: bool) -> dict[str, Choices]:
+        """Return the choices for each part, given what each whole weight costs."""
+
+    @abstractmethod
+    def smallest(self) -> Plan:
+        """Return the plan that keeps least."""
+
+    @abstractmethod
+    def macs(self, plan: Plan) -> int:
+        """Count the multiply-adds on the example under `plan`. The empty plan keeps everything."""
+
+    @abstractmethod
+    def kept(self, plan: Plan) -> dict[str, float]:
+        """Return the fraction of each weight's elements that stays."""
+
+    @abstractmethod
+    def masks(self, plan: Plan) -> tuple[Mapping[str, Tensor], dict[str, float]]:
+        """Return the masks to apply before refitting, and the density to refit each weight to."""
+
+    @abstractmethod
+    def finish(self, model: nn.Module, example: ExampleInputs) -> None:
+        """Make a masked model fast, in place."""
+
+    @abstractmethod
+    def for_timing(self, model: nn.Module, plan: Plan | None) -> nn.Module:
+        """Return what would be deployed: for a finished `model`, or for a plan of the original."""

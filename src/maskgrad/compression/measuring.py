@@ -1,0 +1,190 @@
+"""Measures how much an error in each layer's outputs changes the model's.
+
+A change `D` of a weight moves the model's outputs by about `trace(G @ D @ H @ D.T)`, where `H` is
+the Gram matrix of the layer's inputs and `G` that of the gradient at its outputs (Martens and
+Grosse, 2015). The gradient is that of a random projection of the outputs, so no labels are needed.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad.compression.outputs import Comparison, Runner, check_finite
+from maskgrad.core.running import ExampleInputs, map_tensors, observing, tensors_in
+from maskgrad.core.selection import ParamRef
+from maskgrad.pruning import (
+    Importance,
+    ModuleCall,
+    Moments,
+    RowFilter,
+    Use,
+    intercepting,
+    joined,
+    sampled_rows,
+)
+
+# For a layer with more outputs, only the diagonal of `G` is kept.
+_MOST_OUTPUTS = 2048
+# One random direction gives a noisy gradient, so a share of all importance is spread evenly.
+_EVEN_ROWS, _EVEN_OUTPUTS = 0.3, 0.1
+_COHERENCE = 0.5
+
+
+class LayerStatistics:
+    """The two Gram matrices of one weight.
+
+    Attributes:
+        moments: Those of the inputs, with each row weighted by the gradient at its outputs.
+    """
+
+    def __init__(self, ref: ParamRef, use: Use) -> None:
+        self.ref, self.layout = ref, use.layout
+        self.matrices = self.layout.as_matrices(ref.parameter.detach())
+        count, outputs, _ = self.matrices.shape
+        has_bias = isinstance(getattr(ref.owners[0][0], "bias", None), Tensor)
+        self.moments = Moments(self.layout, self.matrices, has_bias)
+        self._squares = self.matrices.new_zeros(count, outputs)
+        self._gram = None
+        if count == 1 and outputs <= _MOST_OUTPUTS and use.channel_axis is not None:
+            self._gram = self.matrices.new_zeros(outputs, outputs)
+        self._row_weights: dict[tuple[int, int], Tensor] = {}
+        self._coherent, self._separate, self._shift = 0.0, 0.0, 0.0
+
+    def watch(
+        self, key: tuple[int, int], use: Use, call: ModuleCall, rows: RowFilter, output: Tensor
+    ) -> Callable[[Tensor], None]:
+        """Note one call of the layer. Returns the hook that takes the gradient at its output."""
+        # Both are read now: by the backward pass the input may be overwritten, and the masks gone.
+        inputs = {first: x.clone() for first, x in joined(use.inputs(call, rows)).items()}
+        return partial(
+            self._add, key, use, inputs, use.output_rows(output, call, rows), output.detach()
+        )
+
+    def _add(
+        self,
+        key: tuple[int, int],
+        use: Use,
+        inputs: dict[int, Tensor],
+        rows: Tensor | None,
+        output: Tensor,
+        gradient: Tensor,
+    ) -> None:
+        total = gradient.square().sum()
+        if use.channel_axis is None:
+            # The product is hidden within its module, whose gradient has to stand in for its own.
+            count = sum(x.shape[1] for x in inputs.values())
+            for first, x in inputs.items():
+                self.moments.add(first, x, (total / max(count, 1)).expand(x.shape[1]))
+            return
+        sampled = use.outputs(gradient, rows)
+        norms = sampled.square().sum((0, 2)).sqrt_()
+        if not (len(norms) and inputs):
+            return
+        weights = _EVEN_ROWS + (1 - _EVEN_ROWS) * norms / norms.mean().clamp(min=1e-30)
+        self._row_weights[key] = weights
+        self.moments.add(0, inputs[0], weights * (total / len(norms)))
+        self._squares += sampled.square().sum(1)
+        if self._gram is not None:
+            self._gram.addmm_(sampled[0].T, sampled[0])
+        self._note_coherence(*(x.movedim(use.channel_axis, -1) for x in (output, gradient)))
+
+    def _note_coherence(self, output: Tensor, gradient: Tensor) -> None:
+        """Errors at the places of one sample add up, as under pooling, which `G` cannot show."""
+        shape = (len(output) if output.ndim > 1 else 1, -1, output.shape[-1])
+        output, gradient = output.reshape(shape), gradient.reshape(shape)
+        mean = output.mean((0, 1))
+        effects = (output - mean) * gradient
+        self._coherent += float(effects.sum(1).square().sum())
+        self._separate += float(effects.square().sum())
+        self._shift += float((gradient.sum(1) @ mean).square().sum())
+
+    @property
+    def mean_error(self) -> float:
+        """The error of losing the layer's mean output, which a bias would otherwise keep."""
+        return self._shift
+
+    def importance(self) -> Importance:
+        """Return how much each output and each row counts when the layer is refitted."""
+        mean = self._squares.mean()
+        shares = self._squares / mean if mean > 0 else torch.ones_like(self._squares)
+        return Importance(_EVEN_OUTPUTS + (1 - _EVEN_OUTPUTS) * shares, self._row_weights)
+
+    def scaled(self, number: int, mixes_outputs: bool) -> Tensor:
+        """Return a matrix times the root of `G`, or of its diagonal if outputs may not be mixed."""
+        matrix, outputs = self.matrices[number], self._squares.numel()
+        coherence = (self._coherent / self._separate) ** _COHERENCE if self._separate else 1.0
+        if mixes_outputs and self._gram is not None and (mean := self._gram.diagonal().mean()) > 0:
+            gram = self._gram * ((1 - _EVEN_OUTPUTS) / mean)
+            gram.diagonal().add_(_EVEN_OUTPUTS)
+            return torch.linalg.cholesky(gram).T @ matrix * (coherence / outputs) ** 0.5
+        return matrix * (self.importance().outputs[number, :, None] * coherence / outputs).sqrt()
+
+
+def measure_layers(
+    model: nn.Module,
+    uses: Mapping[ParamRef, list[Use]],
+    batches: list[ExampleInputs],
+    comparison: Comparison,
+    show: Callable[[float], None],
+) -> Iterator[LayerStatistics]:
+    """Yield the statistics of each weight. `show` gets the fraction of the work that is done.
+
+    The Gram matrices of one pass over the batches take no more memory than a copy of the model,
+    which does not exist yet. So a few passes serve any depth.
+    """
+    room = max(sum(parameter.numel() for parameter in model.parameters()), 2**27)
+    passes: list[list[ParamRef]] = [[]]
+    used = 0
+    for ref, (use, *_) in uses.items():
+        size = use.layout.count * use.layout.features**2
+        if passes[-1] and used + size > room:
+            passes, used = [*passes, []], 0
+        passes[-1].append(ref)
+        used += size
+    runner = Runner(model)
+    for done, refs in enumerate(passes):
+        found = [LayerStatistics(ref, uses[ref][0]) for ref in refs]
+        readers: dict[nn.Module, list[tuple[LayerStatistics, Use]]] = {}
+        for statistics in found:
+            for use in uses[statistics.ref]:
+                readers.setdefault(use.module, []).append((statistics, use))
+        with observing(model):
+            for number in range(len(batches)):
+                _measure_batch(runner, readers, batches, number, comparison)
+                show((done + (number + 1) / len(batches)) / len(passes))
+        del readers
+        while found:
+            yield found.pop(0)
+
+
+def _measure_batch(
+    runner: Runner,
+    readers: Mapping[nn.Module, list[tuple[LayerStatistics, Use]]],
+    batches: list[ExampleInputs],
+    number: int,
+    comparison: Comparison,
+) -> None:
+    # Asking for this scalar's gradient alone passes through every layer, but skips the weights'.
+    anchor = next(iter(readers.values()))[0][0].matrices.new_zeros(()).requires_grad_()
+    calls: dict[LayerStatistics, int] = {}
+
+    def watch(call: ModuleCall) -> object:
+        output = call.run()
+        first = tensors_in(output)[0]
+        probed = first + anchor
+        for statistics, use in readers[call.module] if probed.requires_grad else ():
+            index = calls[statistics] = calls.get(statistics, -1) + 1
+            rows = sampled_rows(runner.padding, use.layout, number, len(batches))
+            with torch.no_grad():
+                probed.register_hook(statistics.watch((number, index), use, call, rows, first))
+        return map_tensors(lambda x: probed if x is first else x, output)
+
+    with torch.enable_grad():
+        with intercepting(readers, watch):
+            outputs = runner(batches[number])
+        check_finite(outputs)
+        probe = comparison.probe(outputs, torch.Generator().manual_seed(number))
+    if probe.requires_grad:
+        torch.autograd.grad(probe, anchor, allow_unused=True)

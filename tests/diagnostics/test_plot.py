@@ -83,3 +83,14 @@ def test_without_matplotlib_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"maskgrad\[plot\]"):
         mg.plot(nn.Linear(2, 2))
+
+
+def test_a_report_of_compress_is_drawn_as_what_each_weight_kept():
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
+    report = mg.compress(model, list(torch.randn(8, 16, 8)), keep_macs=0.5, steps=0)
+    (axes,) = mg.plot(report).axes
+    kept = [model[0].out_features / 32, model[2].in_features / 32]
+    assert [bar.get_width() for bar in axes.patches] == kept and kept[0] <= 0.5
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["0", "2"]
+    with pytest.raises(mg.MaskError, match="got a report"):
+        mg.plot(report, params="0.weight")

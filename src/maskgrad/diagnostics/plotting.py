@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from maskgrad.compression import CompressionReport
 from maskgrad.core.selection import (
     ParamRef,
     Params,
@@ -33,13 +34,16 @@ _MOST_TICKS = 40
 _PIXELS_PER_INCH = 64
 # In inches.
 _LEAST_WIDTH, _COLUMN, _MARGIN, _GAP, _CAPTION, _CHART = 8.0, 1.7, 0.8, 0.2, 0.45, 3.0
+_BAR = 0.17
 
 
-def plot(model: nn.Module, params: Params = None, *, exclude: Params = None) -> "Figure":
+def plot(
+    model: nn.Module | CompressionReport, params: Params = None, *, exclude: Params = None
+) -> "Figure":
     """Draw each parameter's density and mask in a new pyplot figure. Needs `maskgrad[plot]`.
 
     Args:
-        model: The module to draw.
+        model: The module to draw, or a report of `mg.compress`, to draw what each weight kept.
         params: Names or patterns; by default, the parameters with two or more axes, and the others
             if they are partly masked.
         exclude: Names or patterns to leave out of those.
@@ -56,6 +60,16 @@ def plot(model: nn.Module, params: Params = None, *, exclude: Params = None) -> 
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("mg.plot needs matplotlib: pip install 'maskgrad[plot]'") from error
+    if isinstance(model, CompressionReport):
+        if params is not None or exclude is not None:
+            raise MaskError(
+                "params= and exclude=: choose among a module's parameters, but got a report. "
+                "Leave them out."
+            )
+        height = 1 + _BAR * len(model.kept)
+        figure = pyplot.figure(figsize=(_LEAST_WIDTH, height), layout="constrained")
+        _draw_report(figure.add_subplot(), model)
+        return figure
     rows = _rows_to_draw(model, params, exclude)
     columns = min(len(rows), max(3, math.ceil(math.sqrt(len(rows)))), _MOST_COLUMNS)
     width = max(_LEAST_WIDTH, columns * _COLUMN + _MARGIN)
@@ -124,6 +138,17 @@ def _draw_chart(axes: "Axes", rows: list[SummaryRow]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(f"{percent(overall_density(rows))} dense", loc="left", fontsize=11)
     _draw_legend(axes, has_gates=any(row.closed for row in rows))
+
+
+def _draw_report(axes: "Axes", report: CompressionReport) -> None:
+    places = range(len(report.kept))
+    names = [_shortened(printable(name.removesuffix(".weight")), 60) for name in report.kept]
+    bars = axes.barh(places, list(report.kept.values()), color=COLOURS["trainable"])
+    axes.bar_label(bars, list(map(percent, report.kept.values())), fontsize=8, padding=2)
+    axes.set_yticks(places, names, fontsize=8, parse_math=False, usetex=False)
+    axes.set(xlim=(0, 1.08), ylim=(len(places), -1), xticks=[], xlabel="share of elements kept")
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.set_title(f'how="{report.how}": {report.speedup:.2f}x faster', loc="left", fontsize=11)
 
 
 def _draw_legend(axes: "Axes", *, has_gates: bool) -> None:

@@ -23,7 +23,6 @@ from torch import nn
 
 import maskgrad as mg
 from benchmarks.timing import THREADS, print_table
-from maskgrad.inference import fuse
 
 MODELS = {
     "resnet50": "microsoft/resnet-50",
@@ -163,7 +162,7 @@ def prepare(name, arguments):
     dense, fused, macs = load(name).eval(), {}, {}
     example = make_input(name, 1)
     for label, packed in pruned_models(dense, arguments):
-        fused[label], macs[label] = fuse(packed, example), count_macs(packed, example)
+        fused[label], macs[label] = mg.fuse(packed, example), count_macs(packed, example)
         assert_same(fused[label](example).logits, packed(example).logits)
     for batch in arguments.batches:
         x = make_input(name, batch)

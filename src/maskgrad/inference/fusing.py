@@ -36,10 +36,9 @@ def fuse(model: nn.Module, example_inputs: ExampleInputs) -> "FusedModel":
 
     >>> import torch, maskgrad as mg
     >>> from torch import nn
-    >>> from maskgrad.inference import fuse
     >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()).eval()
     >>> _ = mg.pack(mg.prune(model, keep=mg.select(mg.scores.magnitude(model), 0.7)))
-    >>> fast, x = fuse(model, torch.randn(1, 3, 8, 8)), torch.randn(2, 3, 20, 20)
+    >>> fast, x = mg.fuse(model, torch.randn(1, 3, 8, 8)), torch.randn(2, 3, 20, 20)
     >>> torch.allclose(fast(x), model(x), atol=1e-5)
     True
     """

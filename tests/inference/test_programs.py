@@ -144,6 +144,24 @@ def test_other_inputs_give_the_model_s_outputs(forward):
 
 def test_a_caught_error_is_a_branch():
     fuse_and_check(Net(catches_an_error), images(2, 4, 8, 8), images())
+    fuse_and_check(Net(catches_an_error), images(), images(2, 4, 8, 8))
+
+
+def test_a_buffer_that_the_example_passed_as_an_input():
+    model = Net(lambda m, x: m.block(x, m.total if len(x) == 1 else x.mean()))
+    model.block = Net(lambda m, x, shift: m.a(x).relu() + shift)
+    fuse_and_check(model, images(), images(2, 4, 8, 8) + 3)
+
+
+def test_a_model_that_is_pruned_but_not_packed():
+    model = Net(residual_block).eval()
+    mg.prune(
+        model, keep={"a.weight": torch.rand(4, 4, 3, 3) < 0.3, "norm.bias": torch.rand(4) < 0.5}
+    )
+    mg.prune(model, keep={"b.weight": torch.rand(4, 4, 1, 1) < 0.3})
+    fast, x = fuse(model, images()), images(2, 4, 9, 9)
+    torch.testing.assert_close(fast(x), model(x))
+    assert operations(fast, x) == {"empty"}
 
 
 def test_a_residual_block_runs_no_operator_of_torch_s():
@@ -259,6 +277,9 @@ def test_all_but_inference_is_refused(misuse, message):
 def test_what_cannot_be_fused_is_refused():
     with pytest.raises(mg.MaskError, match=r"weight: is on meta.*CPU only"):
         fuse(nn.Linear(2, 2, device="meta"), torch.ones(2))
+    layer, message = nn.Linear(2, 2), r"inside an mg\.masked block"
+    with mg.masked(layer, {"weight": torch.eye(2)}), pytest.raises(mg.MaskError, match=message):
+        fuse(layer, torch.ones(2))
     with pytest.raises(mg.MaskError, match="example_inputs: got 3"):
         fuse(nn.Linear(2, 2), 3)
     with pytest.raises(mg.MaskError, match=r"a\.bias: changed during a forward pass"):

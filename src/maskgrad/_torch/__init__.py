@@ -5,7 +5,6 @@ Most of them fail loudly if torch changes. Those that would not are probed on fi
 
 from maskgrad._torch.attributes import (
     AttributeSnapshot,
-    has_forward_hooks,
     has_global_forward_hooks,
 )
 from maskgrad._torch.autograd import (
@@ -111,7 +110,6 @@ __all__ = [
     "forward_hook",
     "forward_hooks",
     "has_forward",
-    "has_forward_hooks",
     "has_global_forward_hooks",
     "has_load_hook",
     "has_onednn_linear",

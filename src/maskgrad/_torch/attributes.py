@@ -49,11 +49,6 @@ def _is_plain_object(value: object) -> bool:
     return hasattr(value, "__dict__") and not (is_own or is_code or isinstance(value, Tensor))
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Whether hooks of the module's own run before or after its `forward`."""
-    return bool(module._forward_pre_hooks or module._forward_hooks)
-
-
 def has_global_forward_hooks() -> bool:
     """Whether hooks run before or after the `forward` of every module."""
     registry = nn.modules.module

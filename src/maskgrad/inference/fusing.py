@@ -9,7 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from maskgrad import kernels
+from maskgrad import _torch, kernels
+from maskgrad.core.computed import transforms_of
+from maskgrad.core.masks import before_forward
 from maskgrad.core.running import ExampleInputs, as_arguments, tensors_in
 from maskgrad.core.selection import check_module
 from maskgrad.errors import MaskError
@@ -52,6 +54,12 @@ def fuse(model: nn.Module, example_inputs: ExampleInputs) -> "FusedModel":
                 f"{name}: is on {tensor.device}, but mg.fuse has kernels for the CPU only. Call "
                 "model.cpu() first, or use the model itself on that device."
             )
+    for name, module in model.named_modules():
+        if any(each[-1].temporary for each in transforms_of(module).values()):
+            raise MaskError(
+                f"{name or 'model'}: is inside an mg.masked block, whose masks a copy would not "
+                "have. Apply them with mg.prune, and call mg.fuse outside the block."
+            )
     with torch.inference_mode(False), torch.no_grad():
         own = _copy_for_inference(model)
         modules = dict(own.named_modules()) if kernels.has_fused_kernels() else {}
@@ -64,6 +72,14 @@ def fuse(model: nn.Module, example_inputs: ExampleInputs) -> "FusedModel":
 def _copy_for_inference(model: nn.Module) -> nn.Module:
     own = copy.deepcopy(model).eval()
     own.zero_grad()
+    # This hook zeroes what was written to pruned elements. Nothing writes to the copy, so once is
+    # enough, and a module with a hook could not be merged with its neighbours.
+    masked = [each for each in own.modules() if _torch.forward_hooks(each) == [before_forward]]
+    for module in masked:
+        before_forward(module, ())
+    for module in masked:
+        if getattr(module, "max_norm", None) is None:  # Such an embedding does write to its weight.
+            _torch.set_module_hooks(module, before_forward=None)
     return own
 
 

@@ -200,7 +200,7 @@ class _Recorder(TorchFunctionMode):
                 return forward(*args, **kwargs)
             # A replay of the callers would skip hooks, and watches only their own submodules.
             is_outside = self._current and module not in self._submodules[self._current.name]
-            if _torch.has_forward_hooks(module) or is_outside:
+            if _torch.forward_hooks(module) or is_outside:
                 self._give_up()
             self._note_changes(module)
             call = self._current = _Call(name, self._current, len(self._steps))
@@ -233,13 +233,15 @@ class _Recorder(TorchFunctionMode):
             self._give_up()
         if call.is_fixed and signature is not None and isinstance(result, Tensor):
             output, own = self._find_slot(result), {*inputs, *(step.output for step in steps)}
+            constants = self._recording.constants
             read = {output, *(slot for step in steps for slot in step.reads)}
             # A tensor that outlives the call was stored somewhere, which a replay would not do.
             kept = (self._tensors[step.output]() for step in steps)
             known = [result, _torch.view_base(result), *tensors]
             if any(each is not None and not any(each is one for one in known) for each in kept):
                 self._give_up()
-            elif all(slot in own or slot in self._recording.constants for slot in read):
+            # If an input is a buffer, there is no telling in which role a step has read it.
+            elif read - own <= constants.keys() and constants.keys().isdisjoint(inputs):
                 call.result = FixedCall(call.name, signature, inputs, steps, output)
         self._is_paused = False
         return result

@@ -30,21 +30,29 @@ class Program:
         self._constants = {slot: constants[slot] for slot in read if slot in constants}
         self._instructions: list[tuple[_Instruction, list[TensorSlot]]] = []
         needed = {call.output, *self._constants}
-        for step in reversed(fold(call, layers, constants)):
+        steps = fold(call, layers, constants)
+        self._writes = any(isinstance(step, TensorOp) and step.writes for step in steps)
+        for step in reversed(steps):
             # Each tensor is freed after its last use, so that the next one finds warm memory.
             last_uses = [slot for slot in dict.fromkeys(step.reads) if slot not in needed]
             needed.update(last_uses)
             run = self._compile_chain(step) if isinstance(step, Chain) else self._compile(step)
             self._instructions.insert(0, (run, last_uses))
 
-    def run(self, inputs: Sequence[Tensor]) -> Tensor:
-        """Return the module's output for these tensors."""
+    def run(self, inputs: Sequence[Tensor]) -> Tensor | None:
+        """Return the module's output for these tensors, or None if a step raises."""
         values = dict(zip(self._inputs, inputs, strict=True))
         values.update(self._constants)
-        for instruction, last_uses in self._instructions:
-            instruction(values)
-            for slot in last_uses:
-                values.pop(slot, None)
+        try:
+            for instruction, last_uses in self._instructions:
+                instruction(values)
+                for slot in last_uses:
+                    values.pop(slot, None)
+        except Exception:
+            # The module's own code may catch the error. It can start over unless an input changed.
+            if self._writes:
+                raise
+            return None
         return values[self._output]
 
     def _compile(self, step: TensorOp, *, is_fused: bool = True) -> _Instruction:

@@ -202,3 +202,17 @@ def test_other_dtypes_and_autocast_give_the_packed_model_s_bits(dtype):
     with torch.autocast("cpu"):
         assert fast(x).equal(packed(x))
     assert fuse(packed.to(dtype), x.to(dtype))(x.to(dtype)).equal(packed(x.to(dtype)))
+
+
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_registers_of_other_widths(lanes, monkeypatch):
+    """LLVM splits wide vectors, so any processor can run the code for SSE, NEON and AVX-512."""
+    from maskgrad.kernels.cpu.fused import calls, pooling
+
+    machine = calls.host()._replace(lanes=lanes)
+    for module in (calls, pooling):
+        monkeypatch.setattr(module, "host", lambda: machine)
+    monkeypatch.setattr(pooling, "_plan", pooling._plan.__wrapped__)
+    convolutions = nn.Conv2d(3, 21, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(21, 7, 3, 1, 1)
+    model = nn.Sequential(*convolutions, nn.Linear(19, 37), nn.ReLU(), nn.Linear(37, 18))
+    fuse_and_check(model, torch.randn(2, 3, 21, 75))

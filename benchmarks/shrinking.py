@@ -8,7 +8,6 @@ import copy
 import inspect
 import sys
 import time
-import warnings
 from functools import partial
 
 import torch
@@ -98,7 +97,6 @@ def distilbert():
 def main():
     torch.manual_seed(0)
     torch.set_num_threads(THREADS)
-    warnings.filterwarnings("ignore", ".*its config cannot express")
     cases = [case for case in (resnet, distilbert) if case.__name__ in sys.argv or not sys.argv[1:]]
     header = ["Model", "Lines", "Time to prune", "Parameters", "Multiply-adds", "Latency"]
     print_table(header, [row for case in cases for row in case()])

@@ -8,8 +8,6 @@ import tokenizers
 import torch
 import transformers
 
-import maskgrad as mg
-
 WORDS = ["The", "sweet,", "red", "grows", "on", "trees.", "coast", "busy", "harbour", "legs"]
 
 
@@ -85,8 +83,7 @@ def resnet(tmp_path):
 
 
 def test_a_shrunk_resnet_loads_smaller_and_computes_the_same(example, resnet):
-    with pytest.warns(mg.MaskWarning, match="Use mg.save"):
-        masked, loaded = example("shrunk_resnet").main(resnet, repeats=1)
+    masked, loaded = example("shrunk_resnet").main(resnet, repeats=1)
     assert loaded.num_parameters() < 0.75 * masked.num_parameters()
     with torch.no_grad():
         x = torch.randn(2, 3, 64, 64)

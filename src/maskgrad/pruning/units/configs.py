@@ -76,8 +76,8 @@ def build(model: Any, values: Values, with_buffers: bool = False) -> nn.Module |
         with fork_rng([]), warnings.catch_warnings(), place:
             warnings.simplefilter("ignore")
             if _is_transformers(model):
-                return type(model)(type(model.config).from_dict(copy.deepcopy(values)))  # type: ignore[no-any-return]
-            return type(model).from_config(copy.deepcopy(values))  # type: ignore[no-any-return]
+                return type(model)(type(model.config).from_dict(copy.deepcopy(values)))
+            return type(model).from_config(copy.deepcopy(values))
     except Exception:  # Configs and models check their values, and raise what they like.
         return None
 
@@ -121,7 +121,7 @@ def spelled_out(model: nn.Module, values: Values) -> Values:
         table = {key: fill(v) if isinstance(v, dict) else v for key, v in table.items()}
         width, heads = table.get("hidden_size"), table.get("num_attention_heads")
         if type(width) is type(heads) is int and table.get("head_dim") is None:
-            table["head_dim"] = width // heads  # type: ignore[operator]
+            table["head_dim"] = width // heads
         if table.get("n_inner", 0) is None and type(table.get("n_embd")) is int:
             table["n_inner"] = 4 * table["n_embd"]
         return table
@@ -281,8 +281,8 @@ def _replaced(values: Any, changes: Mapping[Entry, object]) -> Any:
     """Copy the nested values, with other ones at these entries."""
     if () in changes:
         return changes[()]
-    result = dict(values) if isinstance(values, dict) else list(values)
+    result: Any = dict(values) if isinstance(values, dict) else list(values)
     for key in {entry[0] for entry in changes}:
         inner = {entry[1:]: value for entry, value in changes.items() if entry[0] == key}
-        result[key] = _replaced(values[key], inner)  # type: ignore[call-overload]
+        result[key] = _replaced(values[key], inner)
     return tuple(result) if isinstance(values, tuple) else result

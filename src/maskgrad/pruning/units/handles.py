@@ -110,7 +110,8 @@ def describe(grouping: Grouping, shapes: dict[str, Shape]) -> list[UnitGroup]:
     for number, (group, axes) in enumerate(
         zip(grouping.groups, grouping.axes_of_groups(), strict=True)
     ):
-        slices, shares = [], {}
+        slices: list[UnitSlice] = []
+        shares: dict[str, float] = {}
         for axis in (axis for axis in axes if axis.name in shapes):
             labels = axis.labels.flatten()
             is_member = numbers[labels] == number

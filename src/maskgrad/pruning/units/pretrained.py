@@ -57,7 +57,8 @@ def fit_depth(model: nn.Module, change: Resize) -> bool:
 
     Returns False if a config describes each layer, and could not be made to match.
     """
-    places, added, fits = _kept_places(change), {}, True
+    places, fits = _kept_places(change), True
+    added: dict[Place, object] = {}
     with trying(model, change) if places else nullcontext():
         for module in configs.models_in(model).values() if places else ():
             old, new = configs.values_of(module), _with_new_depth(module, places)
@@ -197,5 +198,6 @@ def _computes_the_same(
         return True
     expected = run(model, example)
     # The tensors are the same, so this allows only for kernels that are not deterministic.
-    tolerance = 8 * tolerance_of(model, expected) ** 2
+    on_cpu = all(output.is_cpu for output in expected)
+    tolerance = 1e-6 if on_cpu else 8 * tolerance_of(model, expected) ** 2
     return not problem_with(model, example, Resize(attributes=attributes), expected, tolerance)

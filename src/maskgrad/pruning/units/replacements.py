@@ -49,7 +49,7 @@ class NarrowAttention(nn.MultiheadAttention):
     """`nn.MultiheadAttention` whose heads do not add up to `embed_dim`, which torch's refuses."""
 
     # Keeps `nn.TransformerEncoderLayer` off its fused kernel, which has the same restriction.
-    _qkv_same_embed_dim = property(lambda self: False)  # type: ignore[assignment]
+    _qkv_same_embed_dim = property(lambda self: False)
 
     def forward(
         self,

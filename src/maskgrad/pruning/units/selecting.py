@@ -124,7 +124,8 @@ class Units:
         self._biases = {
             connection.bias: connection.inputs
             for connection in graph.connections.values()
-            if connection.bias in self._shapes.keys() - needed
+            if connection.bias in self._shapes
+            and connection.bias not in needed
             and not fewest[connection.inputs].any()
         }
         names = {axis.name for axis in graph.axes.values() if grouping.is_free[axis.labels].any()}
@@ -212,7 +213,7 @@ class Units:
         members = self._member(group)
         if count not in (counts := members.counts()):
             raise MaskError(f"count: got {count!r}, expected one of {reprlib.repr(counts)}.")
-        order = members.ranked(self._by_unit({getattr(group, "name", group): scores}))  # type: ignore[arg-type]
+        order = members.ranked(self._by_unit({getattr(group, "name", group): scores}))
         return torch.isin(members.units, order[:count])
 
     def masks(self, keep: ByGroup) -> dict[str, Tensor]:

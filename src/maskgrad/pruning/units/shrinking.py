@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,20 +14,18 @@ from maskgrad.core.distributed import replica_groups
 from maskgrad.core.masks import Bounds, Limit, Model, check_optimizer, masks_of, uninterrupted
 from maskgrad.core.running import ExampleInputs
 from maskgrad.core.selection import ParamRef, Shape, check_module, param_refs
-from maskgrad.errors import MaskError, warn
-from maskgrad.pruning.units import depth
-from maskgrad.pruning.units.comparing import problem_with, tolerance_of
-from maskgrad.pruning.units.cutting import axes_to_cut, cut, smaller
-from maskgrad.pruning.units.dead import units_to_keep
-from maskgrad.pruning.units.graph import TensorAxis, UnitGraph, by_group
+from maskgrad.errors import MaskError
+from maskgrad.pruning.units.cutting import axes_to_cut, cut
+from maskgrad.pruning.units.graph import TensorAxis
 from maskgrad.pruning.units.grouping import Grouping
-from maskgrad.pruning.units.pretrained import fit_configs, fit_depth
-from maskgrad.pruning.units.probing import Prober
+from maskgrad.pruning.units.planning import ShrinkPlanner
+from maskgrad.pruning.units.pretrained import fit_configs
 from maskgrad.pruning.units.replacements import RemovedBranch
 from maskgrad.pruning.units.resizing import Constraints, Resize, constraints_of, place_of, resize
-from maskgrad.pruning.units.skipping import active_skip
 from maskgrad.pruning.units.tracing import trace
 
+# For an old parameter, the new one and its state in the optimizer.
+_Successors: TypeAlias = dict[Tensor, tuple[Tensor, dict[str, object]]]
 _STALE = (
     "by mg.shrink after this optimizer was made. Pass the optimizer to mg.shrink as optimizer=, or "
     "make a new one."
@@ -66,27 +65,19 @@ def shrink(
     _check_plain(model, list(refs.values()))
     graph, outputs = trace(model, example_inputs, zeros)
     with torch.inference_mode(False), torch.no_grad():
-        planner = _Planner(model, example_inputs, outputs, Grouping(graph))
+        planner = ShrinkPlanner(model, example_inputs, outputs, Grouping(graph))
         kept, change = planner.plan()
         if not (change.tensors or change.children):
             planner.warn_of_kept_units()
             return model
-        axes, new = axes_to_cut(graph, kept), {}
+        axes, successors = axes_to_cut(graph, kept), _stand_in_biases(change)
         for name, ref in refs.items():
             if (place := place_of(model, name)) in change.tensors:
-                parameter = _as_parameter(
-                    ref, change, axes.get(name, []), kept, change.tensors[place]
-                )
-                change.tensors[place] = parameter
+                own = axes.get(name, [])
+                new = _as_parameter(ref, change, own, kept, change.tensors[place])
+                change.tensors[place] = new
                 if optimizer is not None:
-                    state = _cut_state(optimizer, ref, axes.get(name, []), kept)
-                    new[ref.parameter] = parameter, state
-    for parent, children in change.children.items():
-        for key, child in children.items():
-            # The bias of a branch's stand-in takes the place of the branch's last parameter.
-            old = getattr(parent, key, None)
-            if isinstance(child, RemovedBranch) and child.bias is not None and old is not child:
-                new[list(old.parameters())[-1]] = child.bias, {}
+                    successors[ref.parameter] = new, _cut_state(optimizer, ref, own, kept)
     if isinstance(optimizer, LBFGS):
         raise _optimizer_error(optimizer, "its history")
     fit_configs(model, change, example_inputs)
@@ -96,108 +87,19 @@ def shrink(
         resize(model, change, _STALE)
         if optimizer is not None:
             gone = {ref.parameter for ref in refs.values()} - set(model.parameters())
-            _hand_over(optimizer, new, gone)
+            _hand_over(optimizer, successors, gone)
     return model
 
 
-class _Planner:
-    """Finds the largest change that leaves the outputs as they are."""
-
-    def __init__(
-        self, model: nn.Module, example: ExampleInputs, outputs: list[Tensor], grouping: Grouping
-    ) -> None:
-        self._model, self._example, self._outputs = model, example, outputs
-        self._grouping, self._graph = grouping, grouping.graph
-        self._tolerance = tolerance_of(model, outputs)
-        self._warnings: list[str] = []
-
-    def plan(self) -> tuple[Tensor, Resize]:
-        """Return the units that stay, and the change. Raises if there is none."""
-        live = units_to_keep(self._model, self._grouping, may_be_empty=self._graph.filled(True))
-        self._note_unmarked_norms()
-        candidates = depth.removable_modules(self._model, self._graph, live)
-        kept, change, problem = self._attempt(candidates)
-        if problem and candidates:
-            kept, change, problem = self._attempt([])
-        elif not problem:
-            return kept, change
-        if problem:
-            self._leave_fixed_groups_alone(live)
-            kept, change, problem = self._attempt([])
-        if problem:
-            raise MaskError(
-                f"{type(self._model).__name__}: differs without its dead units ({problem}), "
-                "so nothing was removed. Its forward does something with these units that a trace "
-                "cannot see, such as reading their number. Choose them with mg.Units, which tries "
-                "each group out."
-            )
-        removed: list[str] = []
-        for path in candidates:
-            if not depth.is_inside(path, set(removed)):
-                *result, problem = self._attempt([*removed, path])
-                if not problem:
-                    (kept, change), removed = result, [*removed, path]  # type: ignore[assignment]
-        return kept, change
-
-    def warn_of_kept_units(self) -> None:
-        for message in self._warnings:
-            warn(message)
-
-    def _attempt(self, modules: list[str]) -> tuple[Tensor, Resize, str | None]:
-        """Cut the dead units and remove these modules. Returns what stays, and what goes wrong."""
-        model, graph, paths = self._model, self._graph, depth.outermost(modules)
-        outside = [a.labels for a in graph.axes.values() if not depth.is_inside(a.name, {*paths})]
-        kept = units_to_keep(model, self._grouping, may_be_empty=~graph.among(outside))
-        change = smaller(model, graph, kept)
-        axes = axes_to_cut(graph, kept)
-        for name, bias in _folded_biases(model, graph, kept).items():
-            change.tensors[place_of(model, name)] = cut(bias, axes.get(name, []), kept)
-        try:
-            depth.remove(model, graph, kept, paths, change)
-        except ValueError as error:
-            return kept, change, str(error)
-        if not (change.tensors or change.children):
-            return kept, change, None
-        if not fit_depth(model, change):
-            return kept, change, "its config lists each layer"
-        return (
-            kept,
-            change,
-            problem_with(model, self._example, change, self._outputs, self._tolerance),
-        )
-
-    def _leave_fixed_groups_alone(self, live: Tensor) -> None:
-        grouping = self._grouping
-        prober = Prober(self._model, self._example, self._outputs, grouping, by_value=False)
-        fixed = prober.leave_fixed_alone([g for g in grouping.groups if not live[g.units].all()])
-        for group, axes in zip(grouping.groups, grouping.axes_of_groups(), strict=True):
-            if group in fixed:
-                name = next(axis.name for axis in axes if axis.role == "makes")
-                self._warnings.append(f"{name}: keeps its dead units, because {group.reason}.")
-
-    def _note_unmarked_norms(self) -> None:
-        """Find channels that are pruned throughout, in a norm that was not told to skip them."""
-        graph = self._graph
-        unmarked = {
-            path: mixer
-            for path, mixer in graph.mixers.items()
-            if not active_skip(self._model.get_submodule(path))
-        }
-        is_read = graph.among(
-            [
-                c.inputs if c.links is None else c.inputs[c.links.any(1)]
-                for c in graph.connections.values()
-            ]
-        )
-        for path, mixer in unmarked.items():
-            is_dead = self._grouping.is_free[mixer.labels] & ~is_read[mixer.labels]
-            if mixer.axis is not None and is_dead.any() and is_read[mixer.labels].any():
-                self._warnings.append(
-                    f"{path}: keeps the channels that no layer reads, because they count in its "
-                    "statistics. Pass the masks of units.select to mg.prune as they are, which "
-                    "tells the norms to skip them."
-                )
-                return
+def _stand_in_biases(change: Resize) -> _Successors:
+    """In an optimizer, the bias that is left of a branch succeeds the branch's last parameter."""
+    return {
+        list(parent.get_submodule(key).parameters())[-1]: (child.bias, {})
+        for parent, children in change.children.items()
+        for key, child in children.items()
+        if isinstance(child, RemovedBranch) and child.bias is not None
+        if child not in parent.children()
+    }
 
 
 def _check_plain(model: nn.Module, refs: list[ParamRef]) -> None:
@@ -241,21 +143,6 @@ def _cut_constraints(
     return Constraints(masks, bounds, None if statistics is None else cut_like(statistics))
 
 
-def _folded_biases(model: nn.Module, graph: UnitGraph, kept: Tensor) -> dict[str, Tensor]:
-    """Each bias that takes up the constants of removed inputs, at its full size."""
-    biases = {}
-    for connection in graph.connections.values():
-        constants = connection.constants.nan_to_num() * ~kept[connection.inputs]
-        if connection.bias and constants.any():
-            bias = getattr(*place_of(model, connection.bias))
-            weight = model.get_parameter(connection.weight).cpu()
-            grouped = by_group(weight, len(constants), connection.is_transposed)
-            shift = (grouped.sum(3, dtype=torch.float64) @ constants[..., None]).flatten()
-            if shift[kept[connection.outputs.flatten()]].any():
-                biases[connection.bias] = (bias.cpu().double() + shift).to(bias)
-    return biases
-
-
 def _cut_state(
     optimizer: Optimizer, ref: ParamRef, axes: list[TensorAxis], kept: Tensor
 ) -> dict[str, object]:
@@ -279,9 +166,7 @@ def _optimizer_error(optimizer: Optimizer, what: str) -> MaskError:
     )
 
 
-def _hand_over(
-    optimizer: Optimizer, new: dict[Tensor, tuple[Tensor, dict[str, object]]], gone: set[Tensor]
-) -> None:
+def _hand_over(optimizer: Optimizer, new: _Successors, gone: set[Tensor]) -> None:
     """Put the new parameters in the places of the old, and drop those of removed modules."""
     for group in optimizer.param_groups:
         for place, old in reversed(list(enumerate(group["params"]))):

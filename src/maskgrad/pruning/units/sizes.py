@@ -49,10 +49,11 @@ def size_of(module: nn.Module, key: str) -> int | None:
 def sizes_of(module: nn.Module, kind: re.Pattern[str]) -> dict[str, int]:
     """The module's sizes that have such a name, with those that it reads from its config."""
     keys = [key for key in vars(module) if key[0] != "_" and kind.fullmatch(key)]
+    layer: type = type(module)
     if kind is WIDTHS:
-        keys = [key for key in keys if key in _names_in_code(type(module))]
+        keys = [key for key in keys if key in _names_in_code(layer)]
     if kind is HEADS and "config" in vars(module):
-        read = filter(kind.fullmatch, _names_in_code(type(module)))
+        read = sorted(key for key in _names_in_code(layer) if kind.fullmatch(key))
         keys += [IN_CONFIG + key for key in read if key not in vars(module)]
     return {key: size for key in keys if (size := size_of(module, key)) is not None}
 

@@ -208,7 +208,7 @@ class _Tracer(TorchFunctionMode):
         tracker, place = self.tracker, self.tracker.where(operation.name)
         reason = None
         try:
-            if rule is None or "out" in operation.keywords:
+            if rule is None or operation.keywords.get("out") is not None:
                 raise Unsupported
             results = tensors_in(operation.output)
             if any(result.is_complex() for result in results):

@@ -34,6 +34,8 @@ _REDUCTIONS = {
 
 def _pointwise(tracker: Tracker, operation: Operation) -> None:
     name, tensors = operation.name, operation.tensors
+    if not isinstance(operation.output, Tensor):
+        raise Unsupported("looks for their positions")
     if name in ("to", "type_as"):
         tensors = tensors[:1]
     if "div" in name and operation.flow(operation.get(1, "other")):

@@ -37,9 +37,10 @@ def _rearranged(tracker: Tracker, operation: Operation) -> None:
         raise Unsupported
     if len(flow.labels) == 1:
         raise Unsupported("takes single ones")
-    for output, positions in zip(outputs, _moved_positions(operation, flow), strict=True):
-        if operation.name in _INDEXING.split():
-            _note_slice(tracker, operation, flow.labels, positions.flatten())
+    moved = _moved_positions(operation, flow)
+    if operation.name in _INDEXING.split():
+        _note_slices(tracker, operation, flow.labels, [part.flatten() for part in moved])
+    for output, positions in zip(outputs, moved, strict=True):
         if positions.numel() > 1:
             tracker.set_flow(output, _follow(tracker, operation, flow, positions))
 
@@ -55,20 +56,30 @@ def _moved_positions(operation: Operation, flow: Flow) -> list[Tensor]:
     function = getattr(Tensor, name) if is_view else operation.function
     arguments = [positions if given is source else given for given in operation.arguments]
     keywords = {k: positions if v is source else v for k, v in operation.keywords.items()}
-    return [_compact(part) for part in tensors_in(function(*arguments, **keywords))]
+    try:
+        return [_compact(part) for part in tensors_in(function(*arguments, **keywords))]
+    except RuntimeError as error:
+        raise Unsupported from error
 
 
-def _note_slice(tracker: Tracker, operation: Operation, labels: Tensor, taken: Tensor) -> None:
+def _note_slices(
+    tracker: Tracker, operation: Operation, labels: Tensor, parts: list[Tensor]
+) -> None:
     """Record what it takes for the same code to take the same channels out of fewer."""
-    start, size, count = int(taken[0]), len(taken), len(labels)
-    if not taken.equal(torch.arange(start, start + size, device="cpu")):
-        raise Unsupported("takes some by their position")
-    if size == 1:
-        # Its index stays right if all channels between it and the nearer end stay.
-        ends = labels[: start + 1] if 2 * start < count else labels[start:]
-        tracker.graph.block(ends, f"{tracker.where(operation.name)} takes single ones")
-    elif size < count and count % size == start % size == 0:
-        tracker.graph.balances.append(labels.view(-1, size))
+    count = len(labels)
+    for taken in parts:
+        start, size = int(taken[0]), len(taken)
+        if not taken.equal(torch.arange(start, start + size, device="cpu")):
+            raise Unsupported("takes some by their position")
+        if size == 1:
+            # Its index stays right if all channels between it and the nearer end stay.
+            ends = labels[: start + 1] if 2 * start < count else labels[start:]
+            tracker.graph.block(ends, f"{tracker.where(operation.name)} takes single ones")
+    # Equal chunks, or a lone slice that is a half, a third or a quarter, stay that share.
+    if 1 < size < count and count % size == start % size == 0:
+        is_even = all(len(taken) == size for taken in parts)
+        if is_even and count // size <= max(len(parts), 4):
+            tracker.graph.balances.append(labels.view(-1, size))
 
 
 def _compact(positions: Tensor) -> Tensor:

@@ -1,0 +1,125 @@
+"""How many model families maskgrad and Torch-Pruning can cut to a quarter of their multiply-adds.
+
+A family counts if the result runs on inputs of another shape, with outputs of the same shapes as
+before. Torch-Pruning gets the hints of its README: the layers that make the outputs, the number of
+heads of each projection, and head counts that are updated afterwards. It may try several ratios.
+
+Run it in the environment of `make zoo`, optionally with the names of some families. With `depth`,
+it times `mg.Units` on ever deeper models instead.
+"""
+
+import sys
+import time
+import warnings
+
+import torch
+import torch_pruning as tp
+from torch import nn
+
+import maskgrad as mg
+from benchmarks.timing import print_table
+from tests.units.zoo import ZOO, counted_macs, outputs
+
+RATIOS = (0.5, 0.625, 0.75)
+HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
+WIDTHS = ("all_head_size", "attn_dim", "inner_dim", "split_size")
+FUSED = ("qkv", "qkv_proj", "c_attn", "query_key_value")
+QUERIES = ("q", "q_proj", "q_lin", "query", "query_proj", "to_q")
+KEYS = ("k", "k_proj", "k_lin", "key", "key_proj", "to_k")
+VALUES = ("v", "v_proj", "v_lin", "value", "value_proj", "to_v")
+
+
+def by_maskgrad(family, example):
+    model = family.build()
+    keep = mg.Units(model, example).select(mg.scores.magnitude(model), keep_macs=0.25)
+    yield mg.shrink(mg.prune(model, keep=keep), example)
+
+
+def by_torch_pruning(family, example):
+    # The layers that make the outputs, which a user would know.
+    alone = mg.Units(family.build(), example).left_alone
+    last = {name for group in alone if "outputs of" in group.reason for name in group.weights}
+    for ratio in RATIOS:
+        model = family.build()
+        heads, attentions = head_hints(model)
+        ends = {id(model.get_parameter(name)) for name in last}
+        pruner = tp.pruner.BasePruner(
+            model,
+            example,
+            tp.importance.GroupMagnitudeImportance(),
+            pruning_ratio=ratio,
+            ignored_layers=[
+                module
+                for module in model.modules()
+                if id(getattr(module, "weight", None)) in ends
+                and not isinstance(module, nn.Embedding)
+            ],
+            num_heads=heads,
+            prune_num_heads=True,
+            prune_head_dims=False,
+            head_pruning_ratio=ratio,
+            forward_fn=outputs,
+        )
+        pruner.step()
+        for module, (projection, before) in attentions.items():
+            for name in (*HEAD_COUNTS, *WIDTHS):
+                if type(size := vars(module).get(name)) is int:
+                    setattr(module, name, size * pruner.num_heads[projection] // before)
+        yield model
+
+
+def head_hints(model):
+    """The number of heads of each projection, and each attention's queries with that number."""
+    heads, attentions = {}, {}
+    for module in model.modules():
+        config = vars(module).get("config")
+        counts = [vars(module).get(name) for name in HEAD_COUNTS]
+        count = next(filter(None, counts), None) or getattr(config, "num_attention_heads", None)
+        if isinstance(module, nn.MultiheadAttention):
+            heads[module] = count
+        for name, child in module.named_children() if isinstance(count, int) else ():
+            if name in FUSED + QUERIES:
+                heads[child], attentions[module] = count, (child, count)
+            elif name in KEYS + VALUES:
+                heads[child] = getattr(config, "num_key_value_heads", count)
+    return heads, attentions
+
+
+def result(recipe, family):
+    example, other, dense = family.draw(0), family.draw(1), family.build()
+    macs, shapes = counted_macs(dense, example), [x.shape for x in outputs(dense, other)]
+    try:
+        for model in recipe(family, example):
+            if [x.shape for x in outputs(model, other)] != shapes:
+                return "changes the outputs' shapes"
+            if (share := counted_macs(model, example) / macs) <= 0.2525:
+                return "yes"
+    except Exception as error:
+        return f"raises {type(error).__name__}"
+    return f"keeps {share:.2f}"
+
+
+def time_by_depth():
+    rows = []
+    for depth in (100, 100, 300, 1000):  # The first run warms up.
+        model = nn.Sequential(*(m for _ in range(depth) for m in (nn.Linear(16, 16), nn.ReLU())))
+        start = time.process_time()
+        mg.Units(model, torch.randn(1, 16))
+        rows.append([str(depth), f"{time.process_time() - start:.2f} s"])
+    print_table(["Layers", "Processor time of mg.Units"], rows[1:])
+
+
+def main():
+    warnings.simplefilter("ignore")
+    if sys.argv[1:] == ["depth"]:
+        return time_by_depth()
+    rows = []
+    for name in sys.argv[1:] or ZOO:
+        rows.append([name, *(result(tool, ZOO[name]) for tool in (by_maskgrad, by_torch_pruning))])
+        print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
+    totals = [f"{sum(row[column] == 'yes' for row in rows)} of {len(rows)}" for column in (1, 2)]
+    return print_table(["Family", "maskgrad", "Torch-Pruning"], [*rows, ["All", *totals]])
+
+
+if __name__ == "__main__":
+    main()

@@ -69,6 +69,7 @@ def masks_change_while_training(after_evaluation):
             # This leaves gathered copies in the root module.
             with torch.no_grad():
                 loss_of(model, 0, split=True)
+        twin.release()
         before = mask_both(mg.set_masks(model, {}), twin, seed)
         train(model, optimizer, range(2))
         twin.train(range(2))

@@ -78,6 +78,12 @@ class Twin:
             self.held[name] = frozen[name] | pruned[name]
             parameter[pruned[name]] = 0
 
+    def release(self):
+        """Released elements start afresh in the optimizer."""
+        for name, parameter in self.model.named_parameters():
+            for key in ("exp_avg", "exp_avg_sq"):
+                self.optimizer.state[parameter][key][self.held[name]] = 0
+
     def train(self, steps):
         parameters = dict(self.model.named_parameters())
         for step in steps:

@@ -182,3 +182,24 @@ def test_elsewhere_saving_points_to_mg_save(tmp_path):
     attention = model.bert.encoder.layer[0].attention.self
     assert (attention.num_attention_heads, attention.all_head_size) == (2, 8)
     assert model.config.num_attention_heads == 4
+
+
+def test_sizes_at_which_the_config_drops_a_shortcut_are_refused(tmp_path):
+    model, example = settled(MODELS["resnet"][0]()), MODELS["resnet"][1]()
+    units = mg.Units(model, example)
+    # The first stage becomes as wide as the stem, so a new model would have no projection there.
+    scores = {group: torch.rand(group.size) for group in units.groups if "stages.0" in group.name}
+    mg.shrink(mg.prune(model, keep=units.select(scores, 0.5)), example)
+    with pytest.raises(mg.MaskError, match="no config builds"):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_stand_ins_export():
+    layer = torch.nn.TransformerDecoderLayer(16, 4, 32, batch_first=True).eval()
+    inputs = torch.randn(2, 5, 16), torch.randn(2, 3, 16)
+    mg.prune(layer, {"self_attn.out_proj.weight": mg.at[:, :4], "linear2.weight": True})
+    expected = layer(*inputs)
+    mg.shrink(layer, inputs)
+    assert layer.self_attn.num_heads == 3 and size(layer.linear1) == 0
+    assert_close(torch.export.export(layer, inputs).module()(*inputs), expected)

@@ -102,15 +102,15 @@ def plain_name(name: str) -> str:
 
 
 def measures_of(model: nn.Module) -> dict[Measure, float]:
-    """The sizes of the model's tensors, and the numbers that its modules hold."""
+    """The sizes of the model's tensors, and the numbers and flags that its modules hold."""
     found: dict[Measure, float] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         prefix = plain_name(f"{path}.".lstrip("."))
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         for key, tensor in own:
             found |= {(prefix + key, axis): size for axis, size in enumerate(tensor.shape)}
-        numbers = [(key, n) for key, n in vars(module).items() if type(n) in (int, float)]
-        found |= {(prefix + key, None): n for key, n in numbers if key[0] != "_"}
+        numbers = [(key, n) for key, n in vars(module).items() if type(n) in (int, float, bool)]
+        found |= {(prefix + k, None): n for k, n in numbers if k[0] != "_" and k != "training"}
     return found
 
 

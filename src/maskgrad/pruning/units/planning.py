@@ -34,10 +34,11 @@ class ShrinkPlanner:
         self._note_unmarked_norms()
         candidates = depth.removable_modules(self._model, self._graph, live)
         kept, change, problem = self._attempt(candidates)
-        if problem and candidates:
-            kept, change, problem = self._attempt([])
-        elif not problem:
+        if not problem:
             return kept, change
+        # Get the units right with all modules in place, and then remove those one at a time.
+        if candidates:
+            kept, change, problem = self._attempt([])
         if problem:
             self._leave_fixed_groups_alone(live)
             kept, change, problem = self._attempt([])
@@ -64,7 +65,8 @@ class ShrinkPlanner:
     def _attempt(self, modules: list[str]) -> tuple[Tensor, Resize, str | None]:
         """Cut the dead units and remove these modules. Returns what stays, and what goes wrong."""
         model, graph, paths = self._model, self._graph, depth.outermost(modules)
-        outside = [a.labels for a in graph.axes.values() if not depth.is_inside(a.name, {*paths})]
+        gone = set(paths)
+        outside = [a.labels for a in graph.axes.values() if not depth.is_inside(a.name, gone)]
         kept = units_to_keep(model, self._grouping, may_be_empty=~graph.among(outside))
         change = smaller(model, graph, kept)
         axes = axes_to_cut(graph, kept)
@@ -78,11 +80,8 @@ class ShrinkPlanner:
             return kept, change, None
         if not fit_depth(model, change):
             return kept, change, "its config lists each layer"
-        return (
-            kept,
-            change,
-            problem_with(model, self._example, change, self._outputs, self._tolerance),
-        )
+        problem = problem_with(model, self._example, change, self._outputs, self._tolerance)
+        return kept, change, problem
 
     def _leave_fixed_groups_alone(self, live: Tensor) -> None:
         grouping = self._grouping
@@ -95,21 +94,15 @@ class ShrinkPlanner:
 
     def _note_unmarked_norms(self) -> None:
         """Find channels that are pruned throughout, in a norm that was not told to skip them."""
-        graph = self._graph
-        unmarked = {
-            path: mixer
-            for path, mixer in graph.mixers.items()
-            if not active_skip(self._model.get_submodule(path))
-        }
-        is_read = graph.among(
-            [
-                c.inputs if c.links is None else c.inputs[c.links.any(1)]
-                for c in graph.connections.values()
-            ]
-        )
-        for path, mixer in unmarked.items():
-            is_dead = self._grouping.is_free[mixer.labels] & ~is_read[mixer.labels]
-            if mixer.axis is not None and is_dead.any() and is_read[mixer.labels].any():
+        is_read = self._graph.filled(False)
+        for each in self._graph.connections.values():
+            is_read[each.inputs if each.links is None else each.inputs[each.links.any(1)]] = True
+        for path, mixer in self._graph.mixers.items():
+            norm, labels = self._model.get_submodule(path), mixer.labels
+            if mixer.axis is None or active_skip(norm) or not is_read[labels].any():
+                continue
+            is_zero = next(norm.parameters()).flatten().cpu() == 0
+            if (is_zero & self._grouping.is_free[labels] & ~is_read[labels]).any():
                 self._warnings.append(
                     f"{path}: keeps the channels that no layer reads, because they count in its "
                     "statistics. Pass the masks of units.select to mg.prune as they are, which "

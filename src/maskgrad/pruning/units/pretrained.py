@@ -1,5 +1,6 @@
 """Keeps `save_pretrained` honest: the model gets a config that builds it, or saving raises."""
 
+import re
 from collections.abc import Collection
 from contextlib import nullcontext
 from functools import partial
@@ -13,6 +14,8 @@ from maskgrad.pruning.units.comparing import problem_with, run, tolerance_of
 from maskgrad.pruning.units.replacements import RemovedBranch
 from maskgrad.pruning.units.resizing import ABSENT, KEPT_BLOCKS, SHRUNK, Place, Resize, trying
 from maskgrad.pruning.units.skipping import active_skip, skip_of
+
+_DROPOUT = re.compile(r"^p$|drop")
 
 
 def fit_configs(
@@ -138,32 +141,32 @@ def _attributes_for(model: nn.Module, change: Resize) -> dict[Place, object] | N
         return None
     now, values = configs.measures_of(model), configs.values_of(model)
     new_values = configs.scaled(model, configs.spelled_out(model, values), now)
-    if (twin := configs.build(model, new_values)) is None:
+    old_twin, twin = configs.build(model, values), configs.build(model, new_values)
+    if old_twin is None or twin is None or _lengths(twin).items() - _lengths(model).items():
         return None
-    built = configs.measures_of(twin)
-    if any(
-        now.get(measure, size) != size for measure, size in built.items() if measure[1] is not None
-    ):
+    old, built = configs.measures_of(old_twin), configs.measures_of(twin)
+    shapes = {measure: size for measure, size in built.items() if measure[1] is not None}
+    # Other sizes may also add or drop a layer, such as the projection of a shortcut.
+    if shapes.keys() != {measure for measure in old if measure[1] is not None}:
         return None
-    if _lengths(twin).items() - _lengths(model).items() or not _has_same_buffers(
-        model, values, new_values
-    ):
+    if any(now.get(measure, size) != size for measure, size in shapes.items()):
         return None
-    old_twin = configs.build(model, values)
-    old = {} if old_twin is None else configs.measures_of(old_twin)
+    if not _has_same_buffers(model, values, new_values):
+        return None
     try:
         attributes = configs.config_attributes(model, new_values)
     except Exception:  # The config checks each value that is set.
         return None
     for path, module in model.named_modules():
         prefix, shrunk = configs.plain_name(f"{path}.".lstrip(".")), vars(module).get(SHRUNK, ())
-        for key, value in vars(module).items():
-            new = built.get((prefix + key, None), value) if type(value) in (int, float) else value
-            # Numbers that differ for any other reason were set by the user.
-            if new is not value and new != value:
+        for key in vars(module):
+            measure = prefix + key, None
+            if measure in now and built.get(measure, now[measure]) != now[measure]:
+                # A number that differs for none of these reasons was set by the user.
                 is_cut = key in shrunk or (module, key) in change.attributes
-                if is_cut or new != old.get((prefix + key, None)) or _has_moved(model, path):
-                    attributes[module, key] = new
+                by_place = _has_moved(model, path) and not _DROPOUT.search(key)
+                if is_cut or by_place or built[measure] != old.get(measure):
+                    attributes[module, key] = built[measure]
     return attributes
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import maskgrad as mg
-from maskgrad.core.masks import bits
+from maskgrad.core.masks.tensors import bits
 from tests.oracle import random_masks
 from tests.tables import build
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import maskgrad as mg
-from maskgrad.core.masks import coding
+from maskgrad.core.masks.tensors import coding
 from tests.storage.models import Everything, bits, mask, snapshot, train
 
 SCOPES = [None, "trainable", "masks"]

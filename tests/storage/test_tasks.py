@@ -189,7 +189,7 @@ def test_small_pieces_give_the_same_file_and_model(tmp_path, monkeypatch, only):
     frozen, pruned = torch.rand(2, *saved.weight.shape)
     mg.prune(mg.freeze(saved, {"weight": frozen < 0.95}), {"weight": pruned < 0.05})
     mg.save(saved, tmp_path / "whole", only)
-    for module in ("storage.pieces", "core.masks.coding"):
+    for module in ("storage.pieces", "core.masks.tensors.coding"):
         monkeypatch.setattr(f"maskgrad.{module}._PIECE_ELEMENTS", 7)
     mg.save(saved, tmp_path / "pieces", only)
     assert (tmp_path / "pieces").read_bytes() == (tmp_path / "whole").read_bytes()

@@ -1,44 +1,49 @@
 """Freezing and pruning, kept through steps, copies and loads.
 
 A verb (`verbs`) describes each parameter's new masks, and `changes` checks and writes them into a
-`ParamMasks`. That is attached to the tensor (`tensor_hooks`), where it masks gradients, and to the
-module (`module_masks`), which keeps it through copies and checkpoints. `stepping` runs the
-`projections` after each optimizer step.
+`ParamMasks`. That is attached to the tensor (`tensors/`), where it masks gradients, and to its
+module (`modules/`), which keeps it through copies and checkpoints. `optimizers/` puts held elements
+back after each step.
 """
 
 from maskgrad.core.masks.averages import follow_masks
-from maskgrad.core.masks.bits import is_empty, zero_dropped_
 from maskgrad.core.masks.bounding import bound, bounds, bounds_of, check_bounds, set_bounds
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
-from maskgrad.core.masks.checkpoints import cut_error, is_rewinding, read_pruned
-from maskgrad.core.masks.coding import (
+from maskgrad.core.masks.interrupts import uninterrupted
+from maskgrad.core.masks.modules import (
+    before_forward,
+    cut_error,
+    detach_masks,
+    forget_departed,
+    frozen_statistics,
+    has_statistics,
+    hook_loads,
+    hook_module,
+    install_global_hooks,
+    install_module_hooks,
+    is_quantized,
+    is_rewinding,
+    masks_of,
+    read_pruned,
+    set_frozen_statistics,
+    watch_children,
+)
+from maskgrad.core.masks.optimizers import check_optimizer, move_elements, parameters_of, retire
+from maskgrad.core.masks.rewiring import adopt_copied, adopt_pattern, checked_sources, rewire
+from maskgrad.core.masks.snapshots import MaskSnapshot, restore_snapshots
+from maskgrad.core.masks.tensors import (
     CODINGS,
+    Bounds,
+    Limit,
     decode_mask,
     decode_positions,
     encode_gaps,
     encode_mask,
     encode_positions,
+    is_empty,
+    masks_on,
+    zero_dropped_,
 )
-from maskgrad.core.masks.interrupts import uninterrupted
-from maskgrad.core.masks.limits import Bounds, Limit
-from maskgrad.core.masks.module_masks import (
-    before_forward,
-    detach_masks,
-    forget_departed,
-    hook_loads,
-    hook_module,
-    install_global_hooks,
-    install_module_hooks,
-    masks_of,
-    watch_children,
-)
-from maskgrad.core.masks.optimizer_state import check_optimizer, move_elements, parameters_of
-from maskgrad.core.masks.replacing import is_quantized
-from maskgrad.core.masks.rewiring import adopt_copied, adopt_pattern, checked_sources, rewire
-from maskgrad.core.masks.snapshots import MaskSnapshot, restore_snapshots
-from maskgrad.core.masks.statistics import frozen_statistics, has_statistics, set_frozen_statistics
-from maskgrad.core.masks.stepping import retire
-from maskgrad.core.masks.tensor_hooks import masks_on
 from maskgrad.core.masks.transfer import Model, masks, rewind, set_masks, trainable, unmasked_state
 from maskgrad.core.masks.verbs import Target, freeze, prune, train_only, unfreeze, unprune
 

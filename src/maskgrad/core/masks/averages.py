@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
-from maskgrad.core.masks.module_masks import masks_of, watch_children
+from maskgrad.core.masks.modules import masks_of, watch_children
 from maskgrad.core.masks.rewiring import rewire
 from maskgrad.core.selection import ParamRef, param_refs
 

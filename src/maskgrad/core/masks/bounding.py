@@ -9,18 +9,16 @@ from torch import Tensor, nn
 
 from maskgrad.core import state
 from maskgrad.core.distributed import check_same_on_all_ranks, replica_groups, shard_groups, whole
-from maskgrad.core.masks import stepping
-from maskgrad.core.masks.clamping import Clamp
 from maskgrad.core.masks.interrupts import uninterrupted
-from maskgrad.core.masks.limits import Bounds, Limit, as_limit_tensor, compact
-from maskgrad.core.masks.module_masks import (
+from maskgrad.core.masks.modules import (
     attach_masks,
+    check_has_elements,
     detach_masks,
     masks_of,
     register_parent_hooks,
 )
-from maskgrad.core.masks.param_masks import ParamMasks
-from maskgrad.core.masks.replacing import check_has_elements
+from maskgrad.core.masks.optimizers import stepping
+from maskgrad.core.masks.tensors import Bounds, Clamp, Limit, ParamMasks, as_limit_tensor, compact
 from maskgrad.core.masks.verbs import Target
 from maskgrad.core.selection import (
     Index,

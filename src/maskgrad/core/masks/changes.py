@@ -17,20 +17,25 @@ from maskgrad.core.distributed import (
     replica_groups,
     shard_groups,
 )
-from maskgrad.core.masks import bits, releasing, stepping
 from maskgrad.core.masks.interrupts import uninterrupted
-from maskgrad.core.masks.module_masks import (
+from maskgrad.core.masks.modules import (
     attach_masks,
+    check_has_elements,
     detach_masks,
+    has_statistics,
     install_global_hooks,
     masks_of,
     register_parent_hooks,
+    release_statistics,
 )
-from maskgrad.core.masks.optimizer_state import align_weight_copies, check_optimizer, reset_elements
-from maskgrad.core.masks.param_masks import ParamMasks
-from maskgrad.core.masks.replacing import check_has_elements
-from maskgrad.core.masks.statistics import has_statistics, release_statistics
-from maskgrad.core.masks.tensor_hooks import masks_on
+from maskgrad.core.masks.optimizers import (
+    align_weight_copies,
+    check_optimizer,
+    releasing,
+    reset_elements,
+    stepping,
+)
+from maskgrad.core.masks.tensors import ParamMasks, bits, masks_on
 from maskgrad.core.selection import ParamRef
 from maskgrad.core.state import steps
 from maskgrad.errors import MaskError

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad.core.masks.changes import MaskChange, mask_state
-from maskgrad.core.masks.statistics import (
+from maskgrad.core.masks.modules import (
     freeze_trained_statistics,
     has_statistics,
     set_frozen_statistics,

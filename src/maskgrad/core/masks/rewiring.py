@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 from maskgrad.core.distributed import local, placed_like, whole
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
 from maskgrad.core.masks.interrupts import uninterrupted
-from maskgrad.core.masks.module_masks import masks_of
-from maskgrad.core.masks.optimizer_state import move_elements, reset_elements
+from maskgrad.core.masks.modules import masks_of
+from maskgrad.core.masks.optimizers import move_elements, reset_elements
 from maskgrad.core.selection import ParamRef, SparseStorage, moved
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern

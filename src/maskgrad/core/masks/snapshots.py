@@ -7,12 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from maskgrad.core.masks import stepping
 from maskgrad.core.masks.changes import MaskState
-from maskgrad.core.masks.module_masks import attach_masks, detach_masks, masks_of
-from maskgrad.core.masks.optimizer_state import align_weight_copies
-from maskgrad.core.masks.param_masks import ParamMasks
-from maskgrad.core.masks.tensor_hooks import masks_on
+from maskgrad.core.masks.modules import attach_masks, detach_masks, masks_of
+from maskgrad.core.masks.optimizers import align_weight_copies, stepping
+from maskgrad.core.masks.tensors import ParamMasks, masks_on
 from maskgrad.core.selection import ParamRef
 from maskgrad.core.state import steps
 

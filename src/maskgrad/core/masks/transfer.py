@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
-from maskgrad.core.masks.checkpoints import rewinding
 from maskgrad.core.masks.interrupts import uninterrupted
-from maskgrad.core.masks.module_masks import forget_departed, masks_of
+from maskgrad.core.masks.modules import forget_departed, masks_of, rewinding
 from maskgrad.core.masks.norms import statistics_step
-from maskgrad.core.masks.optimizer_state import check_optimizer, reset_parameters
-from maskgrad.core.masks.tensor_hooks import masks_on
+from maskgrad.core.masks.optimizers import check_optimizer, reset_parameters
+from maskgrad.core.masks.tensors import masks_on
 from maskgrad.core.selection import (
     ComputedWeight,
     Masks,

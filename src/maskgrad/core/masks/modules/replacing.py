@@ -7,11 +7,9 @@ from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded
-from maskgrad.core.masks import bits
-from maskgrad.core.masks.param_masks import ParamMasks
-from maskgrad.core.masks.statistics import pass_on_statistics
-from maskgrad.core.masks.stepping import require_new_masks
-from maskgrad.core.masks.tensor_hooks import masks_on
+from maskgrad.core.masks.modules.statistics import pass_on_statistics
+from maskgrad.core.masks.optimizers import require_new_masks
+from maskgrad.core.masks.tensors import ParamMasks, bits, masks_on
 from maskgrad.core.selection import ParamRef, param_refs
 from maskgrad.errors import MaskError
 

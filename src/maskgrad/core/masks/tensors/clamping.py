@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from maskgrad.core.distributed import is_sharded, local, placed_like
-from maskgrad.core.masks.limits import Bounds, Limit
+from maskgrad.core.masks.tensors.limits import Bounds, Limit
 from maskgrad.core.selection import SparseStorage
 
 

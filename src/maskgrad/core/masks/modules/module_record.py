@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.distributed import check_replicas, is_sharded
-from maskgrad.core.masks.param_masks import ParamMasks, in_shared_memory
-from maskgrad.core.masks.replacing import check_can_follow, is_quantized
-from maskgrad.core.masks.tensor_hooks import hook_tensor, masks_on
+from maskgrad.core.masks.modules.replacing import check_can_follow, is_quantized
+from maskgrad.core.masks.tensors import ParamMasks, hook_tensor, in_shared_memory, masks_on
 
 
 class MaskRecord:

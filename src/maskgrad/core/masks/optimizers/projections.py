@@ -10,7 +10,7 @@ from typing import TypeAlias
 from torch import Tensor
 
 from maskgrad.core.distributed import local
-from maskgrad.core.masks.param_masks import ParamMasks
+from maskgrad.core.masks.tensors import ParamMasks
 
 Projection: TypeAlias = Callable[[Tensor, ParamMasks], Callable[[], None] | None]
 """Is called before a step, and returns what to run after it, if anything."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded
-from maskgrad.core.masks.param_masks import ParamMasks
+from maskgrad.core.masks.tensors.param_masks import ParamMasks
 
 # Pickles of masked parameters have this key.
 _HOOK = "_maskgrad_anchor"

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded, local, placed_like
-from maskgrad.core.masks import bits, coding
-from maskgrad.core.masks.param_masks import CodedMask, ParamMasks
+from maskgrad.core.masks.tensors import CodedMask, ParamMasks, bits, coding
 from maskgrad.errors import MaskError
 
 Metadata: TypeAlias = dict[str, object]

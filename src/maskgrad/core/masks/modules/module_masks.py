@@ -16,15 +16,20 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from maskgrad import _torch
 from maskgrad.core import state
-from maskgrad.core.masks import checkpoints, statistics
-from maskgrad.core.masks.functional import refuse_compiled_transform, stop_held_gradients
-from maskgrad.core.masks.module_record import MaskRecord, hand_over
-from maskgrad.core.masks.param_masks import ParamMasks
-from maskgrad.core.masks.parametrizing import check_added, check_departed, check_original
-from maskgrad.core.masks.replacing import inherited, is_quantized, on_replacing_child
-from maskgrad.core.masks.replicas import on_wrapping, rezero_replica
-from maskgrad.core.masks.stepping import before_step
-from maskgrad.core.masks.tensor_hooks import follow_copies, hook_tensor, masks_on, unhook_tensor
+from maskgrad.core.masks.modules import checkpoints, statistics
+from maskgrad.core.masks.modules.functional import refuse_compiled_transform, stop_held_gradients
+from maskgrad.core.masks.modules.module_record import MaskRecord, hand_over
+from maskgrad.core.masks.modules.parametrizing import check_added, check_departed, check_original
+from maskgrad.core.masks.modules.replacing import inherited, is_quantized, on_replacing_child
+from maskgrad.core.masks.modules.replicas import on_wrapping, rezero_replica
+from maskgrad.core.masks.optimizers import before_step
+from maskgrad.core.masks.tensors import (
+    ParamMasks,
+    follow_copies,
+    hook_tensor,
+    masks_on,
+    unhook_tensor,
+)
 from maskgrad.core.selection import ComputedWeight, Owner, ParamRef, param_refs
 from maskgrad.errors import MaskError, warn
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad import _torch
-from maskgrad.core.masks.module_record import MaskRecord
+from maskgrad.core.masks.modules.module_record import MaskRecord
 
 
 def stop_held_gradients(module: nn.Module, masked: Iterable[tuple[nn.Module, MaskRecord]]) -> None:

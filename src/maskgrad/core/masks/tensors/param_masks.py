@@ -10,9 +10,9 @@ from torch import Tensor
 from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.distributed import is_sharded, local, placed_like
-from maskgrad.core.masks import bits, coding
-from maskgrad.core.masks.clamping import Clamp
-from maskgrad.core.masks.frozen_values import FrozenValues
+from maskgrad.core.masks.tensors import bits, coding
+from maskgrad.core.masks.tensors.clamping import Clamp
+from maskgrad.core.masks.tensors.frozen_values import FrozenValues
 from maskgrad.errors import MaskError, warn
 
 StepId: TypeAlias = tuple[int, int]

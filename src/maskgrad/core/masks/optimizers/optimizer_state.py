@@ -8,9 +8,7 @@ from torch.optim import LBFGS, Adagrad, Adam, NAdam, Optimizer, RAdam, Rprop
 
 from maskgrad import _torch
 from maskgrad.core.distributed import local, placed_like, whole
-from maskgrad.core.masks import bits
-from maskgrad.core.masks.param_masks import ParamMasks
-from maskgrad.core.masks.tensor_hooks import masks_on
+from maskgrad.core.masks.tensors import ParamMasks, bits, masks_on
 from maskgrad.errors import MaskError
 
 # These are scalars, and only look element-wise beside a parameter that is one too.

@@ -13,16 +13,15 @@ from torch.optim import LBFGS, Optimizer
 from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.distributed import local
-from maskgrad.core.masks.optimizer_state import (
+from maskgrad.core.masks.optimizers.optimizer_state import (
     align_weight_copies,
     drop_history_that_moves_held,
     lift_zero_variances,
     parameters_of,
 )
-from maskgrad.core.masks.param_masks import ParamMasks, StepId
-from maskgrad.core.masks.projections import PROJECTIONS
-from maskgrad.core.masks.releasing import reset_waiting
-from maskgrad.core.masks.tensor_hooks import is_bare, masks_on
+from maskgrad.core.masks.optimizers.projections import PROJECTIONS
+from maskgrad.core.masks.optimizers.releasing import reset_waiting
+from maskgrad.core.masks.tensors import ParamMasks, StepId, is_bare, masks_on
 from maskgrad.errors import MaskError
 
 _RETIRED = "_maskgrad_retired"

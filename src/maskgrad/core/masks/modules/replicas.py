@@ -7,9 +7,7 @@ from torch import nn
 from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.distributed import check_same_on_all_ranks
-from maskgrad.core.masks import bits
-from maskgrad.core.masks.param_masks import ParamMasks
-from maskgrad.core.masks.tensor_hooks import masks_on
+from maskgrad.core.masks.tensors import ParamMasks, bits, masks_on
 from maskgrad.core.selection import param_refs, storage_buffers, storages_of
 
 

@@ -8,8 +8,7 @@ from torch.nn.utils import parametrize
 
 from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded
-from maskgrad.core.masks.param_masks import ParamMasks
-from maskgrad.core.masks.tensor_hooks import masks_on
+from maskgrad.core.masks.tensors import ParamMasks, masks_on
 from maskgrad.errors import MaskError
 
 

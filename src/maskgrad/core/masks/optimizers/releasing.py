@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from maskgrad import _torch
 from maskgrad.core import state
 from maskgrad.core.distributed import local
-from maskgrad.core.masks import coding
-from maskgrad.core.masks.optimizer_state import parameters_of, reset_elements
+from maskgrad.core.masks.optimizers.optimizer_state import parameters_of, reset_elements
+from maskgrad.core.masks.tensors import coding
 
 
 class _Release(NamedTuple):

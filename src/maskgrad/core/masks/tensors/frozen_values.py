@@ -5,7 +5,7 @@ from torch import Tensor
 
 from maskgrad import _torch
 from maskgrad.core.distributed import local
-from maskgrad.core.masks import bits
+from maskgrad.core.masks.tensors import bits
 
 
 class FrozenValues:

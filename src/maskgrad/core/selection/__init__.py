@@ -31,7 +31,7 @@ from maskgrad.core.selection.resolving import (
     resolve,
     resolve_values,
 )
-from maskgrad.core.selection.sparse_storage import (
+from maskgrad.core.sparse import (
     Masks,
     Owner,
     SparseStorage,

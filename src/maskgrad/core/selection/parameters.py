@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.selection.indexing import Shape
-from maskgrad.core.selection.sparse_storage import Owner, SparseStorage, storages_of
+from maskgrad.core.sparse import Owner, SparseStorage, storages_of
 from maskgrad.errors import MaskError
 
 # Set on a module, such as a gate, that the library has added to a model.

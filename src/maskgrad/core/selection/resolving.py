@@ -20,7 +20,7 @@ from maskgrad.core.selection.elements import (
 from maskgrad.core.selection.indexing import Index
 from maskgrad.core.selection.names import Match, match
 from maskgrad.core.selection.parameters import ParamRef, param_refs
-from maskgrad.core.selection.sparse_storage import SparseStorage
+from maskgrad.core.sparse import SparseStorage
 from maskgrad.errors import MaskError
 
 

@@ -36,34 +36,46 @@ plugins:
             show_source: false
 nav:
   - index.md
-  - Tutorial:
+  - Start:
       - tutorial.md
       - which-call.md
-  - Guides:
+  - Make a model faster:
+      - compressing.md
+      - shipping.md
+      - inference.md
+      - units.md
+      - language-models.md
+      - pruning.md
+      - packing.md
+  - Control single elements:
       - freezing.md
       - bounds.md
+      - tying.md
       - gates.md
-      - packing.md
+      - ablating.md
+      - derivatives.md
+      - losses.md
+  - Wire a layer:
       - sparse-layers.md
       - connections.md
       - edge-files.md
-      - pruning.md
-      - language-models.md
-      - units.md
-      - losses.md
-      - audit.md
-      - inspecting.md
+  - Use your own tools:
       - saving.md
+      - inspecting.md
+      - audit.md
       - distributed.md
       - frameworks.md
-      - Other tools: tools.md
-      - faq.md
+      - tools.md
       - from-torch-prune.md
+      - faq.md
   - Reference:
       - api.md
+      - reference/masks.md
+      - reference/file-format.md
+      - reference/saving-figures.md
       - benchmarks.md
       - reproductions.md
   - Internals:
       - architecture.md
       - kernels.md
-      - Convolutions and tiles: tile-kernels.md
+      - tile-kernels.md

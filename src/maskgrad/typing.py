@@ -5,6 +5,7 @@
 True
 """
 
+from maskgrad.compression import CompressionReport
 from maskgrad.core.selection import Index, Params, Selection, Selections
 from maskgrad.diagnostics import Finding, Report, Summary, SummaryRow
 from maskgrad.gating import Gates
@@ -13,6 +14,7 @@ from maskgrad.pruning import ExampleInputs, UnitGroup, UnitSlice
 from maskgrad.storage import Loaded
 
 __all__ = [
+    "CompressionReport",
     "ExampleInputs",
     "Finding",
     "FusedModel",

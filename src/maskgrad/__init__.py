@@ -35,7 +35,7 @@ migrations.install()
 # So that `torch.load` takes what `mg.masks` returns, also under the path that 0.1 gave it.
 torch.serialization.add_safe_globals([Masks, (Masks, "maskgrad.core.protocol.Masks")])
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Connections",

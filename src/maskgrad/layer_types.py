@@ -9,6 +9,7 @@ from torch import nn
 
 from maskgrad.errors import MaskError
 
+# What a layer does with a weight, by which `pack`, `Units` and calibration know how to treat it.
 Product: TypeAlias = Literal[
     "linear", "convolution", "transposed convolution", "recurrent", "attention", "lookup"
 ]

@@ -93,6 +93,41 @@ def test_layers_that_were_masked_one_by_one_inside_a_wrapper():
     assert_same(model, saved)
 
 
+WRAPPERS = {"Sequential": nn.Sequential, "DataParallel": nn.DataParallel, "compile": torch.compile}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("by_layer", [False, True])
+def test_a_masked_model_inside_another(wrapper, by_layer):
+    saved, model = mlp(), mg.prune(mlp(), {"2.weight": mg.at[1]})
+    for layer in (0, 2):
+        mg.prune(saved[layer], mg.at[0]) if by_layer else mg.prune(saved, {f"{layer}.*": mg.at[0]})
+    if by_layer:
+        mg.prune(model, {"0.weight": mg.at[2]})
+    wrap, before = WRAPPERS[wrapper], copy.deepcopy(model)
+    with pytest.raises(mg.MaskError, match="rewind"):
+        wrap(model).load_state_dict(wrap(mlp()).state_dict())
+    assert_same(model, before)
+    wrap(model).load_state_dict(through_a_file(wrap(saved).state_dict()))
+    assert_same(model, saved)
+
+
+def test_keys_that_have_lost_a_wrappers_prefix_keep_their_masks():
+    saved, model = (mg.prune(mlp(), {"*.weight": mg.at[row]}) for row in (0, 1))
+    state = nn.DataParallel(saved).state_dict()
+    for key in list(state):
+        state[key.removeprefix("module.")] = state.pop(key)
+    model.load_state_dict(state)
+    assert_same(model, saved)
+
+
+def test_a_layer_that_was_unpruned_but_has_not_trained_yet():
+    model = mg.prune(mlp(), {"*.weight": mg.at[0]})
+    saved = mg.unprune(copy.deepcopy(model), {"0.weight": True})
+    model.load_state_dict(saved.state_dict())
+    assert_same(model, saved)
+
+
 def test_weights_without_metadata_load_under_masks_that_fit_them():
     saved, model = (mg.prune(mlp(), {"0.weight": mg.at[0]}) for _ in range(2))
     model.load_state_dict(dict(saved.state_dict()))

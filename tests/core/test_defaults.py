@@ -214,3 +214,53 @@ def test_update_bn_renews_only_the_channels_that_train():
         torch.optim.swa_utils.update_bn([SIGNALS, 2 * SIGNALS], each)
     assert same_bits(model[0].running_var[:2], before[:2])
     torch.testing.assert_close(model[0].running_var[2:], twin[0].running_var[2:])
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("was_off", [False, True])
+@pytest.mark.parametrize("failing", [mg.load, mg.rewind])
+def test_statistics_that_are_loaded_after_a_refused_load_are_kept(norm, was_off, failing):
+    model, state = (
+        mg.freeze(with_head(norm, False).requires_grad_(not was_off)),
+        with_head(norm).state_dict(),
+    )
+    with pytest.raises(mg.MaskError, match="extra"):
+        failing(model, {**state, "extra": X})
+    assert moving_channels(copy.deepcopy(model)) == [True] * 4
+    model.load_state_dict(state)
+    assert moving_channels(model) == [False] * 4
+
+
+def test_unfreeze_releases_statistics_after_requires_grad_was_set_by_hand():
+    assert (
+        moving_channels(mg.unfreeze(mg.freeze(with_head("batch")).requires_grad_())) == [True] * 4
+    )
+
+
+def test_torch_func_through_a_head_that_reads_a_deep_weight():
+    class TiedHead(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Sequential(nn.Linear(4, 4)))
+
+        def forward(self, x):
+            return self.body(x) @ self.body[0][0].weight
+
+    model, name = mg.freeze(TiedHead(), {"*.weight": HELD}), "body.0.0.weight"
+    gradient = torch.func.grad(lambda w: torch.func.functional_call(model, {name: w}, X).sum())
+    assert (gradient(model.get_parameter(name).detach()) == 0).equal(HELD)
+
+
+def test_a_slow_moment_is_no_copy_of_the_weights():
+    class TwoMoments(torch.optim.Optimizer):
+        def step(self):
+            for p in self.param_groups[0]["params"]:
+                slow = self.state[p].setdefault("exp_avg_slow", torch.zeros_like(p))
+                p.data.sub_(slow.lerp_(p.grad, 0.5))
+
+    weight = mg.freeze(torch.full((2,), 5.0, requires_grad=True), mg.at[0])
+    optimizer, weight.grad = TwoMoments([weight], {}), torch.zeros(2)
+    optimizer.step()
+    mg.unfreeze(weight)
+    optimizer.step()
+    assert weight.tolist() == [5, 5]

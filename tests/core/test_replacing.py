@@ -102,6 +102,14 @@ def test_a_later_parametrization_holds_or_is_refused(verb, function, holds, is_s
     assert layer.weight[0, 1] == before
 
 
+def test_a_refused_parametrization_with_an_inverse_leaves_the_weight():
+    layer = mg.prune(nn.Linear(4, 4), mg.at[1, 2])
+    before = layer.weight.detach().clone()
+    with pytest.raises(mg.MaskError, match="parametrization"):
+        parametrizations.orthogonal(layer)
+    assert layer.weight.equal(before)
+
+
 def tiny_llama():
     from transformers import LlamaConfig, LlamaForCausalLM
 

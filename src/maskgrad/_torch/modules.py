@@ -41,7 +41,9 @@ def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def set_module_hooks(module: nn.Module, **hooks: Callable[..., object] | None) -> None:
+def set_module_hooks(
+    module: nn.Module, name: object = HOOK_KEY, /, **hooks: Callable[..., object] | None
+) -> None:
     """Install the library's hook of each named kind, or remove it where None is given."""
     tables = {
         "before_forward": module._forward_pre_hooks,
@@ -51,13 +53,14 @@ def set_module_hooks(module: nn.Module, **hooks: Callable[..., object] | None) -
         "before_load": module._load_state_dict_pre_hooks,
         "after_load": module._load_state_dict_post_hooks,
     }
+    key = cast(int, name)
     for kind, hook in hooks.items():
         if hook is None:
-            tables[kind].pop(HOOK_KEY, None)
+            tables[kind].pop(key, None)
         elif kind == "before_load":
-            tables[kind][HOOK_KEY] = nn.modules.module._WrappedHook(hook, module)
+            tables[kind][key] = nn.modules.module._WrappedHook(hook, module)
         else:
-            tables[kind][HOOK_KEY] = hook
+            tables[kind][key] = hook
 
 
 def has_load_hook(module: nn.Module) -> bool:

@@ -80,7 +80,7 @@ def check_same_on_all_ranks(
 
 
 def check_replicas(parameter: Tensor, name: str, masks: Sequence[Tensor]) -> None:
-    """In a training pass of DDP, compare the masks or the positions of `parameter`, if new.
+    """In a training pass of DDP, raise if the ranks' masks or positions differ, when they change.
 
     DDP broadcasts weights but not these, and a call on the inner module cannot see the wrapper.
     `masks` are recognised by identity, so they must be replaced and never edited.

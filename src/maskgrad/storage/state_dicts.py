@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from maskgrad.core.masks import hook_loads, uninterrupted, watch_children
+from maskgrad.core.masks import hook_loads, restorer_of_statistics, uninterrupted, watch_children
 from maskgrad.core.selection import unwrapped
 from maskgrad.errors import MaskError
 from maskgrad.storage.container import seal, unseal
@@ -21,6 +21,7 @@ def load_with_masks(model: nn.Module, state_dict: Mapping[str, object]) -> LoadP
     earlier = unseal(*seal(capture(inventory, "all")))
     state_dict = _with_names_of(inventory, state_dict)
     inverse = Planner(inventory, earlier, is_task=False).plan()
+    restore_statistics = restorer_of_statistics(model)
     with uninterrupted():
         hook_loads(model)
         try:
@@ -28,6 +29,7 @@ def load_with_masks(model: nn.Module, state_dict: Mapping[str, object]) -> LoadP
         except (RuntimeError, MaskError) as error:
             # Torch copies what fits before it reports what does not.
             carry_out(inverse, Inventory(model))
+            restore_statistics()
             raise MaskError(f"The state_dict does not fit this model. {error}") from error
         finally:
             watch_children(model)

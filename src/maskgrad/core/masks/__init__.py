@@ -25,6 +25,7 @@ from maskgrad.core.masks.modules import (
     is_rewinding,
     masks_of,
     read_pruned,
+    restorer_of_statistics,
     set_frozen_statistics,
     watch_children,
 )
@@ -94,6 +95,7 @@ __all__ = [
     "prune",
     "read_pruned",
     "restore_snapshots",
+    "restorer_of_statistics",
     "retire",
     "rewind",
     "rewire",

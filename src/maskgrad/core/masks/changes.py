@@ -209,9 +209,9 @@ def _write(change: MaskChange) -> None:
     stepping.accept_masks(parameter)
     for module, name in ref.owners:
         if name in ("weight", "bias") and has_statistics(module):
-            release_statistics(
-                module, mask_state(ref).effectively_frozen & ~state.effectively_frozen
-            )
+            # With `statistics=True`, a shift may have been training all along.
+            earlier = True if name == "weight" else mask_state(ref).effectively_frozen
+            release_statistics(module, ~state.effectively_frozen & earlier)
     if masks.shape == parameter.shape:
         # Released elements restart from zero, whatever has been written to them meanwhile.
         masks.zero_pruned(parameter)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
 from maskgrad.core.masks.interrupts import uninterrupted
-from maskgrad.core.masks.modules import forget_departed, masks_of, rewinding
+from maskgrad.core.masks.modules import forget_departed, masks_of, restorer_of_statistics, rewinding
 from maskgrad.core.masks.norms import statistics_step
 from maskgrad.core.masks.optimizers import check_optimizer, reset_parameters
 from maskgrad.core.masks.tensors import masks_on
@@ -146,11 +146,12 @@ def rewind(
         if state_dict.keys() != current.keys():
             state_dict = {own_keys.get(unwrapped(k), k): v for k, v in state_dict.items()}
         # Torch copies what fits before it reports what does not.
-        backup = copy.deepcopy(current)
+        backup, restore_statistics = copy.deepcopy(current), restorer_of_statistics(model)
         try:
             model.load_state_dict(state_dict)
         except (RuntimeError, MaskError) as error:
             model.load_state_dict(backup, strict=False)
+            restore_statistics()
             raise MaskError(f"The state_dict does not fit this model. {error}") from error
     if optimizer is not None:
         reset_parameters(optimizer, model.parameters())

@@ -20,6 +20,7 @@ from maskgrad.core.masks.modules.statistics import (
     frozen_statistics,
     has_statistics,
     release_statistics,
+    restorer_of_statistics,
     set_frozen_statistics,
 )
 
@@ -43,6 +44,7 @@ __all__ = [
     "read_pruned",
     "register_parent_hooks",
     "release_statistics",
+    "restorer_of_statistics",
     "rewinding",
     "set_frozen_statistics",
     "watch_children",

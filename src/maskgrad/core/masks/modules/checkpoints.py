@@ -9,16 +9,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeAlias, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskgrad import _torch
 from maskgrad.core.distributed import is_sharded, local, placed_like
 from maskgrad.core.masks.tensors import CodedMask, ParamMasks, bits, coding
+from maskgrad.core.selection import unwrapped
 from maskgrad.errors import MaskError
 
 Metadata: TypeAlias = dict[str, object]
 
 _PRUNED = "pruned_elements"
+_CHILDREN = "metadata_of_children"
 _rewinding = ContextVar("rewinding", default=False)
 
 
@@ -44,16 +46,39 @@ def write_pruned(metadata: Metadata, by_name: Mapping[str, ParamMasks]) -> None:
         metadata[_PRUNED] = pruned
 
 
+def write_children(module: nn.Module, state_dict: object, prefix: str, metadata: Metadata) -> None:
+    """Repeat the metadata of a submodule's children in its own, which is all that its hook gets."""
+    tables = getattr(state_dict, "_metadata", {})
+    if prefix and (paths := [path for path, _ in module.named_modules() if path]):
+        found = {path: tables.get(prefix + path, {}) for path in paths}
+        metadata[_CHILDREN] = {path: table for path, table in found.items() if len(table) > 1}
+
+
+def visible_metadata(
+    state_dict: Mapping[str, object], prefix: str, metadata: Metadata
+) -> dict[str, Metadata]:
+    """The metadata that a load hook can see, by each module's path."""
+    children = cast(dict[str, Metadata], metadata.get(_CHILDREN, {}))
+    below = {prefix + path: table for path, table in children.items()}
+    return getattr(state_dict, "_metadata", None) or {prefix[:-1]: metadata, **below}
+
+
+def sees_children(prefix: str, metadata: Metadata) -> bool:
+    """Whether `visible_metadata` has all that the checkpoint says about the module's children."""
+    return not prefix or _CHILDREN in metadata or "version" not in metadata
+
+
 def read_pruned(
     state_dict: Mapping[str, object], prefix: str, metadata: Metadata
 ) -> dict[str, CodedMask]:
-    """The pruned elements by key. Torch gives a submodule's hook only that module's metadata."""
-    tables = getattr(state_dict, "_metadata", None) or {prefix[:-1]: metadata}
-    return {
+    """The pruned elements by key, also if a wrapper's prefix has been taken off the keys."""
+    found = {
         f"{path}.{name}" if path else name: code
-        for path, table in tables.items()
-        for name, code in table.get(_PRUNED, {}).items()
+        for path, table in visible_metadata(state_dict, prefix, metadata).items()
+        for name, code in cast(dict[str, CodedMask], table.get(_PRUNED, {})).items()
     }
+    renamed = {key if key in state_dict else unwrapped(key): code for key, code in found.items()}
+    return {key: code for key, code in renamed.items() if key in state_dict}
 
 
 def decode_pruned(code: CodedMask, parameter: Tensor, key: str) -> Tensor | None:

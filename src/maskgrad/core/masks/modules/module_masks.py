@@ -16,7 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from maskgrad import _torch
 from maskgrad.core import state
-from maskgrad.core.masks.modules import checkpoints, statistics
+from maskgrad.core.distributed import local
+from maskgrad.core.masks.modules import checkpoints
 from maskgrad.core.masks.modules.functional import refuse_compiled_transform, stop_held_gradients
 from maskgrad.core.masks.modules.module_record import MaskRecord, hand_over
 from maskgrad.core.masks.modules.parametrizing import check_added, check_departed, check_original
@@ -97,12 +98,14 @@ def watch_children(root: nn.Module) -> None:
             hook(module)
         if _record_of(module):
             continue
+        is_target = module is root or _torch.has_load_hook(module)
+        has_masks_below = is_target and any(map(_record_of, module.modules()))
+        if is_target:
+            hook_loads(module, has_masks_below)
         if _torch.has_forward(module):
             calls_all = type(module).forward is nn.Sequential.forward
-            needed = not calls_all and any(_records_of_children(module))
+            needed = not calls_all and (has_masks_below or any(_records_of_children(module)))
             _torch.set_module_hooks(module, before_forward=before_forward if needed else None)
-        if module is root or _torch.has_load_hook(module):
-            hook_loads(module, any(map(_record_of, module.modules())))
 
 
 def register_parent_hooks(target: Tensor | nn.Module) -> None:
@@ -115,7 +118,8 @@ def register_parent_hooks(target: Tensor | nn.Module) -> None:
 
 def hook_loads(module: nn.Module, is_on: bool = True) -> None:
     """Have `load_state_dict` on `module` take masks over from the checkpoint, or stop that."""
-    _torch.set_module_hooks(module, before_load=before_load if is_on else None)
+    hooks = {"before_load": before_load, "after_state_dict": after_state_dict}
+    _torch.set_module_hooks(module, **(hooks if is_on else dict.fromkeys(hooks)))
 
 
 def hook_module(module: nn.Module, is_on: bool = True) -> None:
@@ -162,7 +166,9 @@ def before_forward(module: nn.Module, arguments: object) -> None:
     elif not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         _prepare_forward(module)
         near = filter(None, (_record_of(module), *_records_of_children(module)))
-        if any(record.has_stand_ins() for record in near) and _torch.in_functional_call():
+        # A call's target may read a weight from any depth, as a tied head does.
+        is_target = _torch.has_load_hook(module) and _torch.own_children(module)
+        if (is_target or any(r.has_stand_ins() for r in near)) and _torch.in_functional_call():
             stop_held_gradients(module, [(m, r) for m in module.modules() if (r := _record_of(m))])
 
 
@@ -185,7 +191,7 @@ def after_state_dict(
     if record := _record_of(module):
         with _torch.outside_transforms():
             checkpoints.write_pruned(metadata, record.by_name)
-        statistics.write_metadata(module, metadata)
+    checkpoints.write_children(module, state_dict, prefix, metadata)
 
 
 def before_load(
@@ -200,6 +206,7 @@ def before_load(
     Pickles name this function.
     """
     saved = checkpoints.read_pruned(state_dict, prefix, metadata)
+    sees_children = checkpoints.sees_children(prefix, metadata)
     incoming: dict[ParamRef, Tensor | None] = {}
     for ref in param_refs(module):
         if ref.has_fixed_masks or not ref.is_maskable or nn.parameter.is_lazy(ref.parameter):
@@ -216,6 +223,10 @@ def before_load(
                 if own is not None:
                     state_dict[key] = checkpoints.cut_copy(source, own)
                 continue
+            is_own = "." not in key.removeprefix(prefix)
+            if not (is_own or sees_children or local(source).all()):
+                # It may have been saved with masks, which only its own module's hook can see.
+                continue
             new = checkpoints.decode_pruned(code, ref.parameter, key) if code else None
             count = checkpoints.count_cut(source, own if new is None else new)
             if count and not saved and _is_cut_by_schedule(ref):
@@ -223,7 +234,7 @@ def before_load(
             if count and (code or not saved):
                 raise checkpoints.cut_error(key, count)
             # A checkpoint with masks, but none for this parameter, had it whole.
-            if count or new is not None:
+            if new is not None or (saved and own is not None and not code):
                 incoming[ref] = new
     for ref, keep in incoming.items():
         masks = masks_on(ref.parameter) or ParamMasks(ref.name, ref.parameter.shape)
@@ -231,16 +242,14 @@ def before_load(
         attach_masks(ref.parameter, masks, ref.owners)
     if incoming:
         watch_children(module)
-    statistics.read_metadata(module, metadata)
     for hook in () if checkpoints.is_rewinding() else state.metadata_hooks:
-        hook(module, prefix, getattr(state_dict, "_metadata", None) or {})
+        hook(module, prefix, checkpoints.visible_metadata(state_dict, prefix, metadata))
 
 
 def after_load(module: nn.Module, *_: object) -> None:
     """Put the checkpoint's masks on the values that have been loaded. Pickles name this."""
     if record := _record_of(module):
         record.rezero()
-        statistics.freeze_loaded(module)
 
 
 def _is_cut_by_schedule(ref: ParamRef) -> bool:

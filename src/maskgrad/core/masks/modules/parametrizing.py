@@ -7,28 +7,34 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from maskgrad import _torch
+from maskgrad.core import state
 from maskgrad.core.distributed import is_sharded
 from maskgrad.core.masks.tensors import ParamMasks, masks_on
 from maskgrad.errors import MaskError
+
+_EARLIER = "_maskgrad_earlier_memory"
 
 
 def check_original(chain: nn.Module, original: Tensor) -> None:
     """As `register_parametrization` moves a weight into its list, before it changes the layer."""
     if not isinstance(chain, parametrize.ParametrizationList) or _torch.own_parameters(chain):
         return
-    masks = masks_on(original)
+    masks, earlier = masks_on(original), chain.__dict__.pop(_EARLIER, {})
     if masks and not _holds_through(list(chain), original, masks):
-        if any(hasattr(function, "right_inverse") for function in chain):
-            # Torch has already replaced the values by their inverse.
-            with torch.no_grad():
-                original.copy_(_computed(list(chain), original))
+        original.data = earlier.get(id(original), original.data)
         raise _escape_error(masks)
 
 
 def check_added(chain: nn.Module, name: str, function: nn.Module | None) -> None:
-    """A global hook, for a second parametrization of the same weight."""
+    """A global hook, for each function that a list of parametrizations takes."""
     if function is None or not isinstance(chain, parametrize.ParametrizationList):
         return
+    if hasattr(function, "right_inverse") and not _torch.own_parameters(chain):
+        # Torch is about to give the weight other memory, which a refusal has to undo. The list
+        # does not have the weight yet, so this notes the memory of every masked one.
+        tables = (record.parameters.values() for record in list(state.module_masks))
+        masked = (p for table in tables for p in table if p is not None and masks_on(p))
+        chain.__dict__[_EARLIER] = {id(parameter): parameter.data for parameter in masked}
     original = _torch.own_parameters(chain).get("original")
     masks = masks_on(original)
     # Masks that the list escapes already were put on its original on purpose.

@@ -1,5 +1,6 @@
 """Frozen running statistics: channels that normalise as in `eval()` while the others train."""
 
+from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -10,7 +11,6 @@ from maskgrad import _torch
 _KEY = "maskgrad.statistics"
 # Set on a frozen layer whose statistics were still the initial ones, and so go on updating.
 _UNTRAINED = "_maskgrad_untrained_statistics"
-_LOADING = "_maskgrad_variance_before_load"
 _STILL_LEARNING = "learning_statistics"
 _STATISTICS = ("running_mean", "running_var")
 
@@ -96,6 +96,8 @@ def frozen_statistics(norm: nn.Module) -> Tensor | None:
 def set_frozen_statistics(norm: nn.Module, channels: Tensor | None) -> None:
     """Freeze the statistics of exactly these channels."""
     norm.__dict__.pop(_UNTRAINED, None)
+    if channels is None:
+        _torch.set_module_hooks(norm, _KEY, before_load=None, after_state_dict=None)
     if channels is not None and channels.any():
         holder = FrozenStatistics(channels.clone(), _torch.own_buffers(norm))
         norm.__dict__["reset_running_stats"] = holder.reset_running_stats
@@ -114,10 +116,10 @@ def freeze_trained_statistics(norm: nn.Module, channels: Tensor) -> None:
     """
     if (earlier := frozen_statistics(norm)) is not None:
         set_frozen_statistics(norm, earlier | channels.to(earlier.device))
-    elif _has_seen_data(norm):
+    elif _has_seen_data(*map(norm.get_buffer, _STATISTICS)):
         set_frozen_statistics(norm, channels)
     elif channels.any():
-        norm.__dict__[_UNTRAINED] = channels.clone()
+        _wait_for_statistics(norm, channels)
 
 
 def release_statistics(norm: nn.Module, channels: Tensor) -> None:
@@ -128,31 +130,48 @@ def release_statistics(norm: nn.Module, channels: Tensor) -> None:
         waiting = waiting & ~channels.to(waiting.device)
         if waiting.any():
             norm.__dict__[_UNTRAINED] = waiting
+        else:
+            set_frozen_statistics(norm, None)
 
 
-def write_metadata(module: nn.Module, metadata: dict[str, object]) -> None:
-    """Tell a resumed run that this frozen layer was still learning its statistics."""
-    if _UNTRAINED in module.__dict__:
+def mark_learning(norm: nn.Module, _: object, prefix: str, metadata: dict[str, object]) -> None:
+    """Tell a resumed run that this frozen layer was learning its statistics. Pickles name this."""
+    if _UNTRAINED in norm.__dict__:
         metadata[_STILL_LEARNING] = True
 
 
-def read_metadata(module: nn.Module, metadata: dict[str, object]) -> None:
-    """Before a load: note whether it brings trained statistics, for `freeze_loaded`."""
-    if _UNTRAINED in module.__dict__ and _STILL_LEARNING not in metadata:
-        module.__dict__[_LOADING] = module.get_buffer("running_var").clone()
+def freeze_loaded(
+    norm: nn.Module,
+    state_dict: dict[str, Tensor],
+    prefix: str,
+    metadata: dict[str, object],
+    *_: object,
+) -> None:
+    """Keep the trained statistics that a load is bringing to a frozen layer. Pickles name this."""
+    loaded = [state_dict[prefix + name] for name in _STATISTICS if prefix + name in state_dict]
+    is_waiting = _UNTRAINED in norm.__dict__ and _STILL_LEARNING not in metadata
+    if is_waiting and len(loaded) == 2 and _has_seen_data(*loaded):
+        set_frozen_statistics(norm, norm.__dict__[_UNTRAINED])
 
 
-def freeze_loaded(module: nn.Module) -> None:
-    """After a load: keep the statistics that it has brought to a frozen layer."""
-    earlier = module.__dict__.pop(_LOADING, None)
-    if earlier is None or not _has_seen_data(module):
-        return
-    if earlier.is_meta or not earlier.equal(module.get_buffer("running_var").to(earlier)):
-        set_frozen_statistics(module, module.__dict__[_UNTRAINED])
+def restorer_of_statistics(model: nn.Module) -> Callable[[], None]:
+    """A function that undoes `freeze_loaded`, for a load that fails afterwards."""
+    waiting = {m: m.__dict__[_UNTRAINED] for m in model.modules() if _UNTRAINED in m.__dict__}
+
+    def restore() -> None:
+        for norm, channels in waiting.items():
+            set_frozen_statistics(norm, None)
+            _wait_for_statistics(norm, channels)
+
+    return restore
 
 
-def _has_seen_data(norm: nn.Module) -> bool:
-    mean, variance = (norm.get_buffer(name) for name in _STATISTICS)
+def _wait_for_statistics(norm: nn.Module, channels: Tensor) -> None:
+    norm.__dict__[_UNTRAINED] = channels.clone()
+    _torch.set_module_hooks(norm, _KEY, before_load=freeze_loaded, after_state_dict=mark_learning)
+
+
+def _has_seen_data(mean: Tensor, variance: Tensor) -> bool:
     if nn.parameter.is_lazy(mean) or not _torch.has_values(mean):
         return False
     return bool(mean.any() or (variance != 1).any())

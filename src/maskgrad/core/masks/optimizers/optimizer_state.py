@@ -153,13 +153,16 @@ def _is_from_torch(optimizer: Optimizer) -> bool:
 
 def _is_weight_copy(key: str) -> bool:
     """Lookahead's copy has several names, all with "slow" in them."""
-    return key in _WEIGHT_COPIES or "slow" in str(key)
+    return key in _WEIGHT_COPIES or ("slow" in str(key) and not _is_moment(key))
+
+
+def _is_moment(key: str) -> bool:
+    return key in _MOMENTS or any(word in str(key) for word in _MOMENT_WORDS)
 
 
 def _can_reset_elements(optimizer: Optimizer, key: str, tensor: Tensor) -> bool:
     """Whether the state is of a known kind, and holds numbers rather than low-bit codes."""
-    is_moment = key in _MOMENTS or any(word in str(key) for word in _MOMENT_WORDS)
-    is_known = _is_from_torch(optimizer) or is_moment or _is_weight_copy(key)
+    is_known = _is_from_torch(optimizer) or _is_moment(key) or _is_weight_copy(key)
     return is_known and (tensor.is_floating_point() or tensor.is_complex())
 
 

@@ -153,7 +153,7 @@ class ParamMasks:
             storage = values.untyped_storage()
             if self._device_memory is None or self._device_memory() is not storage:
                 leave = weakref.WeakMethod(self._leave_device)
-                self._device_memory = weakref.ref(storage, lambda _: (leave() or list)())
+                self._device_memory = weakref.ref(storage, lambda _: (alive := leave()) and alive())
 
     def _leave_device(self) -> None:
         with torch.inference_mode(False):

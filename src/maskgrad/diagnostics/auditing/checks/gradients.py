@@ -86,7 +86,7 @@ def _reaching(step: TracedStep) -> int:
 
 
 def _blamed_cuts(step: TracedStep) -> dict[int, int]:
-    """Choose for each leaf, by its `id`, the cut that best explains why it gets no gradient.
+    """Map each leaf's `id` to the cut (a break in the graph) that explains its missing gradient.
 
     Most cuts are harmless, such as those for a metric. Prefer a cut whose values reach the loss,
     then one whose values became Python numbers, and among equals the latest.

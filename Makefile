@@ -3,7 +3,7 @@ TORCH := torch==2.13.0
 ZOO := torch==2.14.1 torchvision==0.29.1 timm transformers diffusers torch-pruning pytest hypothesis
 BIN := .venv/bin
 # These compile kernels, start other processes or run whole frameworks.
-SLOW := $(addprefix tests/,accelerator distributed examples inference integrations kernels oneshot units)
+SLOW := $(addprefix tests/,accelerator compression distributed examples inference integrations kernels oneshot units)
 
 .PHONY: demo test test-slow zoo lint docs install-check gpu-check
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 import maskgrad as mg
@@ -142,6 +143,8 @@ def test_a_compiled_transform_is_refused():
     gradient = torch.func.grad(lambda p: torch.func.functional_call(layer, p, X).sum())
     with pytest.raises(RuntimeError, match=r"outside torch\.compile"):
         torch.compile(gradient, backend="eager")({"weight": layer.weight.detach()})
+    # The transform has been unwound, or checkpointing would now be refused.
+    torch.utils.checkpoint.checkpoint(layer, X, use_reentrant=False).sum().backward()
 
 
 NORMS = {

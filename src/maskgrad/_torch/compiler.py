@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from maskgrad._torch.checks import checked_once
+from maskgrad.errors import MaskError
 
 if TYPE_CHECKING:
     from torch._dynamo.comptime import ComptimeContext
@@ -44,6 +45,15 @@ def without_compilation() -> AbstractContextManager[object]:
     if "torch._dynamo" in sys.modules:
         return torch.compiler.set_stance("force_eager")
     return nullcontext()
+
+
+def raise_while_tracing(message: str) -> None:
+    """Stop Dynamo with this error. An ordinary `raise` would only make it fall back to Python."""
+    raise MaskError(message)
+
+
+# As `torch.compiler.assume_constant_result`, which makes Dynamo call it, but would import Dynamo.
+raise_while_tracing.__dict__["_dynamo_marked_constant"] = True
 
 
 def make_compiled_code_notice_hooks(module: nn.Module) -> None:

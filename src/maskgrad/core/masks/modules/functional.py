@@ -39,10 +39,9 @@ def refuse_compiled_transform(module: nn.Module, record: MaskRecord) -> None:
     for name in record.by_name:
         tensor = _torch.own_parameters(module).get(name)
         if tensor is not None and not isinstance(tensor, nn.Parameter):
-            _torch.assert_on_device(
-                torch.zeros((), dtype=torch.bool),
+            _torch.raise_while_tracing(
                 f"{name}: is masked, and a compiled torch.func transform would give its held "
-                "elements a gradient. Call the transform outside torch.compile, or mg.pack first.",
+                "elements a gradient. Call the transform outside torch.compile, or mg.pack first."
             )
 
 

@@ -132,7 +132,8 @@ def _layout(function: Criterion) -> Callable[[LossCall], AlignedLoss] | None:
 
 def _forward_of(module: nn.Module) -> Criterion:
     """Return the function behind `module.forward`, which the instance may have replaced."""
-    return getattr(module.forward, "__func__", module.forward)
+    # Dynamo does not trace a bound method's `__func__` to the function itself.
+    return module.forward if "forward" in module.__dict__ else type(module).forward
 
 
 def _name(criterion: Criterion) -> str:

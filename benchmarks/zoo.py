@@ -2,12 +2,14 @@
 
 A family counts if the result runs on inputs of another shape, with outputs of the same shapes as
 before. Torch-Pruning gets the hints of its README: the layers that make the outputs, the number of
-heads of each projection, and head counts that are updated afterwards. It may try several ratios.
+heads of each projection, and head counts that are updated afterwards. The key-value cache is
+off, and it may try several ratios.
 
 Run it in the environment of `make zoo`, optionally with the names of some families. With `depth`,
 it times `mg.Units` on ever deeper models instead.
 """
 
+import signal
 import sys
 import time
 import warnings
@@ -20,6 +22,7 @@ import maskgrad as mg
 from benchmarks.timing import print_table
 from tests.units.zoo import ZOO, counted_macs, outputs
 
+SECONDS = 30  # Of processor time, for one tool and family.
 RATIOS = (0.5, 0.625, 0.75)
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
 WIDTHS = ("all_head_size", "attn_dim", "inner_dim", "split_size")
@@ -41,6 +44,8 @@ def by_torch_pruning(family, example):
     last = {name for group in alone if "outputs of" in group.reason for name in group.weights}
     for ratio in RATIOS:
         model = family.build()
+        if hasattr(getattr(model, "config", None), "use_cache"):
+            model.config.use_cache = False
         heads, attentions = head_hints(model)
         ends = {id(model.get_parameter(name)) for name in last}
         pruner = tp.pruner.BasePruner(
@@ -85,9 +90,15 @@ def head_hints(model):
     return heads, attentions
 
 
+def give_up(*_):
+    raise TimeoutError
+
+
 def result(recipe, family):
     example, other, dense = family.draw(0), family.draw(1), family.build()
     macs, shapes = counted_macs(dense, example), [x.shape for x in outputs(dense, other)]
+    signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
     try:
         for model in recipe(family, example):
             if [x.shape for x in outputs(model, other)] != shapes:
@@ -96,6 +107,8 @@ def result(recipe, family):
                 return "yes"
     except Exception as error:
         return f"raises {type(error).__name__}"
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     return f"keeps {share:.2f}"
 
 

@@ -13,6 +13,7 @@ import signal
 import sys
 import time
 import warnings
+from functools import partial
 
 import torch
 import torch_pruning as tp
@@ -22,8 +23,8 @@ import maskgrad as mg
 from benchmarks.timing import print_table
 from tests.units.zoo import ZOO, counted_macs, outputs
 
-SECONDS = 30  # Of processor time, for one tool and family.
-RATIOS = (0.5, 0.625, 0.75)
+SECONDS = 30  # Of processor time, for one attempt.
+RATIOS = (0.5, 0.75, 0.875)
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
 WIDTHS = ("all_head_size", "attn_dim", "inner_dim", "split_size")
 FUSED = ("qkv", "qkv_proj", "c_attn", "query_key_value")
@@ -35,42 +36,42 @@ VALUES = ("v", "v_proj", "v_lin", "value", "value_proj", "to_v")
 def by_maskgrad(family, example):
     model = family.build()
     keep = mg.Units(model, example).select(mg.scores.magnitude(model), keep_macs=0.25)
-    yield mg.shrink(mg.prune(model, keep=keep), example)
+    return mg.shrink(mg.prune(model, keep=keep), example)
 
 
-def by_torch_pruning(family, example):
+def by_torch_pruning(family, example, ratio):
     # The layers that make the outputs, which a user would know.
     alone = mg.Units(family.build(), example).left_alone
     last = {name for group in alone if "outputs of" in group.reason for name in group.weights}
-    for ratio in RATIOS:
-        model = family.build()
-        if hasattr(getattr(model, "config", None), "use_cache"):
-            model.config.use_cache = False
-        heads, attentions = head_hints(model)
-        ends = {id(model.get_parameter(name)) for name in last}
-        pruner = tp.pruner.BasePruner(
-            model,
-            example,
-            tp.importance.GroupMagnitudeImportance(),
-            pruning_ratio=ratio,
-            ignored_layers=[
-                module
-                for module in model.modules()
-                if id(getattr(module, "weight", None)) in ends
-                and not isinstance(module, nn.Embedding)
-            ],
-            num_heads=heads,
-            prune_num_heads=True,
-            prune_head_dims=False,
-            head_pruning_ratio=ratio,
-            forward_fn=outputs,
-        )
-        pruner.step()
-        for module, (projection, before) in attentions.items():
-            for name in (*HEAD_COUNTS, *WIDTHS):
-                if type(size := vars(module).get(name)) is int:
-                    setattr(module, name, size * pruner.num_heads[projection] // before)
-        yield model
+    model = family.build()
+    if hasattr(getattr(model, "config", None), "use_cache"):
+        model.config.use_cache = False
+    heads, attentions = head_hints(model)
+    ends = {id(model.get_parameter(name)) for name in last}
+    pruner = tp.pruner.BasePruner(
+        model,
+        example,
+        tp.importance.GroupMagnitudeImportance(),
+        pruning_ratio=ratio,
+        ignored_layers=[
+            module
+            for module in model.modules()
+            if id(getattr(module, "weight", None)) in ends and not isinstance(module, nn.Embedding)
+        ],
+        num_heads=heads,
+        prune_num_heads=True,
+        prune_head_dims=False,
+        head_pruning_ratio=ratio,
+        forward_fn=outputs,
+    )
+    pruner.step()
+    for module, (projection, before) in attentions.items():
+        for name in (*HEAD_COUNTS, *WIDTHS):
+            if type(size := vars(module).get(name)) is int:
+                setattr(module, name, size * pruner.num_heads[projection] // before)
+        if hasattr(module, "num_key_value_groups") and hasattr(module, "k_proj"):
+            module.num_key_value_groups = projection.out_features // module.k_proj.out_features
+    return model
 
 
 def head_hints(model):
@@ -100,16 +101,24 @@ def result(recipe, family):
     signal.signal(signal.SIGVTALRM, give_up)
     signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
     try:
-        for model in recipe(family, example):
-            if [x.shape for x in outputs(model, other)] != shapes:
-                return "changes the outputs' shapes"
-            if (share := counted_macs(model, example) / macs) <= 0.2525:
-                return "yes"
+        model = recipe(family, example)
+        if [x.shape for x in outputs(model, other)] != shapes:
+            return "changes the outputs' shapes"
+        share = counted_macs(model, example) / macs
     except Exception as error:
         return f"raises {type(error).__name__}"
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    return f"keeps {share:.2f}"
+    return "yes" if share <= 0.2525 else f"keeps {share:.2f}"
+
+
+def best_by_torch_pruning(family):
+    results = []
+    for ratio in RATIOS:
+        results.append(result(partial(by_torch_pruning, ratio=ratio), family))
+        if results[-1] in ("yes", "raises TimeoutError"):
+            break
+    return "yes" if "yes" in results else min(results, key=lambda text: ("keeps" not in text, text))
 
 
 def time_by_depth():
@@ -128,7 +137,7 @@ def main():
         return time_by_depth()
     rows = []
     for name in sys.argv[1:] or ZOO:
-        rows.append([name, *(result(tool, ZOO[name]) for tool in (by_maskgrad, by_torch_pruning))])
+        rows.append([name, result(by_maskgrad, ZOO[name]), best_by_torch_pruning(ZOO[name])])
         print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     totals = [f"{sum(row[column] == 'yes' for row in rows)} of {len(rows)}" for column in (1, 2)]
     return print_table(["Family", "maskgrad", "Torch-Pruning"], [*rows, ["All", *totals]])

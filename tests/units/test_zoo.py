@@ -19,8 +19,8 @@ PRETRAINED = [name for name in NAMES if ZOO[name].library in ("transformers", "d
 # Each entry of their configs also sizes something that `from_pretrained` would compute anew: tables
 # of positions or time steps, or the slopes of ALiBi.
 WITHOUT_CONFIG = ["bloom", "dit", "unet", "conditional unet"]
-# They return their hidden states, or have attention with one head, which keeps their width.
-MOSTLY_FIXED = ["clip", "bart", "whisper", "yolos", "autoencoder"]
+# Their width stays: they return their hidden states, or have a weight norm or a lone head.
+MOSTLY_FIXED = ["wav2vec2", "clip", "bart", "whisper", "yolos", "autoencoder"]
 
 RELOAD = """
 import importlib, pathlib, sys, torch

@@ -55,19 +55,26 @@ class Ranking:
 
 
 def ranking_of(
-    groups: Mapping[Group, int], scores: Tensor, multiple: int, floor: float, may_be_empty: bool
+    groups: Mapping[Group, int],
+    scores: Tensor,
+    multiple: int,
+    floor: float,
+    may_be_empty: bool,
+    allowed: set[Fraction] | None,
 ) -> Ranking | None:
     """Rank groups that keep one fraction together, or return None if they have to stay whole.
 
     Args:
         groups: Each with the number of channels in one of its units.
+        floor: The least fraction that may stay.
+        allowed: The fractions that may stay, if not all that the groups can keep.
     """
-    orders, options = [], []
+    orders, options = [], [] if allowed is None else [allowed]
     for group, channels in groups.items():
         orders.append(order := group.ranked(scores))
         is_held = (scores[order] > -LOWEST).nonzero()
-        least = max(int(is_held[-1]) + 1 if len(is_held) else 0, least_count(floor, len(order)))
-        least = max(least if floor or len(is_held) else 0, not may_be_empty)
+        last_held = int(is_held[-1]) + 1 if len(is_held) else 0
+        least = max(last_held, least_count(floor, len(order)), not may_be_empty)
         counts = [n for n in group.counts() if n >= least and n * channels % multiple == 0]
         # Groups that go together may all stay whole, whatever their sizes are multiples of.
         counts += [len(order)] * (len(groups) > 1)

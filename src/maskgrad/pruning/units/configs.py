@@ -132,7 +132,7 @@ def spelled_out(model: nn.Module, values: Values) -> Values:
         return values
     given = dict(_entries(values))
     for entry in dict(_entries(full)).keys() - given.keys() - dependence(model, full).keys():
-        _lookup(full, entry[:-1]).pop(entry[-1])
+        value_at(full, entry[:-1]).pop(entry[-1])
     return full
 
 
@@ -153,7 +153,7 @@ def dependence(model: nn.Module, values: Values) -> dict[Entry, dict[Measure, fl
 def _powers(
     model: nn.Module, values: Values, entry: Entry, base: dict[Measure, float]
 ) -> dict[Measure, float]:
-    old = _lookup(values, entry)
+    old = value_at(values, entry)
     for new in (old * 2, old // 2 if type(old) is int else old / 2):
         twin = build(model, _replaced(values, {entry: new})) if new else None
         if twin is not None:
@@ -189,7 +189,7 @@ def scaled(model: nn.Module, values: Values, wanted: Mapping[Measure, float]) ->
     changes = {}
     for entry, factor in zip(powers, factors, strict=True):
         if abs(factor - 1) > 1e-6:
-            old = _lookup(values, entry)
+            old = value_at(values, entry)
             # Models round a product with a ratio down.
             changes[entry] = (
                 round(old * factor) if type(old) is int else round(old * factor + 1e-6, 7)
@@ -209,7 +209,7 @@ def with_fewer_blocks(model: nn.Module, values: Values, path: str, places: list[
     for entry, value in _entries(values) if before != len(places) else ():
         if value == before and _DEPTH.search(_name(entry)):
             changes: dict[Entry, object] = {entry: len(places)}
-            table = _lookup(values, entry[:-1])
+            table = value_at(values, entry[:-1])
             for key, items in table.items() if isinstance(table, dict) else ():
                 if isinstance(items, list | tuple) and len(items) == before and "layer" in key:
                     changes[(*entry[:-1], key)] = [items[place] for place in places]
@@ -270,7 +270,8 @@ def _name(entry: Entry) -> str:
     return next(key for key in reversed(entry) if isinstance(key, str))
 
 
-def _lookup(values: Values, entry: Entry) -> Any:
+def value_at(values: Values, entry: Entry) -> Any:
+    """Look up an entry in nested values."""
     found: Any = values
     for key in entry:
         found = found[key]

@@ -23,7 +23,7 @@ from maskgrad.pruning.units.pretrained import fit_configs
 from maskgrad.pruning.units.probing import Prober
 from maskgrad.pruning.units.skipping import Skip
 from maskgrad.pruning.units.tracing import trace
-from maskgrad.pruning.units.uniform import uniform_sets
+from maskgrad.pruning.units.uniform import UniformSet, uniform_sets
 
 # Enough to tell a million units apart.
 _BISECTIONS = 21
@@ -64,7 +64,7 @@ class Units:
 
     # For `uniform=True`, which tries configs out.
     _traced: tuple[nn.Module, ExampleInputs] | None = None
-    _uniform_sets: list[list[Group]] | None = None
+    _uniform_sets: list[UniformSet] | None = None
 
     def __init__(
         self,
@@ -182,12 +182,12 @@ class Units:
         by_unit = self._by_unit(scores)
         channels = {self._members[group.name]: channels_in_unit(group) for group in self.groups}
         rankings = []
-        for groups in self._sets() if uniform else [[group] for group in channels]:
+        for groups, allowed in self._sets() if uniform else [UniformSet([g]) for g in channels]:
             if keep_macs is None or any(group.kind != "experts" for group in groups):
                 # A multiple of channels says nothing about experts.
                 sizes = {g: multiple if g.kind == "experts" else channels[g] for g in groups}
                 may_be_empty = scope == "global" and not uniform
-                rankings.append(ranking_of(sizes, by_unit, multiple, floor, may_be_empty))
+                rankings.append(ranking_of(sizes, by_unit, multiple, floor, may_be_empty, allowed))
         if fraction < 1 and not any(rankings):
             raise MaskError(
                 f"select: no unit can go{' in a way that the config can express' * uniform}. "
@@ -230,7 +230,7 @@ class Units:
     def uniform_sets(self) -> list[list[UnitGroup]]:
         """The groups that keep one fraction together under `uniform=True`. Others stay whole."""
         described = {self._members[group.name]: group for group in self.groups}
-        return [[described[group] for group in groups] for groups in self._sets()]
+        return [[described[group] for group in groups] for groups, _ in self._sets()]
 
     def gate_sites(self) -> dict[str, tuple[int, dict[str, Tensor]]]:
         """Where `mg.add_gates(units=...)` applies the gates of each group.
@@ -364,7 +364,7 @@ class Units:
             raise MaskError("uniform: needs the model as it was traced. Make new mg.Units.")
         return self._traced
 
-    def _sets(self) -> list[list[Group]]:
+    def _sets(self) -> list[UniformSet]:
         if self._uniform_sets is None:
             self._uniform_sets = uniform_sets(*self._model_and_example(), self._grouping)
         return self._uniform_sets

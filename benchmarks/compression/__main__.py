@@ -16,6 +16,7 @@ import torch
 import maskgrad as mg
 from benchmarks.compression import baselines, tasks
 from benchmarks.timing import THREADS, print_table
+from maskgrad.compression import compressing, recovery, timing
 
 # Each row's task, its arguments, and the baseline that runs in place of `mg.compress`, if any.
 ROWS = {
@@ -85,7 +86,13 @@ def main():
     parser.add_argument("--results", type=Path, default=Path("compression.jsonl"))
     parser.add_argument("--keep", type=Path, help="a folder for the compressed models")
     parser.add_argument("--threads", type=int, default=THREADS)
+    parser.add_argument(
+        "--busy", action="store_true", help="use one thread, and time by the processor's clock"
+    )
     options = parser.parse_args()
+    if options.busy:
+        options.threads = 1
+        compressing.perf_counter = recovery.perf_counter = timing.perf_counter = time.process_time
     torch.set_num_threads(options.threads)
     waiting = [row for row in ROWS if row not in read(options.results)]
     for row in waiting if options.rows is None else options.rows:

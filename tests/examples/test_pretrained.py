@@ -97,3 +97,19 @@ def test_a_packed_resnet_is_smaller_and_computes_the_same(example, resnet):
     with torch.no_grad():
         x = packed_resnet.photograph()
         torch.testing.assert_close(packed(x).logits, pruned(x).logits)
+
+
+def test_the_compressed_encoder_is_smaller_and_is_evaluated(example, folder, tmp_path, monkeypatch):
+    def seconds_of(model, original, example):
+        blocks = [sum(p.numel() for p in each.h.parameters()) for each in (model, original)]
+        return blocks[0] / blocks[1], 1.0
+
+    for module in ("targets", "compressing"):
+        monkeypatch.setattr(f"maskgrad.compression.{module}.seconds_of", seconds_of)
+    lines = (" ".join(random.Random(n).choices(WORDS, k=32)) for n in range(200))
+    monkeypatch.setattr(example("language"), "reference", lambda: "\n".join(lines))
+    transformers.AutoModel.from_pretrained(folder).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(folder, pad_token="<end>").save_pretrained(tmp_path)
+    report = example("compress_embeddings").main(str(tmp_path), minutes=0.01, queries=8)
+    assert report.speedup >= 1.5 and report.agreement > 0.9
+    assert all(0 <= accuracy <= 1 for accuracy in report.evaluation)

@@ -9,7 +9,7 @@ Plan: TypeAlias = dict[str, float]
 """The fraction that each group of units or each weight keeps."""
 
 # The search aims this far above a speed-up, so that timing it again does not fall short.
-_MARGIN, _TOLERANCE, _TRIALS = 1.04, 0.03, 5
+_MARGIN, _TOLERANCE, _TRIALS = 1.05, 0.025, 5
 
 
 class Choices(NamedTuple):

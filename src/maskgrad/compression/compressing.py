@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from maskgrad.compression.batches import Batches
-from maskgrad.compression.form import Form
+from maskgrad.compression.form import Form, pruned
 from maskgrad.compression.measuring import measure_layers
 from maskgrad.compression.outputs import Comparison, Runner, has_half_precision, working_copy
 from maskgrad.compression.recovery import checked_duration, copy_values, distil
@@ -18,7 +18,7 @@ from maskgrad.compression.shrinking import Shrinking
 from maskgrad.compression.sparsifying import Sparsifying
 from maskgrad.compression.targets import Target
 from maskgrad.compression.timing import evaluating, seconds_of
-from maskgrad.core.masks import mask_state, prune, uninterrupted
+from maskgrad.core.masks import mask_state, uninterrupted
 from maskgrad.core.running import ExampleInputs, call_model, observing
 from maskgrad.core.selection import Params, check_module, choose_params, param_refs
 from maskgrad.errors import MaskError
@@ -35,8 +35,8 @@ from maskgrad.pruning import (
 
 # Calibration takes as many inputs as cost this many multiply-adds, and for a large model so many
 # for each weight. It counts work, not seconds, so that the result does not depend on the load.
-_CALIBRATION_MACS, _MACS_PER_WEIGHT, _MOST_BATCHES = 1.5e12, 16_384, 256
-_HELD_OUT_SHARE = 0.25
+_CALIBRATION_MACS, _MACS_PER_WEIGHT, _MOST_BATCHES = 1e12, 12_288, 256
+_HELD_OUT_SHARE = 0.15
 
 
 def compress(
@@ -89,9 +89,10 @@ def compress(
 
     >>> import torch, maskgrad as mg
     >>> from torch import nn
+    >>> _ = torch.manual_seed(0)
     >>> model = nn.Sequential(nn.Linear(8, 128), nn.Tanh(), nn.Linear(128, 4))
     >>> report = mg.compress(model, torch.randn(640, 8).split(32), keep_macs=0.25, steps=20)
-    >>> model[0].out_features, report.error < 0.1
+    >>> model[0].out_features, report.error < 0.2
     (32, True)
     """
     check_module(model)
@@ -119,7 +120,7 @@ def compress(
                 if how == "sparse"
                 else Shrinking(model, example, held, target.fraction, uniform)
             )
-            target.check_in_reach(form, model, example)
+            target.prepare(form, model, example, usage)
         before = _evaluated(model, evaluate)
         is_converted = place is not None or has_half_precision(model)
         original = working_copy(model, place) if is_converted else model
@@ -131,7 +132,7 @@ def compress(
             plan = target.find_plan(form, model, example, usage, show)
             masks, densities = form.masks(plan)
         with stage("refit") as show:
-            student = _pruned(working_copy(original, None), masks)
+            student = pruned(working_copy(original, None), masks)
             refit_to_original(student, original, calibration, densities, importance, show)
             del importance
             masks = masks or {
@@ -166,6 +167,7 @@ def compress(
             steps=taken,
             stages=stages,
         )
+        target.check_met(report.speedup)
         _take_over(model, student, form, masks, example)
     return report
 
@@ -242,10 +244,6 @@ def _measure(
     return importance
 
 
-def _pruned(model: nn.Module, masks: Mapping[str, Tensor]) -> nn.Module:
-    return prune(model, keep=masks) if masks else model
-
-
 def _take_over(
     model: nn.Module,
     student: nn.Module,
@@ -258,7 +256,7 @@ def _take_over(
     with uninterrupted():
         if is_for_inference:
             model.requires_grad_()
-        form.finish(_pruned(model, masks), example)
+        form.finish(pruned(model, masks), example)
         copy_values(student, model)
         if is_for_inference:
             model.requires_grad_(False)

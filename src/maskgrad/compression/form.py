@@ -1,5 +1,6 @@
 """What `compress` needs to know about a form of model: shrunk, or sparse."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 
 from maskgrad.compression.allocation import Choices, Plan
 from maskgrad.compression.measuring import LayerStatistics
+from maskgrad.core.masks import prune
 from maskgrad.core.running import ExampleInputs
 
 
@@ -18,6 +20,10 @@ class Form(ABC):
     """
 
     refitted: list[str]
+
+    @abstractmethod
+    def leave_whole(self, costs: Mapping[str, float], allowance: float) -> None:
+        """Give up the cheapest parts, up to this cost in all, given what each weight costs."""
 
     @abstractmethod
     def add(self, statistics: LayerStatistics) -> None:
@@ -50,3 +56,15 @@ class Form(ABC):
     @abstractmethod
     def for_timing(self, model: nn.Module, plan: Plan | None) -> nn.Module:
         """Return what would be deployed: for a finished `model`, or for a plan of the original."""
+
+
+def cheapest(costs: Mapping[str, float], allowance: float) -> list[str]:
+    """List the cheapest names, as many as cost less than `allowance` together."""
+    names = sorted(costs, key=costs.__getitem__)
+    totals = itertools.accumulate(costs[name] for name in names)
+    return [name for name, total in zip(names[:-1], totals, strict=False) if total < allowance]
+
+
+def pruned(model: nn.Module, masks: Mapping[str, Tensor]) -> nn.Module:
+    """Apply the masks, if there are any."""
+    return prune(model, keep=masks) if masks else model

@@ -121,6 +121,11 @@ class Comparison:
             if x.shape[-1] > 1 and x.ndim > 1 and ("logits" in name or (not name and x.ndim == 2))
         }
 
+    @property
+    def has_scores(self) -> bool:
+        """Whether any output is class scores."""
+        return bool(self._temperatures)
+
     def distance(self, found: Outputs, expected: Outputs) -> Tensor:
         """Return the distance on one batch."""
         terms = []

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from maskgrad.compression.batches import Batches
 from maskgrad.compression.outputs import (
     Comparison,
+    Outputs,
     Runner,
     check_finite,
     has_half_precision,
@@ -22,7 +24,7 @@ from maskgrad.compression.states import StatePairs
 from maskgrad.core.distributed import is_sharded
 from maskgrad.core.masks import Model, has_statistics, uninterrupted
 from maskgrad.core.running import ExampleInputs, observing
-from maskgrad.core.selection import check_module
+from maskgrad.core.selection import ParamRef, check_module, param_refs
 from maskgrad.errors import MaskError
 from maskgrad.pruning import (
     Group,
@@ -36,10 +38,12 @@ from maskgrad.pruning import (
 
 # Without `steps=` and `minutes=`, recovery ends after this time or this many passes over the data.
 _MINUTES, _PASSES, _LEAST_STEPS = 2.0, 10, 200
-# Adam's step, relative to the root mean square of each parameter, and its share of warm-up.
-_RATE, _WARM_UP = 2e-3, 0.05
-_STATES = 1.0
-_CHECKS = 5
+# Adam's step is this share of a parameter's root mean square, over the root of its layer's number
+# of inputs: the steps of all the weights of one output can add up.
+_RATE, _WARM_UP = 0.03, 0.05
+# With more classes than this, most are rare in the inputs.
+_MANY_CLASSES = 100
+_CHECKS = 4
 
 
 class Duration(NamedTuple):
@@ -71,9 +75,10 @@ def recover(
 ) -> Model:
     """Train a pruned model to imitate its original, without labels. Returns `model`.
 
-    It distils the outputs and the hidden states of the blocks, with dropout off. Masks hold, and
-    embedding tables are not trained. `model` gets the state that is closest to the original on
-    held-out inputs, so it never gets worse there. Ctrl-C ends the training and keeps that state.
+    It distils the outputs and the hidden states of the blocks, with dropout off. Masks hold.
+    Embedding tables and a head with over a hundred classes are not trained. `model` gets the state
+    that is closest to the original on held-out inputs, so it never gets worse there. Ctrl-C ends
+    the training and keeps that state.
 
     Under `DistributedDataParallel`, pass the wrapper and each rank's own inputs. The ranks then
     average their gradients, and end with the same model.
@@ -201,7 +206,7 @@ def distil(
     def measure() -> float:
         with torch.no_grad():
             pairs = zip(map(student, batches.validation), expected, strict=True)
-            return mean(sum(float(comparison.distance(*pair)) for pair in pairs))[0]
+            return mean(sum(float(comparison.distance(*p)) for p in pairs) / len(expected))[0]
 
     steps = 0
     with observing(original), progress_bar("Recovering" if progress else None, 100) as show:
@@ -213,7 +218,12 @@ def distil(
                 best.offer()
                 best.restore()
             states = StatePairs(student, teacher, batches.training[0])
-            optimizer, rate, checks, first = _adam(model), _RATE, 0, best.distance
+            # The two terms of the loss start equally large, whatever their scales.
+            first = batches.validation[0]
+            apart = states.distance(student(first, states.own), teacher(first, states.original))
+            weight = best.distance / max(mean(float(apart))[0], 1e-12)
+            trained = _trained(model, expected[0] if comparison.has_scores else None)
+            optimizer, rate, checks = _adam(trained), _RATE, 0
             for batch in batches.endless():
                 # The ranks agree on their progress, and so on each step's rate and on the end.
                 (done,) = mean(
@@ -221,16 +231,16 @@ def distil(
                 )
                 if done * _CHECKS >= checks + 1:
                     checks = int(done * _CHECKS)
-                    if not best.offer() <= 1.5 * first:
+                    if not best.offer() <= 1.02 * best.distance:
                         best.restore()
-                        optimizer, rate = _adam(model), rate / 4
+                        optimizer, rate = _adam(trained), rate / 3
                 if done >= 1:
                     break
                 check_finite(targets := teacher(batch, states.original))
                 with torch.enable_grad():
                     found = student(batch, states.own)
                     loss = comparison.distance(found, targets)
-                    loss = loss + _STATES * states.distance(found, targets)
+                    loss = loss + weight * states.distance(found, targets)
                 schedule = min((done + 0.01) / _WARM_UP, 1) * (1 - done)
                 _step(optimizer, loss, rate * schedule, group)
                 steps += 1
@@ -240,20 +250,31 @@ def distil(
     return steps
 
 
-def _adam(model: nn.Module) -> torch.optim.Adam:
-    """Make an optimizer whose groups know the `size` of their parameter."""
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    # Few rows of a table occur in the inputs, and the others would no longer fit them.
-    fixed = {id(parameter) for table in tables for parameter in table.parameters()}
-    trained = [p for p in model.parameters() if p.requires_grad and p.numel()]
-    trained = [p for p in trained if id(p) not in fixed] or trained
-    sizes = [float(p.detach().square().mean().sqrt()) for p in trained]
-    typical = sorted(sizes)[len(sizes) // 2]
+def _trained(model: nn.Module, scores: Outputs | None) -> list[ParamRef]:
+    """List the parameters to train: all but embedding tables, and a head with many classes.
+
+    Few of their rows occur in the inputs, and training would favour those over the others.
+    """
+    classes = {x.shape[-1] for x in scores.results.values()} if scores else set()
+    spared = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    heads = [m for m in model.modules() if isinstance(m, nn.Linear)][-1:]
+    spared += [head for head in heads if _MANY_CLASSES < head.out_features in classes]
+    fixed = {id(parameter) for module in spared for parameter in module.parameters()}
+    refs = [r for r in param_refs(model) if r.parameter.requires_grad and r.parameter.numel()]
+    return [ref for ref in refs if id(ref.parameter) not in fixed] or refs
+
+
+def _adam(refs: list[ParamRef]) -> torch.optim.Adam:
+    """Make an optimizer with a group for each parameter, whose `scale` multiplies the rate."""
+    sizes = [float(ref.parameter.detach().square().mean().sqrt()) for ref in refs]
+    inputs = [math.prod(ref.shape[1:]) for ref in refs]
+    # Biases and norms move like a typical weight, even if they are zero now.
+    least, usual = median(sizes) / 4, median([count for count in inputs if count > 1] or [1])
     groups = [
-        {"params": [p], "size": max(size, typical / 4)}
-        for p, size in zip(trained, sizes, strict=True)
+        {"params": [ref.parameter], "scale": max(size, least) / (usual if n < 2 else n) ** 0.5}
+        for ref, size, n in zip(refs, sizes, inputs, strict=True)
     ]
-    return torch.optim.Adam(groups, betas=(0.9, 0.99), fused=trained[0].is_cpu or None)
+    return torch.optim.Adam(groups, betas=(0.9, 0.99), fused=refs[0].parameter.is_cpu or None)
 
 
 def _step(optimizer: torch.optim.Adam, loss: Tensor, rate: float, group: Group) -> None:
@@ -265,7 +286,7 @@ def _step(optimizer: torch.optim.Adam, loss: Tensor, rate: float, group: Group) 
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             parameter.grad = summed(gradient, group)
     for each in optimizer.param_groups:
-        each["lr"] = rate * each["size"]
+        each["lr"] = rate * each["scale"]
     optimizer.step()
 
 
@@ -279,13 +300,13 @@ def _renew_statistics(runner: Runner, batches: list[ExampleInputs], group: Group
     try:
         for count, batch in enumerate(batches if norms else (), 1):
             for norm in norms:
-                norm.train().momentum = 1 / count
+                vars(norm).update(training=True, momentum=1 / count)
             # A batch with one value for each channel has no variance.
             with suppress(ValueError):
                 runner(batch)
     finally:
         for norm, momentum in norms.items():
-            norm.eval().momentum = momentum
+            vars(norm).update(training=False, momentum=momentum)
     for tensor in (
         getattr(norm, name) for norm in norms for name in ("running_mean", "running_var")
     ):

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from maskgrad.compression.allocation import Choices, Plan
 from maskgrad.compression.curves import unit_errors
-from maskgrad.compression.form import Form
+from maskgrad.compression.form import Form, cheapest, pruned
 from maskgrad.compression.measuring import LayerStatistics
-from maskgrad.core.masks import prune
 from maskgrad.core.running import ExampleInputs
 from maskgrad.core.selection import choose_params
 from maskgrad.errors import MaskError
@@ -61,12 +60,16 @@ class Shrinking(Form):
         others = {name: least for name, least in self.smallest().items() if name not in narrow}
         if self.macs(others) <= _HEADROOM * wanted * self.macs({}):
             self._parts = {name: self._parts[name] for name in others}
-        self._groups = [group for part in self._parts.values() for group in part]
-        if not self._groups:
+        if not self._parts:
             raise MaskError(
                 f"model: has no heads, neurons or channels that can go{' uniformly' * uniform}. "
                 "print(mg.Units(model, batch)) says why. how='sparse' may serve instead."
             )
+
+    def leave_whole(self, costs: Mapping[str, float], allowance: float) -> None:
+        for name in cheapest({name: self._cost(name, costs) for name in self._parts}, allowance):
+            del self._parts[name]
+        self._groups = [group for part in self._parts.values() for group in part]
         read = {name for group in self._groups for name in self._readers(group)}
         self.refitted = [name for name in self._inputs if name in read]
 
@@ -108,25 +111,25 @@ class Shrinking(Form):
         found = {}
         for name, part in self._parts.items():
             fractions = self._fractions(name)
-            errors, cost = torch.zeros(len(fractions), dtype=torch.float64), 0.0
+            errors, cost = torch.zeros(len(fractions), dtype=torch.float64), self._cost(name, costs)
             for group in part:
                 scores = self._scores[group.name].sort().values
                 lost = torch.cat([scores.new_zeros(1), scores.cumsum(0)])
                 # An emptied branch also loses its bias.
                 lost[-1] += self._mean_errors[group.name]
                 errors += lost[[round((1 - fraction) * group.size) for fraction in fractions]]
-                cost += sum(costs.get(w, 0) * share for w, share in self._shares(group).items())
             found[name] = Choices(fractions, errors.tolist(), [cost * f for f in fractions])
         return found
 
-    def _shares(self, group: UnitGroup) -> dict[str, float]:
-        """Return the part of each weight that belongs to the group."""
-        shares: dict[str, float] = {}
-        for part in group.slices:
-            if part.param in self._shapes:
-                size = part.blocks * self._shapes[part.param][part.axis]
-                shares[part.param] = shares.get(part.param, 0) + len(part.indices.unique()) / size
-        return shares
+    def _cost(self, name: str, costs: Mapping[str, float]) -> float:
+        """Return what a part costs: its share of each weight that it runs through."""
+        cost = 0.0
+        for group in self._parts[name]:
+            for part in group.slices:
+                if part.param in self._shapes:
+                    size = part.blocks * self._shapes[part.param][part.axis]
+                    cost += costs.get(part.param, 0) * len(part.indices.unique()) / size
+        return cost
 
     def smallest(self) -> Plan:
         return {name: self._fractions(name)[-1] for name in self._parts}
@@ -151,6 +154,8 @@ class Shrinking(Form):
 
     def masks(self, plan: Plan) -> tuple[Mapping[str, Tensor], dict[str, float]]:
         masks = self._units.masks(self._chosen(plan))
+        for name in [name for name, mask in masks.items() if mask.all()]:
+            del masks[name]
         return masks, {
             name: 1.0 for name in self.refitted if name not in masks or masks[name].any()
         }
@@ -160,5 +165,5 @@ class Shrinking(Form):
 
     def for_timing(self, model: nn.Module, plan: Plan | None) -> nn.Module:
         if plan is not None:
-            model = shrink(prune(copy.deepcopy(model), keep=self.masks(plan)[0]), self._example)
+            model = shrink(pruned(copy.deepcopy(model), self.masks(plan)[0]), self._example)
         return model

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskgrad.compression.allocation import Choices, Plan
 from maskgrad.compression.curves import sparse_errors
-from maskgrad.compression.form import Form
+from maskgrad.compression.form import Form, cheapest
 from maskgrad.compression.measuring import LayerStatistics
 from maskgrad.core.masks import mask_state, prune
 from maskgrad.core.running import ExampleInputs
@@ -52,6 +52,10 @@ class Sparsifying(Form):
             for name, ref in self._refs.items()
         }
 
+    def leave_whole(self, costs: Mapping[str, float], allowance: float) -> None:
+        whole = cheapest({name: costs[name] for name in self.refitted}, allowance)
+        self.refitted = [name for name in self.refitted if name not in whole]
+
     def _densities(self, name: str) -> list[float]:
         # Each output keeps an input, on average.
         parameter, most = self._refs[name].parameter, self._unpruned[name]
@@ -73,7 +77,7 @@ class Sparsifying(Form):
         return found
 
     def smallest(self) -> Plan:
-        return {name: self._densities(name)[-1] for name in self._refs}
+        return {name: self._densities(name)[-1] for name in self.refitted}
 
     def macs(self, plan: Plan) -> int:
         return round(
@@ -86,7 +90,9 @@ class Sparsifying(Form):
 
     def kept(self, plan: Plan) -> dict[str, float]:
         sizes = {name: ref.parameter.numel() for name, ref in self._refs.items()}
-        return {name: round(plan.get(name, 1) * size) / size for name, size in sizes.items()}
+        return {
+            name: round((self._unpruned | plan)[name] * size) / size for name, size in sizes.items()
+        }
 
     def masks(self, plan: Plan) -> tuple[Mapping[str, Tensor], dict[str, float]]:
         return {}, plan

@@ -11,8 +11,11 @@ from maskgrad.compression.form import Form
 from maskgrad.compression.timing import layer_seconds, seconds_of
 from maskgrad.core.running import ExampleInputs
 from maskgrad.core.selection import choose_params
-from maskgrad.errors import MaskError
+from maskgrad.errors import MaskError, warn
 from maskgrad.pruning import Usage, checked_fraction, uses_of
+
+# Such parts are mostly a classifier's last layers, whose refit takes extra passes of the model.
+_NEGLIGIBLE = 0.005
 
 
 class Target:
@@ -40,8 +43,10 @@ class Target:
             raise MaskError(f"speedup: got {value!r}, expected a number above 1, such as 2.")
         self._least = 0.0
 
-    def check_in_reach(self, form: Form, model: nn.Module, example: ExampleInputs) -> None:
-        """Raise if even the smallest model would miss the target."""
+    def prepare(self, form: Form, model: nn.Module, example: ExampleInputs, usage: Usage) -> None:
+        """Spare the parts that could save next to nothing, and raise if the target is too far."""
+        costs = self._counts(model, usage)
+        form.leave_whole(costs, _NEGLIGIBLE * self.fraction * sum(costs.values()))
         self._least = self._share(form.smallest(), form, model, example)
         if self._least > self.fraction:
             limits = {
@@ -72,10 +77,19 @@ class Target:
             return self._share(plan, form, model, example)
 
         is_time = self._name == "speedup"
-        cuts = Cuts(form.choices(self._costs(model, example, usage), is_time))
+        costs = self._counts(model, usage)
+        cuts = Cuts(form.choices(_seconds(model, example, costs) if is_time else costs, is_time))
         if is_time:
             return cuts.plan_for_speedup(1 / self.fraction, 1 / self._least, lambda p: 1 / share(p))
         return cuts.first_plan(lambda plan: share(plan) <= self.fraction + 1e-12)
+
+    def check_met(self, speedup: float) -> None:
+        """Warn if the finished model, timed again, is slower than its trial by more than noise."""
+        if self._name == "speedup" and speedup * self.fraction < 0.95:
+            warn(
+                f"speedup: the finished model measures {speedup:.3g}, though its sizes were timed "
+                f"at {self._value} or more. The machine's load may have changed: time it again."
+            )
 
     def _share(self, plan: Plan, form: Form, model: nn.Module, example: ExampleInputs) -> float:
         if self._name == "speedup":
@@ -87,22 +101,24 @@ class Target:
         sizes = {name: model.get_parameter(name).numel() for name in kept}
         return sum(kept[name] * size for name, size in sizes.items()) / sum(sizes.values())
 
-    def _costs(self, model: nn.Module, example: ExampleInputs, usage: Usage) -> dict[str, float]:
-        """Return what each whole weight costs, in the target's terms."""
-        refs = choose_params(model, None)
-        sizes = {ref.name: float(ref.parameter.numel()) for ref in refs}
-        if self._name == "sparsity":
-            return sizes
-        macs = {name: size * usage.uses.get(name, 0) for name, size in sizes.items()}
-        if self._name == "keep_macs":
-            return macs
-        names: dict[nn.Module, list[str]] = {}
-        for ref, uses in uses_of(model, refs).items():
-            for use in uses:
-                names.setdefault(use.module, []).append(ref.name)
-        costs = dict.fromkeys(macs, 0.0)
-        # The weights of one module, such as an attention layer, share its time by their work.
-        for module, seconds in layer_seconds(model, names, example).items():
-            for name in names[module]:
-                costs[name] += seconds * macs[name] / max(sum(map(macs.get, names[module])), 1)
-        return costs
+    def _counts(self, model: nn.Module, usage: Usage) -> dict[str, float]:
+        """Count each weight's elements for a sparsity, and otherwise its multiply-adds."""
+        return {
+            ref.name: ref.parameter.numel()
+            * (1.0 if self._name == "sparsity" else usage.uses.get(ref.name, 0))
+            for ref in choose_params(model, None)
+        }
+
+
+def _seconds(model: nn.Module, example: ExampleInputs, macs: dict[str, float]) -> dict[str, float]:
+    """Time each weight. Those of one module, such as an attention layer, share its time by work."""
+    names: dict[nn.Module, list[str]] = {}
+    for ref, uses in uses_of(model, choose_params(model, None)).items():
+        for use in uses:
+            names.setdefault(use.module, []).append(ref.name)
+    costs = dict.fromkeys(macs, 0.0)
+    for module, seconds in layer_seconds(model, names, example).items():
+        total = max(sum(macs[name] for name in names[module]), 1)
+        for name in names[module]:
+            costs[name] += seconds * macs[name] / total
+    return costs

@@ -5,25 +5,29 @@ can also repair the errors of the layers before it. One whose output joins a res
 to that sum, as in K-prune (Park et al., 2024), which repairs the errors of earlier blocks too.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from maskgrad.core.masks import MaskChange, apply_changes, mask_state
 from maskgrad.core.running import ExampleInputs, call_model, observing, tensors_in
-from maskgrad.core.selection import ParamRef, param_refs
+from maskgrad.core.selection import Owner, ParamRef, param_refs
 from maskgrad.pruning.oneshot.admm import Admm
 from maskgrad.pruning.oneshot.fitting import Fitter
 from maskgrad.pruning.oneshot.moments import Moments, joined, sampled_rows
-from maskgrad.pruning.oneshot.residuals import OnSum, ResidualSums
+from maskgrad.pruning.oneshot.residuals import ResidualSums
 from maskgrad.pruning.oneshot.walk import BlockVisit, visit_blocks
 from maskgrad.pruning.oneshot.weights import ChosenWeight
 from maskgrad.pruning.scores import ModuleCall, RowFilter, Use, uses_of
+
+# One batch in this many serves to choose the damping, before it joins the others.
+_CHECKED = 5
 
 
 class Importance(NamedTuple):
@@ -39,24 +43,20 @@ class Importance(NamedTuple):
 
 
 @dataclass
-class _Target:
-    """What the original's layer gave in one call, by the first matrix as in `joined`."""
-
-    outputs: dict[int, Tensor]
-    has_residual: bool = False
-
-
-@dataclass
-class _Targets:
-    """Those of one block.
+class _LayerCall:
+    """What a layer gave in one call, on the sampled rows.
 
     Attributes:
-        calls: By the weight's name, for each batch, for each call.
-        stages: The names in the order of their first calls. Layers of one stage share their input.
+        outputs: As (matrices, rows, outputs), by the number of the first matrix.
+        is_summed: Whether the other term of a residual sum has been added to them.
     """
 
-    calls: dict[str, list[list[_Target]]]
-    stages: list[list[str]] = field(default_factory=list)
+    outputs: dict[int, Tensor]
+    is_summed: bool = False
+
+
+# The original's calls of each weight, by its name and the number of the batch.
+_Targets: TypeAlias = dict[tuple[str, int], list[_LayerCall]]
 
 
 class _StageDone(BaseException):
@@ -82,7 +82,7 @@ def refit_to_original(
         weights = [ChosenWeight(ref, uses[ref], densities[ref.name]) for ref in refs]
         return visit_blocks(which, weights, partial(call_model, which), batches, None)
 
-    biases = {owner: ref for ref in param_refs(model) for owner in ref.owners}
+    owned = {owner: ref for ref in param_refs(model) for owner in ref.owners}
     done = 0
     with observing(original), observing(model):
         teachers = visits(original)
@@ -91,142 +91,169 @@ def refit_to_original(
             teacher = next((visit for visit in teachers if visit.name == student.name), None)
             if teacher is None:
                 break
-            targets = _record_targets(teacher, len(batches))
+            stages, targets = _record_targets(teacher, len(batches))
             weights = {weight.ref.name: weight for weight in student.weights}
             # A layer that the batches do not reach is pruned by magnitude.
-            reached = {name for stage in targets.stages for name in stage}
-            for names in [*targets.stages, [name for name in weights if name not in reached]]:
-                stage = {weights[name]: _bias_of(weights[name], biases) for name in names}
-                for weight, moments in _measure(student, stage, targets, importance).items():
-                    name = weight.ref.name
-                    apply_changes(model, _fit(weight, stage[weight], moments, importance.get(name)))
+            stages.append([name for name in weights if not any(name in stage for stage in stages)])
+            for names in stages:
+                stage = [weights[name] for name in names]
+                fitting, checking = ({w: _new_moments(w, owned) for w in stage} for _ in range(2))
+                for number in range(len(batches)):
+                    part = checking if number % _CHECKED == _CHECKED - 1 else fitting
+                    _add_errors(student, part, targets, importance, number, len(batches))
+                for weight in stage:
+                    moments = fitting.pop(weight)
+                    damping = moments.best_damping(checking[weight])
+                    moments.absorb(checking.pop(weight))
+                    bias, known = _bias_of(weight, owned), importance.get(weight.ref.name)
+                    apply_changes(model, _fit(weight, bias, moments, damping, known))
                     show((done := done + 1) / len(densities))
 
 
-def _outputs_of(
+def _read_call(
     weight: ChosenWeight, use: Use, call: ModuleCall, output: object, rows: RowFilter
-) -> dict[int, Tensor]:
+) -> _LayerCall:
     if use.channel_axis is not None:
         first = tensors_in(output)[0]
-        return {0: use.outputs(first, use.output_rows(first, call, rows))}
+        return _LayerCall({0: use.outputs(first, use.output_rows(first, call, rows))})
     # Each model routes its own tokens to an expert, so experts have no rows in common.
     if weight.layout.axes.experts is not None:
-        return {}
+        return _LayerCall({})
     matrices = weight.layout.as_matrices(weight.ref.parameter)
     inputs = joined(use.inputs(call, rows))
-    return {first: x @ matrices[first : first + len(x)].mT for first, x in inputs.items()}
+    return _LayerCall(
+        {first: x @ matrices[first : first + len(x)].mT for first, x in inputs.items()}
+    )
 
 
-def _record_targets(visit: BlockVisit[ExampleInputs], count: int) -> _Targets:
-    targets = _Targets({weight.ref.name: [[] for _ in range(count)] for weight in visit.weights})
-    sums, staged, last_input = ResidualSums(), set(), None
+def _add_residual(found: _LayerCall, use: Use, rows: Tensor | None, residual: Tensor) -> None:
+    found.outputs[0] += use.outputs(residual, rows)
+    found.is_summed = True
 
-    def record(call: ModuleCall, uses: list[tuple[ChosenWeight, Use]]) -> object:
+
+def _record_targets(
+    visit: BlockVisit[ExampleInputs], count: int
+) -> tuple[list[list[str]], _Targets]:
+    """Run the original's block on all batches. Returns the stages, and what each layer gave.
+
+    A stage names the layers that share an input, and so can be measured in one pass.
+    """
+    stages: list[list[str]] = []
+    targets: _Targets = {}
+    last_input = None
+
+    def record(number: int, call: ModuleCall, uses: list[tuple[ChosenWeight, Use]]) -> object:
         nonlocal last_input
         output = call.run()
         for weight, use in uses:
             name, rows = weight.ref.name, sampled_rows(visit.padding, weight.layout, number, count)
-            if name not in staged:
+            if not any(name in stage for stage in stages):
                 if call.input is not last_input or len(uses) > 1:
-                    targets.stages.append([])
-                targets.stages[-1].append(name)
-                staged.add(name)
+                    stages.append([])
+                stages[-1].append(name)
                 last_input = call.input
-            target = _Target(_outputs_of(weight, use, call, output, rows))
-            targets.calls[name][number].append(target)
+            found = _read_call(weight, use, call, output, rows)
+            targets.setdefault((name, number), []).append(found)
             if use.channel_axis is not None:
                 first = tensors_in(output)[0]
                 mask = use.output_rows(first, call, rows)
-                sums.follow(first, partial(add_residual, target, use, mask))
+                sums.follow(first, partial(_add_residual, found, use, mask))
         return output
 
-    def add_residual(target: _Target, use: Use, mask: Tensor | None, residual: Tensor) -> None:
-        target.outputs[0] += use.outputs(residual, mask)
-        target.has_residual = True
+    for number in range(count):
+        with visit.watching(visit.weights, partial(record, number)), ResidualSums() as sums:
+            visit.run(number, is_last=True)
+    return stages, targets
 
-    with visit.watching(visit.weights, record), sums:
-        for number in range(count):
+
+def _add_errors(
+    visit: BlockVisit[ExampleInputs],
+    moments: Mapping[ChosenWeight, Moments],
+    targets: _Targets,
+    importance: Mapping[str, Importance],
+    number: int,
+    count: int,
+) -> None:
+    """Run the pruned block on one batch as far as these layers, and add their inputs and errors."""
+    waiting = {weight: targets.pop((weight.ref.name, number), []) for weight in moments}
+    calls, sums = Counter[ChosenWeight](), ResidualSums()
+    pending = sum(map(len, waiting.values()))
+
+    def measure(call: ModuleCall, uses: list[tuple[ChosenWeight, Use]]) -> object:
+        output = call.run()
+        for weight, use in uses:
+            if calls[weight] < len(waiting[weight]):
+                measure_use(weight, use, call, output)
+        return output
+
+    def measure_use(weight: ChosenWeight, use: Use, call: ModuleCall, output: object) -> None:
+        index, rows = calls[weight], sampled_rows(visit.padding, weight.layout, number, count)
+        calls[weight] += 1
+        target, found = waiting[weight][index], _read_call(weight, use, call, output, rows)
+        inputs, known = joined(use.inputs(call, rows)), importance.get(weight.ref.name)
+
+        def finish() -> None:
+            nonlocal pending
+            row_weights = known.rows.get((number, index)) if known else None
+            _add_call(moments[weight], inputs, row_weights, found, target)
+            if not (pending := pending - 1):
+                raise _StageDone
+
+        def finish_with(residual: Tensor) -> None:
+            _add_residual(found, use, mask, residual)
+            finish()
+
+        if target.is_summed:
+            mask = use.output_rows(first := tensors_in(output)[0], call, rows)
+            sums.follow(first, finish_with)
+        else:
+            finish()
+
+    if pending:
+        with suppress(_StageDone), visit.watching(list(moments), measure), sums:
             visit.run(number)
-            sums.clear()
-    return targets
 
 
-def _bias_of(
-    weight: ChosenWeight, refs: Mapping[tuple[nn.Module, str], ParamRef]
-) -> ParamRef | None:
+def _add_call(
+    moments: Moments,
+    inputs: dict[int, Tensor],
+    row_weights: Tensor | None,
+    found: _LayerCall,
+    target: _LayerCall,
+) -> None:
+    for first, x in inputs.items():
+        # A model that selects among its tokens may have selected more or fewer than the original.
+        wanted = target.outputs.get(first)
+        errors = None
+        if wanted is not None and wanted.shape == found.outputs[first].shape:
+            errors = wanted - found.outputs[first]
+        fits = row_weights is not None and len(row_weights) == x.shape[1]
+        moments.add(first, x, row_weights if fits else None, errors)
+
+
+def _new_moments(weight: ChosenWeight, owned: Mapping[Owner, ParamRef]) -> Moments:
+    is_read = ~weight.layout.as_matrices(mask_state(weight.ref).pruned).all(1).all(0)
+    columns = None if is_read.all() else is_read.nonzero().flatten()
+    return Moments(
+        weight.layout, weight.ref.parameter, _bias_of(weight, owned) is not None, columns
+    )
+
+
+def _bias_of(weight: ChosenWeight, refs: Mapping[Owner, ParamRef]) -> ParamRef | None:
     """Return the bias that is added to this weight's outputs alone, if it can be changed."""
     ref = refs.get((weight.ref.owners[0][0], "bias"))
     is_own = ref and len(ref.owners) == len(weight.uses) == 1 and weight.uses[0].channel_axis
     return ref if ref and is_own and ref.parameter.requires_grad and not ref.storage else None
 
 
-def _measure(
-    visit: BlockVisit[ExampleInputs],
-    stage: Mapping[ChosenWeight, ParamRef | None],
-    targets: _Targets,
-    importance: Mapping[str, Importance],
-) -> dict[ChosenWeight, Moments]:
-    """Run the pruned block as far as these layers, and sum their inputs and their errors."""
-    moments = {}
-    for weight, bias in stage.items():
-        is_read = ~weight.layout.as_matrices(mask_state(weight.ref).pruned).all(1).all(0)
-        columns = None if is_read.all() else is_read.nonzero().flatten()
-        moments[weight] = Moments(weight.layout, weight.ref.parameter, bias is not None, columns)
-    wanted = {weight: targets.calls.pop(weight.ref.name) for weight in stage}
-    count, sums = max(map(len, wanted.values()), default=0), ResidualSums()
-
-    def measure(call: ModuleCall, uses: list[tuple[ChosenWeight, Use]]) -> object:
-        output = call.run()
-        for weight, use in uses:
-            index = calls[weight] = calls.get(weight, -1) + 1
-            if index >= len(wanted[weight][number]):
-                continue
-            target = wanted[weight][number][index]
-            rows = sampled_rows(visit.padding, weight.layout, number, count)
-            outputs = _outputs_of(weight, use, call, output, rows)
-            add = partial(add_rows, weight, index, joined(use.inputs(call, rows)), outputs)
-            if target.has_residual:
-                first = tensors_in(output)[0]
-                sums.follow(first, partial(add_sum, add, use, use.output_rows(first, call, rows)))
-            else:
-                add(0)
-        return output
-
-    def add_sum(add: OnSum, use: Use, mask: Tensor | None, residual: Tensor) -> None:
-        add(use.outputs(residual, mask))
-
-    def add_rows(
-        weight: ChosenWeight,
-        index: int,
-        inputs: dict[int, Tensor],
-        outputs: dict[int, Tensor],
-        residual: Tensor | int,
-    ) -> None:
-        nonlocal pending
-        target, name = wanted[weight][number][index].outputs, weight.ref.name
-        weights = importance[name].rows.get((number, index)) if name in importance else None
-        for first, x in inputs.items():
-            # A model that selects among its tokens may have selected others than the original.
-            is_alike = first in target and target[first].shape == outputs[first].shape
-            errors = target[first] - outputs[first] - residual if is_alike else None
-            fits = weights is not None and len(weights) == x.shape[1]
-            moments[weight].add(first, x, weights if fits else None, errors)
-        if not (pending := pending - 1):
-            raise _StageDone
-
-    with visit.watching(list(stage), measure), sums:
-        for number in range(count):
-            calls: dict[ChosenWeight, int] = {}
-            if pending := sum(len(batches[number]) for batches in wanted.values()):
-                with suppress(_StageDone):
-                    visit.run(number)
-            sums.clear()
-    return moments
-
-
 def _fit(
-    weight: ChosenWeight, bias: ParamRef | None, moments: Moments, importance: Importance | None
+    weight: ChosenWeight,
+    bias: ParamRef | None,
+    moments: Moments,
+    damping: float,
+    importance: Importance | None,
 ) -> list[MaskChange]:
+    """Find the dense weight that best removes the errors, and then the pruned one nearest to it."""
     layout, columns = weight.layout, moments.columns
     read = slice(None) if columns is None else columns
     old = layout.as_matrices(weight.ref.parameter.detach())
@@ -236,10 +263,10 @@ def _fit(
         gram = moments.gram(number)
         grams[number, read if columns is None else columns[:, None], read] = gram
         if moments.has_errors:
-            change, shifts[number] = moments.correction(number, gram)
-            target[number][:, read] += change
+            correction, shifts[number] = moments.correction(number, gram, damping)
+            target[number][:, read] += correction
     target.masked_fill_(layout.as_matrices(mask_state(weight.ref).pruned), 0)
-    fitter = Fitter(Admm, min(map(moments.damping, range(layout.count))), None)
+    fitter = Fitter(Admm, damping, None)
     change = fitter.fit(weight, grams, target, importance.outputs if importance else None).change
     if bias is None or change.values is None:
         return [change]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maskgrad.core.selection import Shape
-from maskgrad.pruning.oneshot.algebra import flushed, mirrored, upper_gram
+from maskgrad.pruning.oneshot.algebra import flushed, mirrored, times_transposed, upper_gram
 from maskgrad.pruning.scores import MatrixLayout, Padding, RowFilter
 
 # More rows than this add little to a fit, and an image has thousands for each early convolution.
@@ -111,14 +111,45 @@ class Moments:
         """Return a ridge penalty, relative to the diagonal, that suits the number of rows."""
         return 0.002 + 0.1 * self._upper.shape[1] / max(self._rows[number], 1)
 
-    def correction(self, number: int, gram: Tensor) -> tuple[Tensor, Tensor]:
+    def correction(self, number: int, gram: Tensor, damping: float) -> tuple[Tensor, Tensor]:
         """Return the change of a matrix that best removes the errors, and the mean error."""
         assert self._error_sums is not None
-        products, sums = (tensor[number] for tensor in self._error_sums)
-        factor, scales = damped_factor(gram, self.damping(number))
-        products = (products - sums * self.mean(number)) * (gram.diagonal() > 0) / scales
+        factor, scales = damped_factor(gram, damping)
+        products = self._error_products(number) * (gram.diagonal() > 0) / scales
         change = torch.cholesky_solve(products.T, factor).T / scales
-        return change, sums[:, 0] / self._totals[number, 0].clamp(min=1e-30)
+        return change, self._error_sums[1][number, :, 0] / self._totals[number, 0].clamp(min=1e-30)
+
+    def _error_products(self, number: int) -> Tensor:
+        assert self._error_sums is not None
+        return self._error_sums[0][number] - self._error_sums[1][number] * self.mean(number)
+
+    def best_damping(self, held_out: "Moments") -> float:
+        """Raise the damping for as long as the first matrix's correction does better on `held_out`.
+
+        The rows of one sample are alike, so their number alone does not tell when a fit overfits.
+        """
+        best = self.damping(0)
+        if not (self.has_errors and held_out.has_errors):
+            return best
+        gram, other_gram, products = self.gram(0), held_out.gram(0), held_out._error_products(0)
+        least = math.inf
+        for damping in (best * 4**power for power in range(5)):
+            change, _ = self.correction(0, gram, damping)
+            error = float((times_transposed(change, other_gram).sub_(2 * products) * change).sum())
+            if not error < least:
+                break
+            best, least = damping, error
+        return best
+
+    def absorb(self, other: "Moments") -> None:
+        """Add the sums of other rows of the same layer."""
+        self._upper += other._upper
+        self._sums += other._sums
+        self._totals += other._totals
+        self._rows = [own + more for own, more in zip(self._rows, other._rows, strict=True)]
+        if self._error_sums and other._error_sums:
+            for own, more in zip(self._error_sums, other._error_sums, strict=True):
+                own += more
 
 
 def damped_factor(gram: Tensor, damping: float) -> tuple[Tensor, Tensor]:

@@ -22,10 +22,6 @@ class ResidualSums(TorchFunctionMode):
         """Call `on_sum` with the other term, converted to the scale of `output`."""
         self._followed[id(output)] = output, None, on_sum
 
-    def clear(self) -> None:
-        """Stop following the outputs that reached no sum."""
-        self._followed.clear()
-
     def __torch_function__(
         self,
         function: Callable[..., Tensor],

@@ -39,14 +39,19 @@ class BlockVisit(Generic[Batch]):
         self._copies = _copies_on(device, block) if recordings else {}
         self._block = self._copies.get(block, block)
 
-    def run(self, number: int) -> None:
-        """Run the block on a batch. Without recordings, that takes a pass of the whole model."""
+    def run(self, number: int, is_last: bool = False) -> None:
+        """Run the block on a batch. Without recordings, that takes a pass of the whole model.
+
+        If this `is_last` run on the batch and the block will not change, its outputs are kept for
+        the next block, which saves running it once more.
+        """
         if not self._recordings:
             self._calibration.run(self._calibration.batches[number])
             return
-        self.padding.masks = self._recordings[number].calls[0].masks
+        recording = self._recordings[number]
+        self.padding.masks = recording.calls[0].masks
         with self.padding.watching(self._block):
-            self._recordings[number].run(self._block, self._device)
+            (recording.advance if is_last else recording.run)(self._block, self._device)
 
     def watching(
         self,
@@ -93,8 +98,9 @@ def visit_blocks(
         for number in chain:
             if order[number] in waiting:
                 yield visit(order[number], recordings)
-            if recordings and number != chain[-1]:
-                _advance(recordings, order[number], device)
+            behind = [each for each in recordings if len(each.calls) == chain.stop - number]
+            if behind and number != chain[-1]:
+                _advance(behind, order[number], device)
         recordings.clear()
     for block in list(waiting):
         yield visit(block, [])

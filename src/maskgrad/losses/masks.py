@@ -33,7 +33,7 @@ def read_tensor(argument: str, value: object) -> Tensor:
     except (TypeError, ValueError, RuntimeError) as error:
         raise MaskError(
             f"{argument}= got a {type(value).__name__} that is no array of numbers ({error}). "
-            "Pass a tensor, a NumPy array or a nested list."
+            "Pass a mask or weights as a tensor, a NumPy array or a nested list."
         ) from None
     if tensor.is_complex() or tensor.layout != torch.strided:
         raise MaskError(
@@ -70,7 +70,8 @@ def check_shapes(masks: Mapping[str, Tensor], shape: Sequence[int], name: str) -
             raise MaskError(
                 f"{argument}= has shape {tuple(mask.shape)}, but {name} gives losses of shape "
                 f"{tuple(shape)}. Expected the same number of axes, each of that size or of size "
-                f"1. Add missing axes yourself, as in {argument}[:, None], or say with "
+                f"1. Add missing axes yourself, as in {argument}[:, None] for rows or "
+                f"{argument}[None] for columns, or say with "
                 "class_dim= which axis of the prediction holds the classes."
             )
 

@@ -118,7 +118,8 @@ def read_file(path: Path) -> Contents:
         raise
     except (SafetensorError, OSError, RuntimeError, TypeError, ValueError) as error:
         raise MaskError(
-            f"cannot be read as safetensors ({error}). Use a complete file that mg.save wrote."
+            f"cannot be read as safetensors ({error}). Use a complete file that mg.save wrote. "
+            "For a file of torch.save, pass its state_dict: mg.load(model, torch.load(path))."
         ) from error
     return unseal(metadata, tensors, release)
 

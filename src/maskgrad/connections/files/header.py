@@ -142,5 +142,6 @@ def header_or_edge(row: TableRow) -> MaskError:
     """The error for a first row that may be either."""
     return MaskError(
         f"The row {show(row.cells)} on line {row.line} may be the header or an edge. Pass "
-        f"header=True or header=False, or skip={row.line} if it is a title."
+        f"header=True or header=False, or skip={row.line} if it is a title. For a header, "
+        "naming its columns with inputs=, outputs= and values= settles it too."
     )

@@ -138,6 +138,30 @@ def test_other_transforms_and_a_wholly_frozen_parameter(transform):
     assert (found["weight"] == 0).equal(HELD.expand_as(found["weight"])) and not found["bias"].any()
 
 
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacfwd, torch.func.hessian])
+def test_a_mask_that_multiplies_a_frozen_weight_keeps_its_gradient(transform):
+    twin = nn.Linear(4, 4)
+    layer = mg.freeze(copy.deepcopy(twin))
+
+    def gradient(model):
+        def loss(mask):
+            weights = {"weight": model.weight.detach() * mask}
+            return torch.func.functional_call(model, weights, X).square().sum()
+
+        return transform(loss)(torch.ones(4, 4))
+
+    torch.testing.assert_close(gradient(layer), gradient(twin))
+
+
+def test_a_hessian_by_a_flat_vector_is_zero_at_held_elements():
+    layer = mg.freeze(nn.Linear(4, 4), HELD)
+
+    def loss(flat):
+        return torch.func.functional_call(layer, {"weight": flat.view(4, 4)}, X).square().sum()
+
+    assert (torch.func.hessian(loss)(torch.ones(16)).diagonal() == 0).equal(HELD.flatten())
+
+
 def test_a_compiled_transform_is_refused():
     layer = mg.freeze(nn.Linear(4, 4), HELD)
     gradient = torch.func.grad(lambda p: torch.func.functional_call(layer, p, X).sum())

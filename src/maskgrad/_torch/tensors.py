@@ -86,6 +86,20 @@ def in_func_gradient() -> bool:
 in_func_gradient.__dict__["_dynamo_marked_constant"] = True
 
 
+def is_computed(tensor: Tensor) -> bool:
+    """Whether it is computed from tensors that are being differentiated, and is no view of one."""
+    functorch = torch._C._functorch
+    while functorch.is_batchedtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    # In forward mode every tensor is a leaf, but an input is a view of one without a tangent.
+    base = tensor if tensor._base is None else tensor._base
+    return not base.is_leaf or (not base.requires_grad and _has_tangent(base))
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def is_transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is under way."""
     return (

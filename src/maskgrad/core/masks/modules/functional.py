@@ -15,14 +15,19 @@ def stop_held_gradients(module: nn.Module, masked: Iterable[tuple[nn.Module, Mas
 
     A gradient hook would miss forward mode, and stay on the caller's tensor. So each stand-in is
     replaced by an equal tensor until the pass ends, and then put back, since `functional_call`
-    writes what it finds in the module into the caller's dict.
+    writes what it finds in the module into the caller's dict. A computed tensor, such as
+    `weight * mask`, is left alone, because what it is computed from needs the whole gradient.
     """
     replaced: list[tuple[dict[str, Tensor], str, Tensor]] = []
     for owner, record in masked:
         table = cast(dict[str, Tensor], _torch.own_parameters(owner))
         for name in record.by_name:
             tensor = table.get(name)
-            if tensor is not None and record.is_stand_in(name, tensor):
+            if (
+                tensor is not None
+                and record.is_stand_in(name, tensor)
+                and not _torch.is_computed(tensor)
+            ):
                 table[name] = _stopped(tensor, record, name)
                 replaced.append((table, name, tensor))
 

@@ -34,6 +34,11 @@ ROWS = {
     "ner": ("bert_ner", {"speedup": 1.5}, None),
     "embeddings": ("minilm", {"speedup": 1.5}, None),
 }
+TITLES = {
+    "sst2": "distilbert, SST-2",
+    "vit": "ViT-base, ImageNet",
+    "resnet18": "ResNet-18, ImageNet",
+}
 
 
 def read(path):
@@ -46,8 +51,9 @@ def append(path, **result):
         print(json.dumps(result), file=file)
 
 
-def run(row, data, path, keep):
+def run(row, data, path, keep, minutes):
     name, asked, baseline = ROWS[row]
+    asked = asked if minutes is None else asked | {"minutes": minutes}
     task = getattr(tasks, name)(data)
     quality = torch.no_grad()(task.quality)
     if name not in read(path):
@@ -59,18 +65,20 @@ def run(row, data, path, keep):
     else:
         report = mg.compress(model, task.inputs, **asked)
         details = vars(report)
-    minutes = (time.perf_counter() - start) / 60, (time.process_time() - start_cpu) / 60
+    spent = (time.perf_counter() - start) / 60, (time.process_time() - start_cpu) / 60
     if keep:
         torch.save(model, keep / f"{row}.pt")
     threads = torch.get_num_threads()
-    result = {"quality": quality(model), "unit": task.unit, "minutes": minutes, "threads": threads}
-    append(path, row=row, **result, **details)
+    result = {"quality": quality(model), "unit": task.unit, "minutes": spent, "threads": threads}
+    append(path, row=row, asked=asked, **result, **details)
 
 
 def table(results):
     for row, (name, asked, _) in ROWS.items():
+        found = results.get(row)
+        asked = (found or {}).get("asked", asked)
         cells = [row, ", ".join(f"{key}={value!r}" for key, value in asked.items())]
-        if (found := results.get(row)) is None:
+        if found is None:
             yield [*cells, "", "not run", "", "", ""]
             continue
         qualities = [f"{each['quality']:.1f}{found['unit']}" for each in (results[name], found)]
@@ -79,12 +87,37 @@ def table(results):
         yield [*cells, *qualities, speedup, minutes, found["threads"]]
 
 
+def draw(results, path):
+    """One line for each model, from the dense one to each compressed one."""
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(6.4, 3.8), layout="constrained")
+    for number, (task, title) in enumerate(TITLES.items()):
+        rows = [r for r in ROWS if ROWS[r][0] == task and "speedup" in results.get(r, {})]
+        for row in rows:
+            found, style = results[row], {"color": f"C{number}"}
+            points = [1, found["speedup"]], [results[task]["quality"], found["quality"]]
+            axes.plot(*points, linewidth=0.8, label=title if row == rows[0] else None, **style)
+            axes.scatter(*points, s=[12, 30], **style)
+            place = points[0][1], points[1][1]
+            axes.annotate(
+                f"{found['how']}, {place[1]:.1f}%", place, (5, -10), textcoords="offset points"
+            )
+    axes.set(xlabel="measured speed-up", ylabel="accuracy, %")
+    axes.margins(0.15)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=130)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that tasks.py describes")
     parser.add_argument("--rows", nargs="*", choices=ROWS, help="by default, those not run yet")
     parser.add_argument("--results", type=Path, default=Path("compression.jsonl"))
     parser.add_argument("--keep", type=Path, help="a folder for the compressed models")
+    parser.add_argument("--minutes", type=float, help="of recovery; by default, as in the call")
+    parser.add_argument("--picture", type=Path, help="where to draw quality against speed-up")
     parser.add_argument("--threads", type=int, default=THREADS)
     parser.add_argument(
         "--busy", action="store_true", help="use one thread, and time by the processor's clock"
@@ -96,9 +129,11 @@ def main():
     torch.set_num_threads(options.threads)
     waiting = [row for row in ROWS if row not in read(options.results)]
     for row in waiting if options.rows is None else options.rows:
-        run(row, options.data, options.results, options.keep)
+        run(row, options.data, options.results, options.keep, options.minutes)
     header = ["Row", "Asked", "Dense", "After", "Speed-up", "Minutes (of processor)", "Threads"]
     print_table(header, list(table(read(options.results))))
+    if options.picture:
+        draw(read(options.results), options.picture)
 
 
 if __name__ == "__main__":

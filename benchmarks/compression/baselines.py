@@ -8,14 +8,14 @@ import torch.nn.functional as F
 import maskgrad as mg
 
 
-def oneshot(model, task, sparsity):
+def oneshot(model, task, sparsity, minutes=None):
     """`mg.prune_oneshot` with its defaults, on as many tokens as `mg.compress` calibrates on."""
     mg.prune_oneshot(model, lambda batch: model(**batch), task.inputs[:24], sparsity)
     return {}
 
 
-def torch_pruning(model, task, keep_macs):
-    """Prune by Torch-Pruning's best importance, and then call `mg.recover` with its defaults.
+def torch_pruning(model, task, keep_macs, minutes=None):
+    """Prune by Torch-Pruning's best importance, and then call `mg.recover`.
 
     The best is the one whose outputs are closest to the original's on some inputs, once the batch
     norms' statistics are renewed on others. Taylor's labels are the original's predictions.
@@ -70,5 +70,5 @@ def torch_pruning(model, task, keep_macs):
     }
     distances = {name: distance(twin) for name, twin in candidates.items()}
     best = candidates[min(distances, key=distances.get)]
-    vars(model).update(vars(mg.recover(best, original, task.inputs)))
+    vars(model).update(vars(mg.recover(best, original, task.inputs, minutes=minutes)))
     return {"distances": distances}

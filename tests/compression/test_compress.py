@@ -133,7 +133,9 @@ def test_the_report_tells_what_can_be_measured_again():
     assert counter.get_total_flops() == 2 * report.macs[1]
     assert report.bytes[1] == sum(p.nbytes for p in model.parameters())
     assert json.loads(json.dumps(dataclasses.asdict(report)))["kept"] == report.kept
-    assert "x faster" in str(report) and "evaluate" in str(report)
+    assert all(words in str(report) for words in ("x faster", "evaluate", "same top class"))
+    advised = ["milder" in str(dataclasses.replace(report, agreement=a)) for a in (0.5, 1.0)]
+    assert advised == [True, False]
 
 
 class Wrapped(nn.Module):

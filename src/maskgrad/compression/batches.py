@@ -54,7 +54,7 @@ class Batches:
         if len(batches) < _LEAST_BATCHES:
             raise MaskError(
                 f"inputs: has too few samples, expected at least {_LEAST_BATCHES} batches, because "
-                "some are held out. A few hundred samples give good results."
+                "some are held out. Hundreds of samples are needed for a good result."
             )
         self._generator = torch.Generator().manual_seed(0)
         batches = self._shuffled(batches)

@@ -161,6 +161,7 @@ def compress(
             bytes=(_bytes(model), _bytes(result)),
             macs=(form.macs({}), form.macs(plan)),
             agreement=agreement,
+            agreement_kind="same top class" if comparison.has_scores else "cosine similarity",
             error=error,
             evaluation=None if evaluate is None else (before, _evaluated(result, evaluate)),
             kept=form.kept(plan),

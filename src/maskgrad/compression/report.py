@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Below these, a model has usually lost accuracy too.
+_GOOD_AGREEMENT = {"same top class": 0.9, "cosine similarity": 0.95}
+
 
 @dataclass(frozen=True, repr=False)
 class CompressionReport:
@@ -15,8 +18,8 @@ class CompressionReport:
         seconds: The time of a call on the first batch.
         bytes: The size of the parameters and buffers.
         macs: The multiply-adds on the first batch.
-        agreement: On inputs that no stage saw: how often the top class is the original's, or for
-            other outputs the mean cosine similarity.
+        agreement: How alike the two models' outputs are, on inputs that no stage saw.
+        agreement_kind: `"same top class"` for class scores, and otherwise `"cosine similarity"`.
         error: On the same inputs, the norm of the output's change over the norm of the output.
         evaluation: What `evaluate` returned, or None.
         kept: The fraction of each weight's elements that stayed, by its name in the original.
@@ -30,6 +33,7 @@ class CompressionReport:
     bytes: tuple[int, int]
     macs: tuple[int, int]
     agreement: float
+    agreement_kind: str
     error: float
     evaluation: tuple[object, object] | None
     kept: dict[str, float]
@@ -46,14 +50,22 @@ class CompressionReport:
             ),
             ("MB", *(f"{n / 1e6:,.2f}" for n in self.bytes), _share(self.bytes)),
             ("multiply-adds", *(f"{n:,}" for n in self.macs), _share(self.macs)),
-            ("agreement", "", f"{self.agreement:.1%}", "on held-out inputs"),
+            (self.agreement_kind, "", f"{self.agreement:.1%}", "on held-out inputs"),
             ("output error", "", f"{self.error:.1%}", "on held-out inputs"),
         ]
         if self.evaluation is not None:
             shown = (f"{x:.4g}" if isinstance(x, float) else str(x) for x in self.evaluation)
             rows.append(("evaluate", *shown, ""))
+        minutes = sum(self.stages.values()) / 60
+        rows.append(("minutes", "", f"{minutes:.1f}", f"with {self.steps:,} steps of recovery"))
         a, b, c = (max(len(row[column]) for row in rows) for column in range(3))
-        return "\n".join(f"{w:<{a}}   {x:>{b}}   {y:>{c}}   {z}".rstrip() for w, x, y, z in rows)
+        lines = [f"{w:<{a}}   {x:>{b}}   {y:>{c}}   {z}".rstrip() for w, x, y, z in rows]
+        if self.agreement < _GOOD_AGREEMENT[self.agreement_kind]:
+            lines.append(
+                "The outputs have changed a lot, so check the accuracy. A milder target helps "
+                "most, then more inputs and more minutes=."
+            )
+        return "\n".join(lines)
 
 
 def _share(pair: tuple[int, int]) -> str:

@@ -31,11 +31,11 @@ class Pools:
             self._pool(self._slice_shape(per) if block is None else self._block_shape(block))
 
     def candidates(self) -> Tensor:
-        """The flat scores of the eligible blocks."""
+        """Return the flat scores of the eligible blocks."""
         return self.scores.flatten() if self.eligible is None else self.scores[self.eligible]
 
     def place(self, chosen: Tensor) -> Tensor:
-        """From a mask over `candidates()` to one over all blocks."""
+        """Turn a mask over `candidates()` into one over all blocks."""
         if self.eligible is None:
             return chosen.view(self.scores.shape)
         return self.scores.new_zeros(self.scores.shape, dtype=torch.bool).masked_scatter_(
@@ -43,7 +43,7 @@ class Pools:
         )
 
     def spread(self, kept: Tensor) -> Tensor:
-        """From a mask over the blocks to one over the elements."""
+        """Expand a mask over the blocks to one over the elements."""
         if self._split is None:
             return kept.contiguous()
         one_each = [size for count in kept.shape for size in (count, 1)]

@@ -13,7 +13,7 @@ Group: TypeAlias = dist.ProcessGroup | None
 
 
 def group_for(model: nn.Module, process_group: object) -> Group:
-    """The group that was given, or else the one over which DDP or FSDP2 has spread `model`."""
+    """Return the given group, or else the one over which DDP or FSDP2 has spread `model`."""
     if process_group is not None:
         if not (dist.is_available() and isinstance(process_group, dist.ProcessGroup)):
             raise MaskError(
@@ -35,7 +35,7 @@ def group_for(model: nn.Module, process_group: object) -> Group:
 
 
 def summed(tensor: Tensor, group: Group) -> Tensor:
-    """The sum over the ranks, which may overwrite `tensor`."""
+    """Sum `tensor` over the ranks, possibly in place."""
     if group is not None:
         tensor = tensor.contiguous()
         dist.all_reduce(tensor, group=group)
@@ -48,7 +48,7 @@ def summed_counts(counts: list[int], device: torch.device, group: Group) -> list
 
 
 def from_first_rank(tensor: Tensor, group: Group) -> Tensor:
-    """The first rank's `tensor`, which may overwrite this one's."""
+    """Broadcast the first rank's `tensor`, possibly in place."""
     if group is not None:
         tensor = tensor.contiguous()
         dist.broadcast(tensor, group=group, group_src=0)

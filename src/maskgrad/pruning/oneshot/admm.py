@@ -8,9 +8,9 @@ from torch import Tensor
 from maskgrad.pruning.oneshot.algebra import flushed, times_transposed
 from maskgrad.pruning.oneshot.budget import Budget
 
-# The pull towards the sparse weights starts weak, so that the mask can move. Once it is past the
+# The penalty on leaving the sparse weights starts low, so that the mask can move. Once past the
 # mean eigenvalue, 1, further rounds gain only about a hundredth of the error.
-_ROUNDS, _FIRST_PULL, _GROWTH = 20, 0.1, 1.14
+_ROUNDS, _FIRST_PENALTY, _GROWTH = 20, 0.1, 1.14
 _STEPS_AFTER_SEARCH, _STEPS_WITHOUT_SEARCH = 10, 100
 
 
@@ -25,7 +25,7 @@ class Admm:
         self.gram.diagonal().add_(damping)
 
     def __call__(self, weight: Tensor, budget: Budget) -> tuple[Tensor, Tensor]:
-        """The new weights and their mask."""
+        """Return the new weights and their mask."""
         target = weight * self.scale
         if budget.is_decided:
             keep, steps = ~budget.pruned, _STEPS_WITHOUT_SEARCH
@@ -59,22 +59,22 @@ class Admm:
         vectors = flushed(vectors)
         return values.clamp_(min=0), vectors.T.contiguous(), vectors.contiguous()
 
-    def _shrunk(self, x: Tensor, pull: float) -> Tensor:
-        """`x @ inverse(gram / pull + 1)`, in the cheaper order."""
+    def _regularised(self, x: Tensor, penalty: float) -> Tensor:
+        """`x @ inverse(gram / penalty + 1)`, in the cheaper order."""
         values, rows, columns = self._spectrum
-        factors = pull / (values + pull)
+        factors = penalty / (values + penalty)
         if len(x) > len(values):
             return times_transposed(x, times_transposed(columns * factors, columns))
         return times_transposed(times_transposed(x, rows).mul_(factors), columns)
 
     def _search(self, target: Tensor, budget: Budget) -> tuple[Tensor, Tensor]:
-        sparse, dual, spare = target.clone(), torch.zeros_like(target), torch.empty_like(target)
+        sparse, dual, scratch = target.clone(), torch.zeros_like(target), torch.empty_like(target)
         for count in range(_ROUNDS):
             # The best dense weights near the sparse ones, and then the sparse ones nearest to them.
-            gap = torch.sub(sparse, dual, out=spare).sub_(target)
-            dense = self._shrunk(gap, _FIRST_PULL * _GROWTH**count) if count else gap
+            gap = torch.sub(sparse, dual, out=scratch).sub_(target)
+            dense = self._regularised(gap, _FIRST_PENALTY * _GROWTH**count) if count else gap
             dual.add_(dense).add_(target)
-            keep = budget.best(torch.abs(dual, out=spare))
+            keep = budget.best(torch.abs(dual, out=scratch))
             sparse.copy_(keep.view(torch.uint8)).mul_(dual)
             if budget.has_held:
                 sparse = torch.where(budget.frozen, target, sparse)
@@ -88,15 +88,15 @@ class Admm:
         direction, size = residual.clone(), _dots(residual, residual)
         solved = (_dots(target, target) * (8 * precision.eps) ** 2).clamp_(min=precision.tiny)
         for _ in range(steps):
-            if not (is_open := size > solved).any():
+            if not (is_unsolved := size > solved).any():
                 break
-            bent = times_transposed(direction, self.gram).mul_(free)
-            curvature = _dots(direction, bent)
-            step = torch.where(is_open & (curvature > 0), size / curvature, 0)
+            product = times_transposed(direction, self.gram).mul_(free)
+            curvature = _dots(direction, product)
+            step = torch.where(is_unsolved & (curvature > 0), size / curvature, 0)
             sparse.addcmul_(direction, step)
-            residual.addcmul_(bent, step, value=-1)
+            residual.addcmul_(product, step, value=-1)
             earlier, size = size, _dots(residual, residual)
-            direction.mul_(torch.where(is_open, size / earlier, 0)).add_(residual)
+            direction.mul_(torch.where(is_unsolved, size / earlier, 0)).add_(residual)
         return sparse
 
 

@@ -11,7 +11,7 @@ _STRIP = 512
 
 
 def times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right.T`. By oneDNN, since torch's default, MKL, holds back on some processors."""
+    """`left @ right.T`. It uses oneDNN, since torch's default, MKL, is slow on some CPUs."""
     is_large = left.numel() * len(right) >= _LEAST_ONEDNN_WORK
     if is_large and left.is_cpu and left.dtype == torch.float32 and _torch.has_onednn_linear():
         return _torch.onednn_linear(left.contiguous(), right.contiguous(), None)
@@ -19,7 +19,7 @@ def times_transposed(left: Tensor, right: Tensor) -> Tensor:
 
 
 def upper_gram(rows: Tensor) -> Tensor:
-    """`rows.mT @ rows` for a stack of matrices, right on and above the diagonal only."""
+    """`rows.mT @ rows` for a stack of matrices, computed only on and above the diagonal."""
     if len(rows) > 1:
         return rows.mT @ rows
     columns = rows[0].T.contiguous()
@@ -41,5 +41,5 @@ def flushed(matrix: Tensor) -> Tensor:
 
 
 def are_same(first: Tensor, second: Tensor) -> bool:
-    """Whether what was computed from one serves for the other."""
+    """Whether both have the same device, dtype and values."""
     return (first.device, first.dtype) == (second.device, second.dtype) and first.equal(second)

@@ -11,7 +11,7 @@ from maskgrad.core.selection import highest
 
 @dataclass(frozen=True)
 class Budget:
-    """What is fixed about the mask of a matrix, or of a stack of them.
+    """The constraints on the mask of a matrix, or of a stack of them.
 
     Attributes:
         frozen: The elements that stay as they are.
@@ -27,7 +27,7 @@ class Budget:
 
     @cached_property
     def has_held(self) -> bool:
-        """Whether any element is not free."""
+        """Whether any element is frozen or already pruned."""
         return bool(self.frozen.any() or self.pruned.any())
 
     @cached_property
@@ -39,16 +39,16 @@ class Budget:
         return self.has_held and bool((self.pruned.reshape(-1, m).sum(1) >= m - n).all())
 
     def split(self, size: int, axis: int) -> list["Budget"]:
-        """The budgets of slices of this size, whose counts add up to this one's."""
-        rooms = torch.stack([free.count_nonzero() for free in self._free().split(size, axis)])
+        """Split into the budgets of slices of this size, whose counts add up to this one's."""
+        sizes = torch.stack([free.count_nonzero() for free in self._free().split(size, axis)])
         parts = (self.frozen.split(size, axis), self.pruned.split(size, axis))
         return [
             replace(self, frozen=frozen, pruned=pruned, count=count)
-            for frozen, pruned, count in zip(*parts, self._shares(rooms).tolist(), strict=True)
+            for frozen, pruned, count in zip(*parts, self._shares(sizes).tolist(), strict=True)
         ]
 
     def best(self, scores: Tensor) -> Tensor:
-        """The mask that keeps the highest `scores`, which it may overwrite."""
+        """Return the mask that keeps the highest `scores`, which may be overwritten."""
         if self.has_held:
             scores.masked_fill_(self.pruned, -torch.inf)
             scores.masked_fill_(self.frozen, torch.inf if self.pattern else -torch.inf)
@@ -61,7 +61,7 @@ class Budget:
         return (keep & ~self.pruned) | self.frozen if self.has_held else keep
 
     def best_in_rows(self, scores: Tensor) -> Tensor:
-        """As `best`, but each row keeps its share."""
+        """Like `best`, but each row keeps the same fraction of its free elements."""
         if self.pattern:
             return self.best(scores)
         free = self._free()
@@ -71,8 +71,8 @@ class Budget:
     def _free(self) -> Tensor:
         return ~(self.frozen | self.pruned)
 
-    def _shares(self, rooms: Tensor) -> Tensor:
-        """`count` in proportion to `rooms`. Rounding the running sum keeps the total exact."""
-        ends = rooms.cpu().cumsum(0).double()
+    def _shares(self, sizes: Tensor) -> Tensor:
+        """Divide `count` in proportion to `sizes`. Rounding the running sum keeps the total."""
+        ends = sizes.cpu().cumsum(0).double()
         ends = (ends * (self.count / ends[-1].clamp(min=1))).add_(0.5).long()
         return ends.diff(prepend=ends.new_zeros(1))

@@ -29,7 +29,7 @@ class _Recorded(BaseException):
 class _Traced(NamedTuple):
     block: nn.Module
     form: object
-    """Its outputs without their data."""
+    """Its outputs, with empty tensors in place of the real ones."""
     samples: list[Tensor]
 
 
@@ -64,12 +64,12 @@ class Calibration(Generic[Batch]):
         self.order = [traced.block for traced in self._trace]
 
     def chain_from(self, start: int, stop: int) -> range:
-        """The calls of `order[start:stop]` up to the first that a recording gets wrong.
+        """Find how many calls of `order[start:stop]` a recording reproduces.
 
         It compares with the first pass, so the model must not have changed.
         """
         recording = Recording(self._record(self.batches[0], range(start, stop)))
-        # Whatever the model leaves on its blocks must now be another batch's, as it will be later.
+        # Run another batch in between, to catch blocks that read state left by the last pass.
         self._record(self.batches[-1], range(start, stop))
         end = start
         with suppress(Exception):
@@ -81,7 +81,7 @@ class Calibration(Generic[Batch]):
         return range(start, end)
 
     def recordings(self, chain: range) -> list[Recording]:
-        """One for each batch, or none at all if some batch takes another way through the model."""
+        """Record each batch. Returns none if some batch takes another path through the model."""
         recordings = []
         for batch in self.batches:
             recordings.append(Recording(self._record(batch, chain)))
@@ -160,7 +160,7 @@ def _samples(outputs: object) -> list[Tensor]:
 
 
 def _agree(found: list[Tensor], expected: list[Tensor]) -> bool:
-    """Up to rounding, since an accelerator may sum in another order each time."""
+    """Compare up to rounding, since an accelerator may sum in another order each time."""
 
     def agree(a: Tensor, b: Tensor) -> bool:
         if a.shape != b.shape or not b.is_floating_point():

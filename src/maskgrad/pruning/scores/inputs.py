@@ -44,7 +44,7 @@ class MatrixLayout:
         return math.prod(self.shape[axis] for axis in self._order() if axis not in self._units())
 
     def as_matrices(self, weight: Tensor) -> Tensor:
-        """A tensor of the weight's shape as (count, outputs, features)."""
+        """View a tensor of the weight's shape as (count, outputs, features)."""
         return weight.permute(self._order()).reshape(self.count, -1, self.features)
 
     def as_weight(self, matrices: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class Use:
 
 
 def uses_of(model: nn.Module, refs: list[ParamRef]) -> dict[ParamRef, list[Use]]:
-    """For each weight, those of its uses whose inputs can be measured."""
+    """List, for each weight, those of its uses whose inputs can be measured."""
     attention_of = {
         module.out_proj: module
         for module in model.modules()

@@ -13,7 +13,7 @@ _QUIET_SECONDS = 1.0
 
 @contextmanager
 def progress_bar(label: str | None, total: int | None) -> Iterator[Callable[[int, str], None]]:
-    """Gives a function that takes the count done and a remark. Without a label, it does nothing."""
+    """Yield a function that takes the count done and a remark. No label means no bar."""
     start = time.monotonic()
     bar: Progress | None = None
 

@@ -87,7 +87,6 @@ READERS_NAMES = {
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
     "ignore:`isinstance.treespec, LeafSpec.` is deprecated",
     "ignore:torch.distributed is (disabled|unavailable)",
-    "ignore:.*its config cannot express",
     "ignore:TypedStorage is deprecated",
 )
 @pytest.mark.parametrize("page", PAGES)
@@ -97,4 +96,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     for block in PAGES[page]:
         exec(compile(block, page, "exec"), names)
     # A model that has been shrunk has no masks left.
-    assert Path("small.onnx").exists() if page == "units.md" else mg.masks(names["model"])
+    if page == "README.md":
+        assert names["report"].error < 0.1
+    else:
+        assert Path("small.onnx").exists() if page == "units.md" else mg.masks(names["model"])

@@ -82,7 +82,9 @@ def _convex_cuts(name: str, part: Choices) -> list[tuple[float, str, float, floa
         while len(hull) > 1 and slope(hull[-1], end) < slope(hull[-2], hull[-1]):
             hull.pop()
         hull.append(end)
+    # A long step is taken one choice at a time, so that a plan can stop within it.
     return [
-        (slope(start, end), name, part.fractions[end], part.costs[start] - part.costs[end])
+        (slope(start, end), name, part.fractions[at], part.costs[at - 1] - part.costs[at])
         for start, end in itertools.pairwise(hull)
+        for at in range(start + 1, end + 1)
     ]

@@ -29,7 +29,9 @@ from maskgrad.pruning import (
 _MOST_OUTPUTS = 2048
 # One random direction gives a noisy gradient, so a share of all importance is spread evenly.
 _EVEN_ROWS, _EVEN_OUTPUTS = 0.3, 0.1
-_COHERENCE = 0.5
+# Errors add up over the places of a sample less than the signal does, hence a root. In a
+# convolution they add up as much, since neighbouring places read the same inputs.
+_COHERENCE, _CONVOLUTION_COHERENCE = 0.5, 1.0
 
 
 class LayerStatistics:
@@ -109,15 +111,26 @@ class LayerStatistics:
         """Return how much each output and each row counts when the layer is refitted."""
         mean = self._squares.mean()
         shares = self._squares / mean if mean > 0 else torch.ones_like(self._squares)
-        return Importance(_EVEN_OUTPUTS + (1 - _EVEN_OUTPUTS) * shares, self._row_weights)
+        return Importance(self._even + (1 - self._even) * shares, self._row_weights)
+
+    @property
+    def _even(self) -> float:
+        """The share of importance to spread evenly over the outputs.
+
+        It is all of it with fewer rows than outputs. Otherwise a classifier would give up the
+        classes that the inputs happen to lack.
+        """
+        rows = sum(map(len, self._row_weights.values()))
+        return min(max(_EVEN_OUTPUTS, self._squares.shape[1] / max(rows, 1)), 1.0)
 
     def scaled(self, number: int, mixes_outputs: bool) -> Tensor:
         """Return a matrix times the root of `G`, or of its diagonal if outputs may not be mixed."""
         matrix, outputs = self.matrices[number], self._squares.numel()
-        coherence = (self._coherent / self._separate) ** _COHERENCE if self._separate else 1.0
+        power = _CONVOLUTION_COHERENCE if len(self.layout.shape) > 2 else _COHERENCE
+        coherence = (self._coherent / self._separate) ** power if self._separate else 1.0
         if mixes_outputs and self._gram is not None and (mean := self._gram.diagonal().mean()) > 0:
-            gram = self._gram * ((1 - _EVEN_OUTPUTS) / mean)
-            gram.diagonal().add_(_EVEN_OUTPUTS)
+            gram = self._gram * ((1 - self._even) / mean)
+            gram.diagonal().add_(self._even)
             return torch.linalg.cholesky(gram).T @ matrix * (coherence / outputs) ** 0.5
         return matrix * (self.importance().outputs[number, :, None] * coherence / outputs).sqrt()
 

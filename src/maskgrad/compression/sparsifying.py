@@ -106,5 +106,5 @@ class Sparsifying(Form):
             for name, density in plan.items():
                 weight = model.get_parameter(name).detach()
                 masks[name] = highest(weight.abs(), torch.tensor(round(density * weight.numel())))
-            prune(model, keep=masks)
+            pack(prune(model, keep=masks))
         return fuse(model, self._example)

@@ -83,7 +83,7 @@ def refit_to_original(
         return visit_blocks(which, weights, partial(call_model, which), batches, None)
 
     owned = {owner: ref for ref in param_refs(model) for owner in ref.owners}
-    done = 0
+    done, last = 0, next(reversed(list(densities)), None)
     with observing(original), observing(model):
         teachers = visits(original)
         for student in visits(model):
@@ -106,7 +106,12 @@ def refit_to_original(
                     damping = moments.best_damping(checking[weight])
                     moments.absorb(checking.pop(weight))
                     bias, known = _bias_of(weight, owned), importance.get(weight.ref.name)
-                    apply_changes(model, _fit(weight, bias, moments, damping, known))
+                    if weight.ref.name == last and moments.has_few_rows and moments.columns is None:
+                        # A fit would favour the classes that the batches have, so go by magnitude.
+                        changes = [Fitter(Admm, damping, None).fit(weight, None).change]
+                    else:
+                        changes = _fit(weight, bias, moments, damping, known)
+                    apply_changes(model, changes)
                     show((done := done + 1) / len(densities))
 
 
@@ -266,7 +271,8 @@ def _fit(
             correction, shifts[number] = moments.correction(number, gram, damping)
             target[number][:, read] += correction
     target.masked_fill_(layout.as_matrices(mask_state(weight.ref).pruned), 0)
-    fitter = Fitter(Admm, damping, None)
+    # `damping` suits the noise in the errors. What the pruned elements gave is free of that noise.
+    fitter = Fitter(Admm, moments.damping(0), None)
     change = fitter.fit(weight, grams, target, importance.outputs if importance else None).change
     if bias is None or change.values is None:
         return [change]

@@ -94,6 +94,11 @@ class Moments:
         """Whether `add` was given any errors."""
         return self._error_sums is not None
 
+    @property
+    def has_few_rows(self) -> bool:
+        """Whether the layer has more outputs than rows, as a classifier of many classes may."""
+        return max(self._rows) < self._outputs
+
     def mean(self, number: int) -> Tensor:
         """Return the mean input of a matrix, or zeros if the inputs are not centered."""
         mean = self._sums[number, 0] / self._totals[number, 0].clamp(min=1e-30)

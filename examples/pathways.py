@@ -106,7 +106,7 @@ def main(arguments=None):
 
     # One title is used twice, so pathways go by id. The relations list the parent first.
     members = mg.Connections.read(paths.pathways, outputs=1)
-    relations = mg.Connections.read(paths.relations, inputs=1, outputs=0)
+    relations = mg.Connections.read(paths.relations, inputs=1, outputs=0, header=False)
     print(f"Genes to pathways: {members}")
     frame, labels = synthetic_expression(members)
     print(f"Aligning to synthetic data of {len(frame):,} samples and {frame.shape[1]:,} genes:")

@@ -19,7 +19,8 @@ def main(most_rounds=100, epochs=10):
         model = copy.deepcopy(start)
         for k in range(1, rounds + 1):
             scores = mg.scores.synflow(model, torch.empty(1, 784))
-            masks = mg.select(scores, density=DENSITY ** (k / rounds))
+            # As in the paper, nothing but the scores keeps a layer from being emptied.
+            masks = mg.select(scores, density=DENSITY ** (k / rounds), min_density=0)
             mg.prune(model, keep=masks)
         kept = [int(mask.sum()) for mask in masks.values()]
         accuracy = digits.accuracy(digits.trained(model, train, epochs, lr=0.02), held_out)

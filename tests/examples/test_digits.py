@@ -44,8 +44,7 @@ def test_snip_beats_a_random_mask(example):
 
 
 def test_synflow_keeps_every_layer_only_with_many_rounds(example):
-    with pytest.warns(mg.MaskWarning):
-        (once, chance), (often, accuracy) = example("synflow").main(most_rounds=20, epochs=6)
+    (once, chance), (often, accuracy) = example("synflow").main(most_rounds=20, epochs=6)
     assert min(once) == 0 < min(often)
     assert sum(once) == sum(often) == 1331
     assert accuracy > chance + 10

@@ -256,6 +256,7 @@ def _trained(model: nn.Module, scores: Outputs | None) -> list[ParamRef]:
     Few of their rows occur in the inputs, and training would favour those over the others.
     """
     classes = {x.shape[-1] for x in scores.results.values()} if scores else set()
+    spared: list[nn.Module]
     spared = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     heads = [m for m in model.modules() if isinstance(m, nn.Linear)][-1:]
     spared += [head for head in heads if _MANY_CLASSES < head.out_features in classes]

@@ -106,7 +106,7 @@ def draw(results, path):
     axes.set(xlabel="measured speed-up", ylabel="accuracy, %")
     axes.margins(0.15)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False, loc="center right")
     figure.savefig(path, dpi=130)
 
 

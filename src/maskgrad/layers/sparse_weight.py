@@ -99,11 +99,12 @@ class SparseWeight(SparseStorage):
             present |= {own.positions, own.shape}
         missing = [prefix + key for key in self.added_keys(owner[1]) if key not in present]
 
+        # Names before the shape, since their error says which input or output differs.
+        names = self.axis_names
+        if "names" in found and own.names and len(self.shape) == 2:
+            names = merge_names(names, found["names"], self.shape, f"{prefix}{keys.names}")
         if "shape" in found:
             self._check_shape(found["shape"], f"{prefix}{keys.shape}")
-        names = self.axis_names
-        if "names" in found and own.names:
-            names = merge_names(names, found["names"], self.shape, f"{prefix}{keys.names}")
         pattern = self._saved_pattern(found.get("positions"), prefix + keys.positions)
         values, dense = found.get("values"), found.get("dense")
         if pattern is not self.pattern and self.has_fixed_masks and is_rewinding():

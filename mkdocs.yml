@@ -71,7 +71,15 @@ nav:
   - Reference:
       - api.md
       - reference/masks.md
+      - reference/pruning.md
+      - reference/units.md
+      - reference/losses.md
+      - reference/wiring.md
+      - reference/tools.md
+      - reference/edge-formats.md
       - reference/file-format.md
+      - reference/pruning-figures.md
+      - reference/cost-figures.md
       - reference/saving-figures.md
       - benchmarks.md
       - reproductions.md

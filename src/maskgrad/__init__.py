@@ -13,7 +13,6 @@ from maskgrad.core.masks import (
     freeze,
     masks,
     prune,
-    rewind,
     set_masks,
     train_only,
     trainable,
@@ -29,7 +28,7 @@ from maskgrad.layer_types import register_layer
 from maskgrad.layers import SparseEmbedding, SparseLinear, pack, unpack
 from maskgrad.losses import group_loss, masked_loss, stop_grad
 from maskgrad.pruning import Units, prune_oneshot, schedules, scores, select, shrink
-from maskgrad.storage import load, save
+from maskgrad.storage import load, rewind, save
 
 migrations.install()
 # So that `torch.load` takes what `mg.masks` returns, also under the path that 0.1 gave it.

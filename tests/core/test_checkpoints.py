@@ -171,3 +171,75 @@ def test_mg_load_sees_through_wrappers_and_can_be_undone():
         mg.load(model, state)
     assert_same(model, before)
     assert b"maskgrad" not in stored(model)
+
+
+class Tagged(nn.Linear):
+    """Its extra state is neither a tensor nor JSON."""
+
+    def __init__(self, *tags):
+        super().__init__(4, 4)
+        self.tags = set(tags)
+
+    def get_extra_state(self):
+        return self.tags
+
+    def set_extra_state(self, tags):
+        if "bad" in tags:
+            raise KeyError("bad tag")
+        self.tags.clear()
+        self.tags.update(tags)
+
+
+def tagged(tag, row):
+    sparse = mg.SparseLinear(4, 4, torch.eye(4).roll(row, 0))
+    model = nn.Sequential(nn.Linear(4, 4), Tagged(tag), nn.Linear(4, 4), sparse)
+    return mg.prune(model, {"[02].weight": mg.at[row], "3.values": mg.at[row]})
+
+
+def assert_same_tagged(model, saved):
+    assert model[1].tags == saved[1].tags
+    for own, other in zip(model.parameters(), saved.parameters(), strict=True):
+        assert own.equal(other)
+    assert model[3].to_dense().weight.equal(saved[3].to_dense().weight)
+    torch.testing.assert_close(mg.masks(model), mg.masks(saved))
+
+
+def test_extra_state_of_any_kind_is_loaded_and_undone():
+    saved, model = tagged("saved", 0), tagged("own", 1)
+    before = copy.deepcopy(model)
+    with mg.load(model, saved.state_dict()) as handle:
+        assert_same_tagged(model, saved)
+    assert_same_tagged(model, before)
+    handle.redo()
+    assert_same_tagged(model, saved)
+    assert mg.rewind(model, before.state_dict())[1].tags == {"own"}
+
+
+@pytest.mark.parametrize("load", [mg.load, mg.rewind])
+@pytest.mark.parametrize(("tag", "error"), [("saved", mg.MaskError), ("bad", KeyError)])
+def test_a_load_that_raises_at_its_end_or_halfway_is_rolled_back(load, tag, error):
+    model, state = tagged("own", 1), tagged(tag, 0).state_dict()
+    before, state["unexpected"] = copy.deepcopy(model), torch.ones(1)
+    with pytest.raises(error):
+        load(model, state)
+    model(torch.ones(4))
+    assert_same_tagged(model, before)
+
+
+@pytest.mark.parametrize("load", [mg.load, mg.rewind])
+def test_a_packed_model_is_rolled_back(load):
+    saved, model = (
+        mg.pack(mg.freeze(mg.prune(mlp(), {"*.weight": mg.at[row]}), {"0.weight": mg.at[3]}))
+        for row in (0, 1)
+    )
+    before, state = copy.deepcopy(model), saved.state_dict()
+    state["unexpected"] = torch.ones(1)
+    with pytest.raises(mg.MaskError, match="unexpected"):
+        load(model, state)
+    assert_same(model, before)
+
+
+@pytest.mark.parametrize("load", [mg.load, mg.rewind])
+def test_a_model_on_the_meta_device_is_refused(load):
+    with pytest.raises(mg.MaskError, match="meta device"):
+        load(mlp().to("meta"), mlp().state_dict())

@@ -18,7 +18,7 @@ from maskgrad.storage.container import Contents, checked_path, read_file
 from maskgrad.storage.inventory import Inventory
 from maskgrad.storage.planning import Planner
 from maskgrad.storage.shrunk import plan_resize
-from maskgrad.storage.state_dicts import load_with_masks
+from maskgrad.storage.state_dicts import load_state_dict
 from maskgrad.storage.switching import Switch
 from maskgrad.storage.writes import LoadPlan, by_ref, carry_out
 
@@ -165,7 +165,7 @@ def load(
     2
     """
     if isinstance(path, Mapping):
-        return Loaded(model, "state_dict", load_with_masks(model, path))
+        return Loaded(model, "state_dict", load_state_dict(model, path))
     source = checked_path(path)
     return load_contents(model, lambda: read_file(source), str(source), any_base=any_base)
 

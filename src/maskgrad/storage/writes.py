@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskgrad.core.distributed import local, placed_like
 from maskgrad.core.masks import (
@@ -27,7 +27,7 @@ from maskgrad.core.masks import (
     uninterrupted,
     watch_children,
 )
-from maskgrad.core.selection import AxisNames, ParamRef
+from maskgrad.core.selection import AxisNames, ParamRef, SparseStorage
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
 from maskgrad.storage.inventory import Inventory, has_cleared_flag, norms_of, statistics_of
@@ -116,6 +116,29 @@ def carry_out(plan: LoadPlan, inventory: Inventory) -> LoadPlan:
     return inverse
 
 
+def back_up(inventory: Inventory) -> LoadPlan:
+    """The plan that gives the model all of its present values, masks and extra state again."""
+    writes, others = {}, dict(inventory.others)
+    for ref, names in inventory.names.items():
+        patches = [Patch.read(local(ref.parameter), None)]
+        writes[names[0]] = _present(ref, patches, ref.sparse or ref.storage)
+        if ref.has_fixed_masks:
+            # A packed weight's frozen elements are no parameter, and have this key if it has any.
+            others |= {name: inventory.keys[name] for name in names if name in inventory.keys}
+    copies = {name: _copied(inventory.state[key]) for name, key in others.items()}
+    return LoadPlan(writes, copies, frozen_norms=inventory.frozen_norms())
+
+
+def roll_back(backup: LoadPlan, model: nn.Module) -> None:
+    """Carry out a plan of `back_up` after a load that raised, perhaps on this rank alone."""
+    inventory = Inventory(model, with_state=False)
+    writes = by_ref(backup, inventory)
+    for ref in writes:
+        if masks := masks_of(ref):
+            masks.cancel_load(ref.parameter)
+    _write_all(writes, backup, inventory, swaps=set(writes))
+
+
 def by_ref(plan: LoadPlan, inventory: Inventory) -> dict[ParamRef, Write]:
     """The writes of `plan` by their parameters, or an error if one no longer fits."""
     refs = {names[0]: ref for ref, names in inventory.names.items()}
@@ -149,6 +172,7 @@ def _changed_error(name: str) -> MaskError:
 def _write_all(
     writes: dict[ParamRef, Write], plan: LoadPlan, inventory: Inventory, swaps: set[ParamRef]
 ) -> None:
+    """Make the writes. Those in `swaps` get their earlier masks back without any check."""
     # A packed weight's masks are its pattern, and its frozen elements are loaded under them.
     for ref, write in writes.items():
         # Old bounds would clamp released elements before their new values are written.
@@ -183,8 +207,13 @@ def _inverse(ref: ParamRef, write: Write, is_swap: bool) -> Write:
         else:
             places = [patch.where for patch in write.patches] if is_swap else _changing(ref, write)
         patches = [Patch.read(local(parameter), where) for where in places]
+    return _present(ref, patches, storage)
+
+
+def _present(ref: ParamRef, patches: list[Patch], storage: SparseStorage | None) -> Write:
+    """A write of these patches, and of the masks, bounds and pattern as they are now."""
     return Write(
-        write.form,
+        form_of(ref),
         MaskSnapshot.of(ref),
         has_cleared_flag(ref),
         patches,
@@ -258,7 +287,7 @@ def _load_others(plan: LoadPlan, inventory: Inventory) -> None:
     keys = {inventory.plain(key): key for key in state}
     state.update({keys[name]: value for name, value in plan.others.items()})
     try:
-        inventory.model.load_state_dict(state)
+        inventory.model.load_state_dict(state, strict=False)
     except RuntimeError as error:
         raise MaskError(f"does not fit the model. {error}") from error
 

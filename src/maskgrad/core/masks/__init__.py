@@ -26,10 +26,17 @@ from maskgrad.core.masks.modules import (
     masks_of,
     read_pruned,
     restorer_of_statistics,
+    rewinding,
     set_frozen_statistics,
     watch_children,
 )
-from maskgrad.core.masks.optimizers import check_optimizer, move_elements, parameters_of, retire
+from maskgrad.core.masks.optimizers import (
+    check_optimizer,
+    move_elements,
+    parameters_of,
+    reset_parameters,
+    retire,
+)
 from maskgrad.core.masks.rewiring import adopt_copied, adopt_pattern, checked_sources, rewire
 from maskgrad.core.masks.snapshots import MaskSnapshot, restore_snapshots
 from maskgrad.core.masks.tensors import (
@@ -45,7 +52,7 @@ from maskgrad.core.masks.tensors import (
     masks_on,
     zero_dropped_,
 )
-from maskgrad.core.masks.transfer import Model, masks, rewind, set_masks, trainable, unmasked_state
+from maskgrad.core.masks.transfer import Model, masks, set_masks, trainable, unmasked_state
 from maskgrad.core.masks.verbs import Target, freeze, prune, train_only, unfreeze, unprune
 
 __all__ = [
@@ -94,10 +101,11 @@ __all__ = [
     "parameters_of",
     "prune",
     "read_pruned",
+    "reset_parameters",
     "restore_snapshots",
     "restorer_of_statistics",
     "retire",
-    "rewind",
+    "rewinding",
     "rewire",
     "set_bounds",
     "set_frozen_statistics",

@@ -1,6 +1,5 @@
-"""Reading a model's masks, moving them to another model, and loading weights under them."""
+"""Reading a model's masks, and giving them to another model."""
 
-import copy
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -9,10 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
-from maskgrad.core.masks.interrupts import uninterrupted
-from maskgrad.core.masks.modules import forget_departed, masks_of, restorer_of_statistics, rewinding
+from maskgrad.core.masks.modules import forget_departed, masks_of
 from maskgrad.core.masks.norms import statistics_step
-from maskgrad.core.masks.optimizers import check_optimizer, reset_parameters
 from maskgrad.core.masks.tensors import masks_on
 from maskgrad.core.selection import (
     ComputedWeight,
@@ -24,7 +21,6 @@ from maskgrad.core.selection import (
     match,
     param_refs,
     read_selection,
-    unwrapped,
 )
 from maskgrad.core.state import reconnect_all
 from maskgrad.errors import MaskError
@@ -118,43 +114,6 @@ def set_masks(
     then = statistics_step(model, freezing, None, is_whole=False)
     apply_changes(model, changes, optimizer, then, restart=True)
     forget_departed(model)
-    return model
-
-
-def rewind(
-    model: Model, state_dict: Mapping[str, object], optimizer: Optimizer | None = None
-) -> Model:
-    """Load earlier weights, and cut them to the current masks. Returns `model`.
-
-    Args:
-        model: The module to load into.
-        state_dict: A *copy* of an earlier state, such as `copy.deepcopy(model.state_dict())`.
-        optimizer: Forgets all its state for the parameters of `model`.
-
-    >>> import torch, maskgrad as mg
-    >>> layer = mg.prune(torch.nn.Linear(3, 1, bias=False), {"weight": mg.at[:, 0]})
-    >>> mg.rewind(layer, {"weight": torch.ones(1, 3)}).weight.tolist()
-    [[0.0, 1.0, 1.0]]
-    """
-    check_module(model)
-    check_optimizer(optimizer)
-    if not isinstance(state_dict, Mapping):
-        raise MaskError(f"state_dict: got a {type(state_dict).__name__}, expected a mapping.")
-    with rewinding(), uninterrupted():
-        current = model.state_dict()
-        own_keys = {unwrapped(key): key for key in current}
-        if state_dict.keys() != current.keys():
-            state_dict = {own_keys.get(unwrapped(k), k): v for k, v in state_dict.items()}
-        # Torch copies what fits before it reports what does not.
-        backup, restore_statistics = copy.deepcopy(current), restorer_of_statistics(model)
-        try:
-            model.load_state_dict(state_dict)
-        except (RuntimeError, MaskError) as error:
-            model.load_state_dict(backup, strict=False)
-            restore_statistics()
-            raise MaskError(f"The state_dict does not fit this model. {error}") from error
-    if optimizer is not None:
-        reset_parameters(optimizer, model.parameters())
     return model
 
 

@@ -108,6 +108,11 @@ class ParamMasks:
         elif own is None or not own.equal(keep.to(own.device)):
             self.set_keep_bits({**others, "pruned": keep})
 
+    def cancel_load(self, parameter: Tensor) -> None:
+        """After a load that raised: drop the bits that wait, and keep `rezero` from warning."""
+        self._incoming = None
+        self.zero_pruned(parameter)
+
     def mask(self, kind: str) -> Tensor | None:
         """A new bool tensor of the elements of this kind, or None if there are none."""
         keep = self.keep_bits.get(kind)

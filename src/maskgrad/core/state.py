@@ -66,7 +66,7 @@ first_use_hooks: list[Callable[[], None]] = []
 """What is installed when the process first has a mask, so that an import changes nothing."""
 
 parent_hooks: list[Callable[[nn.Module], None]] = []
-"""What is called on each module of a model whose masks have changed."""
+"""What `adapt_parents` calls on each module. `interop` adds one for each tool that needs it."""
 
 metadata_hooks: list[Callable[[nn.Module, str, Mapping[str, Mapping[str, object]]], None]] = []
 """What a masked module calls before it loads a `state_dict`, with its prefix and the metadata."""
@@ -85,10 +85,17 @@ collectors: WeakValueDictionary[int, object] = WeakValueDictionary()
 """RigL's collectors of gradients, by the number under which a compiled graph knows them."""
 
 
-def run_first_use_hooks() -> None:
+def install_global_hooks() -> None:
     """Run each of `first_use_hooks` that has not run yet."""
     while first_use_hooks:
         first_use_hooks.pop(0)()
+
+
+def adapt_parents(model: nn.Module) -> None:
+    """After masks or weight transforms have changed: update the modules around their weights."""
+    for module in model.modules():
+        for hook in parent_hooks:
+            hook(module)
 
 
 def step_of(optimizer: Optimizer) -> Step:

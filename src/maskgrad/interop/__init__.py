@@ -5,7 +5,7 @@ single modules; where that is not enough, its docstring says what it does instea
 """
 
 from maskgrad.core import state
-from maskgrad.core.computed import layer_mixins, parent_adapters
+from maskgrad.core.computed import layer_mixins
 from maskgrad.interop.averaged_model import watch_averages
 from maskgrad.interop.distributed_checkpoint import is_placeholder
 from maskgrad.interop.huggingface import (
@@ -27,6 +27,5 @@ __all__ = [
 ]
 
 layer_mixins.append(ToolSupport)
-parent_adapters.extend([adapt_transformer, adapt_pretrained])
-state.parent_hooks.append(guard_merge)
+state.parent_hooks.extend([adapt_transformer, adapt_pretrained, guard_merge])
 state.first_use_hooks.extend([watch_new_adapters, watch_averages, find_schedule_free])

@@ -59,7 +59,8 @@ class SkipsPadding(nn.Module):
 
 def adapt_transformer(module: nn.Module) -> None:
     """Fit an attention, an encoder or one of its layers to the weights below it."""
-    if isinstance(module, nn.MultiheadAttention):
+    # A subclass may have removed its `out_proj`.
+    if isinstance(module, nn.MultiheadAttention) and hasattr(module, "out_proj"):
         set_mixin(module, ComputesOutputProjection if transforms_of(module.out_proj) else None)
     elif isinstance(module, nn.TransformerEncoderLayer):
         for child in module.modules():

@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 from maskgrad import _torch
 from maskgrad.core.computed import transforms_of
 from maskgrad.core.distributed import check_replicas, whole
-from maskgrad.core.masks import check_optimizer, install_global_hooks, rewire
+from maskgrad.core.masks import check_optimizer, rewire
 from maskgrad.core.selection import Shape
 from maskgrad.core.sparse import SparseModule, storages_of
+from maskgrad.core.state import install_global_hooks
 from maskgrad.errors import MaskError
 from maskgrad.interop import ToolSupport, install_tool_hooks
 from maskgrad.kernels import Pattern

@@ -7,11 +7,9 @@ from maskgrad.core.computed.read_only import read_only
 from maskgrad.core.computed.reading import call_with, call_with_stored
 from maskgrad.core.computed.subclassing import (
     Subclassed,
-    adapt_parents,
     add_transform,
     layer_mixins,
     original_class,
-    parent_adapters,
     remove_transform,
     set_mixin,
 )
@@ -24,6 +22,7 @@ from maskgrad.core.computed.transforms import (
     transforms_of,
     with_dense_gradient,
 )
+from maskgrad.core.state import adapt_parents
 
 __all__ = [
     "Forward",
@@ -39,7 +38,6 @@ __all__ = [
     "evaluating",
     "layer_mixins",
     "original_class",
-    "parent_adapters",
     "read_only",
     "remove_transform",
     "set_mixin",

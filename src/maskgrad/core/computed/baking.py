@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from maskgrad.core.computed.load_check import stop_checking_loads
 from maskgrad.core.computed.modes import evaluating
-from maskgrad.core.computed.subclassing import adapt_parents, all_readers, remove_transform
+from maskgrad.core.computed.subclassing import all_readers, remove_transform
 from maskgrad.core.computed.transforms import compute, stored_parameter, transforms_of
 from maskgrad.core.distributed import is_sharded, local, placed_like, replica_groups
 from maskgrad.core.masks import (
@@ -38,7 +38,6 @@ def bake(model: Target) -> Target:
         if isinstance(model, nn.Module):
             _fold_transforms(model)
             stop_checking_loads(model)
-            adapt_parents(model)
         _drop_masks(model)
     return model
 

@@ -5,7 +5,7 @@ each computed weight. A module around it may get a subclass too, with a mixin fr
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from torch import Tensor, nn
@@ -23,8 +23,6 @@ from maskgrad.layer_types import WeightType, weight_type
 
 layer_mixins: list[type[nn.Module]] = []
 """More base classes for every module with a computed weight. `interop` adds its own."""
-parent_adapters: list[Callable[[nn.Module], None]] = []
-"""Functions that fit one module to the computed weights below it. `interop` adds its own."""
 
 
 class Subclassed(nn.Module):
@@ -110,13 +108,6 @@ def remove_transform(readers: Sequence[Owner], transform: WeightTransform) -> No
         table = dict(transforms_of(module))
         table[name] = tuple(other for other in table.get(name, ()) if other is not transform)
         _set_transforms(module, {key: each for key, each in table.items() if each})
-
-
-def adapt_parents(model: nn.Module) -> None:
-    """After adding or removing transforms: update the modules that depend on their children's."""
-    for module in model.modules():
-        for adapt in parent_adapters:
-            adapt(module)
 
 
 def set_mixin(module: nn.Module, mixin: type[nn.Module] | None) -> None:

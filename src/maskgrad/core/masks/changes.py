@@ -23,7 +23,6 @@ from maskgrad.core.masks.modules import (
     check_has_elements,
     detach_masks,
     has_statistics,
-    install_global_hooks,
     masks_of,
     register_parent_hooks,
     release_statistics,
@@ -37,7 +36,7 @@ from maskgrad.core.masks.optimizers import (
 )
 from maskgrad.core.masks.tensors import ParamMasks, bits, masks_on
 from maskgrad.core.selection import ParamRef
-from maskgrad.core.state import steps
+from maskgrad.core.state import install_global_hooks, steps
 from maskgrad.errors import MaskError
 
 

@@ -51,7 +51,7 @@ def masks_of(ref: ParamRef) -> ParamMasks | None:
 
 def attach_masks(parameter: Tensor, masks: ParamMasks, owners: Sequence[Owner]) -> None:
     """Put `masks` on the tensor and on each of its modules."""
-    install_global_hooks()
+    state.install_global_hooks()
     is_new = masks_on(parameter) is not masks
     if is_new:
         hook_tensor(parameter, masks)
@@ -92,10 +92,9 @@ def watch_children(root: nn.Module) -> None:
     A module may read a masked child's weight without calling the child. And `root` checks a whole
     checkpoint before torch loads the first part of it.
     """
+    state.adapt_parents(root)
     for module in root.modules():
         _note_parametrizations(module)
-        for hook in state.parent_hooks:
-            hook(module)
         if _record_of(module):
             continue
         is_target = module is root or _torch.has_load_hook(module)
@@ -132,11 +131,6 @@ def hook_module(module: nn.Module, is_on: bool = True) -> None:
         "after_load": after_load,
     }
     _torch.set_module_hooks(module, **(hooks if is_on else dict.fromkeys(hooks)))
-
-
-def install_global_hooks() -> None:
-    """On first use, so that importing the library changes nothing in torch."""
-    state.run_first_use_hooks()
 
 
 def _register_global_hooks() -> None:

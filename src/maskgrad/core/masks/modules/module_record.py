@@ -39,7 +39,7 @@ class MaskRecord:
 
     def __setstate__(self, attributes: dict[str, object]) -> None:
         # Unpickling may be the first use in this process.
-        state.run_first_use_hooks()
+        state.install_global_hooks()
         self.__dict__.update(attributes)
         for name, values in self.__dict__.pop("mended", {}).items():
             cast(Tensor, self.parameters[name]).data.copy_(values)

@@ -159,10 +159,7 @@ def before_forward(module: nn.Module, arguments: object) -> None:
             refuse_compiled_transform(module, getattr(module, _RECORD))
     elif not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         _prepare_forward(module)
-        near = filter(None, (_record_of(module), *_records_of_children(module)))
-        # A call's target may read a weight from any depth, as a tied head does.
-        is_target = _torch.has_load_hook(module) and _torch.own_children(module)
-        if (is_target or any(r.has_stand_ins() for r in near)) and _torch.in_functional_call():
+        if _may_read_stand_ins(module) and _torch.in_functional_call():
             stop_held_gradients(module, [(m, r) for m in module.modules() if (r := _record_of(m))])
 
 
@@ -197,26 +194,60 @@ def before_load(
 ) -> None:
     """Check the checkpoint of all parameters under `module`, and prepare to take over its masks.
 
-    Pickles name this function.
+    On a call's target this refuses a checkpoint before any layer has loaded. It runs again on each
+    masked layer, which cannot tell whether the load began above it, and whose own metadata the
+    target may not have been given. Pickles name this function.
     """
-    saved = checkpoints.read_pruned(state_dict, prefix, metadata)
-    sees_children = checkpoints.sees_children(prefix, metadata)
-    incoming: dict[ParamRef, Tensor | None] = {}
+    if checkpoints.is_rewinding():
+        for ref, entries in _loadable_entries(module, state_dict, prefix):
+            if (keep := _pruned_bits(ref)) is not None:
+                state_dict.update({k: checkpoints.cut_copy(t, keep) for k, t in entries.items()})
+        return
+    incoming = _incoming_masks(module, state_dict, prefix, metadata)
+    for ref, keep in incoming.items():
+        masks = masks_on(ref.parameter) or ParamMasks(ref.name, ref.parameter.shape)
+        masks.begin_load(keep, moves=ref.storage is not None)
+        attach_masks(ref.parameter, masks, ref.owners)
+    if incoming:
+        watch_children(module)
+    for hook in state.metadata_hooks:
+        hook(module, prefix, checkpoints.visible_metadata(state_dict, prefix, metadata))
+
+
+def after_load(module: nn.Module, *_: object) -> None:
+    """Put the checkpoint's masks on the values that have been loaded. Pickles name this."""
+    if record := _record_of(module):
+        record.rezero()
+
+
+def _loadable_entries(
+    module: nn.Module, state_dict: dict[str, object], prefix: str
+) -> Iterator[tuple[ParamRef, dict[str, Tensor]]]:
+    """Each parameter whose masks a load can change, and the checkpoint's tensors for it by key."""
     for ref in param_refs(module):
         if ref.has_fixed_masks or not ref.is_maskable or nn.parameter.is_lazy(ref.parameter):
             continue
-        masks = masks_of(ref)
-        own = masks.keep_bits.get("pruned") if masks else None
         keys = [prefix + alias for alias in ref.aliases]
-        code = next((saved[key] for key in keys if key in saved), None)
-        for key in keys:
-            source = checkpoints.loadable_entry(state_dict, key, ref.parameter)
-            if source is None:
-                continue
-            if checkpoints.is_rewinding():
-                if own is not None:
-                    state_dict[key] = checkpoints.cut_copy(source, own)
-                continue
+        found = {key: checkpoints.loadable_entry(state_dict, key, ref.parameter) for key in keys}
+        yield ref, {key: tensor for key, tensor in found.items() if tensor is not None}
+
+
+def _pruned_bits(ref: ParamRef) -> Tensor | None:
+    masks = masks_of(ref)
+    return masks.keep_bits.get("pruned") if masks else None
+
+
+def _incoming_masks(
+    module: nn.Module, state_dict: dict[str, object], prefix: str, metadata: checkpoints.Metadata
+) -> dict[ParamRef, Tensor | None]:
+    """The keep bits that a checkpoint brings, or None to unprune. Raises if values would be cut."""
+    saved = checkpoints.read_pruned(state_dict, prefix, metadata)
+    sees_children = checkpoints.sees_children(prefix, metadata)
+    incoming: dict[ParamRef, Tensor | None] = {}
+    for ref, entries in _loadable_entries(module, state_dict, prefix):
+        own = _pruned_bits(ref)
+        code = next((saved[prefix + name] for name in ref.aliases if prefix + name in saved), None)
+        for key, source in entries.items():
             is_own = "." not in key.removeprefix(prefix)
             if not (is_own or sees_children or local(source).all()):
                 # It may have been saved with masks, which only its own module's hook can see.
@@ -230,20 +261,21 @@ def before_load(
             # A checkpoint with masks, but none for this parameter, had it whole.
             if new is not None or (saved and own is not None and not code):
                 incoming[ref] = new
-    for ref, keep in incoming.items():
-        masks = masks_on(ref.parameter) or ParamMasks(ref.name, ref.parameter.shape)
-        masks.begin_load(keep, moves=ref.storage is not None)
-        attach_masks(ref.parameter, masks, ref.owners)
-    if incoming:
-        watch_children(module)
-    for hook in () if checkpoints.is_rewinding() else state.metadata_hooks:
-        hook(module, prefix, checkpoints.visible_metadata(state_dict, prefix, metadata))
+    return incoming
 
 
-def after_load(module: nn.Module, *_: object) -> None:
-    """Put the checkpoint's masks on the values that have been loaded. Pickles name this."""
-    if record := _record_of(module):
-        record.rezero()
+def _may_read_stand_ins(module: nn.Module) -> bool:
+    """Whether `functional_call` may have replaced a masked weight that `module` reads.
+
+    That writes to `_parameters` and runs no hook, as FSDP2 and `to_empty` do. Only the call stack
+    tells its temporary tensors from their lasting ones, so this decides when to look there.
+    """
+    # A call's target may read a weight from any depth, as a tied head does. Looking at the stack
+    # costs less than looking at each of those weights.
+    if _torch.has_load_hook(module) and _torch.own_children(module):
+        return True
+    records = filter(None, (_record_of(module), *_records_of_children(module)))
+    return any(record.has_stand_ins() for record in records)
 
 
 def _is_cut_by_schedule(ref: ParamRef) -> bool:

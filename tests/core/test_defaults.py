@@ -204,6 +204,10 @@ def moving_channels(model):
         (lambda model: mg.freeze(mg.freeze(model, statistics=False), {"1.*": True}), True),
         (lambda model: mg.unfreeze(mg.freeze(model)), True),
         (lambda model: mg.bake(mg.freeze(model)), True),
+        (lambda model: mg.set_masks(mg.freeze(model), {}), True),
+        (lambda model: mg.set_masks(mg.freeze(model[0]), {}), True),
+        (lambda model: mg.set_masks(mg.freeze(model), {"1.bias": mg.Masks(True, False)}), True),
+        (lambda model: mg.set_masks(mg.freeze(model), mg.masks(model)), False),
     ],
 )
 def test_a_frozen_norm_keeps_its_statistics(norm, call, moves, tmp_path):

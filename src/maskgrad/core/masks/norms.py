@@ -37,7 +37,7 @@ def statistics_step(
     norms = [
         norm
         for norm in filter(has_statistics, target.modules())
-        if statistics or norm in named or (is_whole and not any(True for _ in norm.parameters()))
+        if statistics or norm in named or (is_whole and not _has_parameters(norm))
     ]
 
     def set_statistics() -> None:
@@ -49,6 +49,33 @@ def statistics_step(
                 set_frozen_statistics(norm, channels)
 
     return set_statistics
+
+
+def replacing_step(model: nn.Module, changes: Sequence[MaskChange]) -> Callable[[], None]:
+    """What to run once `set_masks` has made these changes, which cover all of `model`."""
+    freezing, had_frozen, unfreezes = [], False, False
+    for change in changes:
+        old, new = mask_state(change.ref).effectively_frozen, change.state
+        if (new.frozen & ~old).any():
+            freezing.append(change)
+        had_frozen |= bool(old.any())
+        # `mg.masks` lists an element that is both frozen and pruned as pruned only.
+        unfreezes |= bool((old & new.trainable).any())
+    freeze_statistics = statistics_step(model, freezing, None, is_whole=False)
+
+    def set_statistics() -> None:
+        if freeze_statistics:
+            freeze_statistics()
+        if unfreezes or not had_frozen:
+            for norm in filter(has_statistics, model.modules()):
+                if not _has_parameters(norm):
+                    set_frozen_statistics(norm, None)
+
+    return set_statistics
+
+
+def _has_parameters(norm: nn.Module) -> bool:
+    return next(norm.parameters(), None) is not None
 
 
 def _frozen_channels(norm: nn.Module, names: Sequence[str]) -> Tensor:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
 from maskgrad.core.masks.modules import forget_departed, masks_of
-from maskgrad.core.masks.norms import statistics_step
+from maskgrad.core.masks.norms import replacing_step
 from maskgrad.core.masks.tensors import masks_on
 from maskgrad.core.selection import (
     ComputedWeight,
@@ -82,6 +82,9 @@ def set_masks(
 ) -> Model:
     """Replace all masks of `model`; a parameter that is not named trains whole. Returns `model`.
 
+    Masks cannot name a norm without parameters. Its statistics stay frozen only if the model has
+    frozen elements and all of them stay so.
+
     Args:
         model: The module to change.
         masks: Pairs `(frozen, pruned)` by name, as `mg.masks` returns them.
@@ -108,11 +111,7 @@ def set_masks(
         for ref in param_refs(model)
         if ref.is_maskable and not nn.parameter.is_lazy(ref.parameter)
     ]
-    freezing = [
-        c for c in changes if (c.state.frozen & ~mask_state(c.ref).effectively_frozen).any()
-    ]
-    then = statistics_step(model, freezing, None, is_whole=False)
-    apply_changes(model, changes, optimizer, then, restart=True)
+    apply_changes(model, changes, optimizer, replacing_step(model, changes), restart=True)
     forget_departed(model)
     return model
 

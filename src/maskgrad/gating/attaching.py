@@ -41,7 +41,7 @@ from maskgrad.interop import adapt_enclosing_models
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 GateFactory: TypeAlias = Callable[[Tensor], nn.Module] | nn.Module
-Made: TypeAlias = tuple[Mapping[str, tuple[nn.Module, ParamRef]], Mapping[ParamRef, nn.Module]]
+NewGates: TypeAlias = tuple[Mapping[str, tuple[nn.Module, ParamRef]], Mapping[ParamRef, nn.Module]]
 """Each gate by name, with the weight beside which it is stored; and what masks each weight."""
 
 
@@ -196,7 +196,7 @@ def _gate_transforms(model: nn.Module) -> dict[GateTransform, list[Owner]]:
 
 def _gate_weights(
     model: nn.Module, gate: GateFactory, params: Params, exclude: Params, replicated: Container[int]
-) -> Made:
+) -> NewGates:
     refs = choose_params(model, params, exclude)
     _check_factory(gate, len(refs), "weight")
     for ref in refs:
@@ -207,7 +207,7 @@ def _gate_weights(
 
 def _gate_units(
     model: nn.Module, gate: GateFactory, sites: Sites, replicated: Container[int]
-) -> Made:
+) -> NewGates:
     _check_factory(gate, len(sites), "group")
     refs = {unwrapped(alias): ref for ref in param_refs(model) for alias in ref.aliases}
     named, gated = {}, defaultdict[ParamRef, UnitGates](UnitGates)

@@ -52,7 +52,7 @@ class HardConcrete(_RandomGate):
         super().__init__(weight, init, per)
 
     def forward(self, weight: Tensor) -> Tensor:
-        logits = _precise(self.logits)
+        logits = _at_least_float32(self.logits)
         if self.training:
             # The logit, written out because MPS does not implement `logit_`.
             uniform = torch.rand_like(logits).clamp_(_NOISE_MARGIN, 1 - _NOISE_MARGIN)
@@ -64,7 +64,9 @@ class HardConcrete(_RandomGate):
 
     def penalty(self) -> Tensor:
         """The expected number of weights whose gate is not zero."""
-        open_probability = torch.sigmoid(_precise(self.logits) - _BETA * math.log(-_GAMMA / _ZETA))
+        open_probability = torch.sigmoid(
+            _at_least_float32(self.logits) - _BETA * math.log(-_GAMMA / _ZETA)
+        )
         return open_probability.sum() * self.weights_per_gate
 
 
@@ -88,13 +90,13 @@ class Bernoulli(_RandomGate):
         super().__init__(weight, init, per)
 
     def forward(self, weight: Tensor) -> Tensor:
-        probability = _precise(self.logits).sigmoid()
+        probability = _at_least_float32(self.logits).sigmoid()
         is_open = torch.rand_like(probability) < probability if self.training else self.logits >= 0
         return _straight_through(is_open, probability)
 
     def penalty(self) -> Tensor:
         """The expected number of weights whose gate is open."""
-        return _precise(self.logits).sigmoid().sum() * self.weights_per_gate
+        return _at_least_float32(self.logits).sigmoid().sum() * self.weights_per_gate
 
 
 class TopK(nn.Module):
@@ -219,7 +221,7 @@ def _finite(number: float, name: str) -> float:
     return float(number)
 
 
-def _precise(tensor: Tensor) -> Tensor:
+def _at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 

@@ -59,6 +59,7 @@ class MaskCallback(Callback):
     >>> trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=[callback])
     """
 
+    # For callbacks in older pickles.
     _scope = checked_scope(None)
 
     def __init__(

@@ -73,6 +73,7 @@ class MaskCallback(TrainerCallback):
     ...     trainer = transformers.Trainer(torch.nn.Linear(4, 4), args, callbacks=callbacks)
     """
 
+    # For callbacks in older pickles.
     _scope = checked_scope(None)
     _resumed_from: Path | None = None
     _checkpoint_scope: str | None = None

@@ -72,7 +72,7 @@ _LAYOUTS = {function: layout for function, layout, _, _ in _LOSSES}
 _MODULES = {module.forward: (function, names.split()) for function, _, module, names in _LOSSES}
 
 
-def read_request(
+def read_call(
     criterion: Criterion,
     pred: Tensor,
     targets: Sequence[object],
@@ -112,17 +112,17 @@ def read_request(
     return LossCall(name, function, options, pred, targets, class_dim, reduction)
 
 
-def prepare(request: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
+def align_operands(call: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
     """Give the operands the losses' axes as leading axes, and check the masks against those."""
-    layout = _layout(request.function)
+    layout = _layout(call.function)
     if layout is None:
-        return user_function(request, masks)
-    if request.options.get("distance_function") is not None:
+        return user_function(call, masks)
+    if call.options.get("distance_function") is not None:
         # Only the user's distance knows which axes it reduces.
-        return user_function(replace(request, function=request.unreduced), masks)
-    call = layout(request)
-    check_shapes(masks, call.shape or (), request.name)
-    return call
+        return user_function(replace(call, function=call.unreduced), masks)
+    aligned = layout(call)
+    check_shapes(masks, aligned.shape or (), call.name)
+    return aligned
 
 
 def _layout(function: Criterion) -> Callable[[LossCall], AlignedLoss] | None:

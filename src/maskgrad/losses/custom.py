@@ -11,18 +11,18 @@ from maskgrad.losses.call import AlignedLoss, LossCall
 from maskgrad.losses.masks import check_shapes, fits
 
 
-def user_function(request: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
+def user_function(call: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
     """With `class_dim` the function gets `(rows, classes)`; without, the shapes as passed."""
-    if request.class_dim is not None:
-        return _on_rows(request, masks)
-    operands = [request.pred, *request.targets]
+    if call.class_dim is not None:
+        return _on_rows(call, masks)
+    operands = [call.pred, *call.targets]
     if not masks:
-        return AlignedLoss([], lambda: _evaluate(request, operands, request.pred.ndim))
+        return AlignedLoss([], lambda: _evaluate(call, operands, call.pred.ndim))
     mask_shape = _joint_shape(masks)
-    axis = _inner_axis(request, mask_shape)
-    tensors = _tensor_operands(request)
-    if request.pred.ndim == len(mask_shape):
-        views = _per_element(request, tensors, mask_shape)
+    axis = _inner_axis(call, mask_shape)
+    tensors = _tensor_operands(call)
+    if call.pred.ndim == len(mask_shape):
+        views = _per_element(call, tensors, mask_shape)
     else:
         views = _with_axis_last(tensors, axis)
     places = [place for place, view in views.items() if _covers(view, mask_shape)]
@@ -32,15 +32,15 @@ def user_function(request: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss
         for place, tensor in zip(places, inputs, strict=True):
             if tensor.ndim > tensors[place].ndim:
                 tensor = tensor.reshape(tensors[place].shape)
-            elif axis is not None and tensor.ndim == request.pred.ndim:
+            elif axis is not None and tensor.ndim == call.pred.ndim:
                 tensor = tensor.movedim(-1, axis).contiguous()
             arguments[place] = tensor
-        result = _evaluate(request, arguments, len(mask_shape))
-        check_shapes(masks, result.shape, request.name)
+        result = _evaluate(call, arguments, len(mask_shape))
+        check_shapes(masks, result.shape, call.name)
         if 0 not in places:
             raise MaskError(
-                f"{request.name}: a mask of shape {mask_shape} covers neither the leading axes of "
-                f"a prediction of shape {tuple(request.pred.shape)} nor all but its axis 1. "
+                f"{call.name}: a mask of shape {mask_shape} covers neither the leading axes of "
+                f"a prediction of shape {tuple(call.pred.shape)} nor all but its axis 1. "
                 "Reshape the prediction before the call, or name its extra axis with class_dim=."
             )
         return result
@@ -48,11 +48,11 @@ def user_function(request: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss
     return AlignedLoss([views[place] for place in places], losses)
 
 
-def _on_rows(request: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
-    axis, operands = request.class_axis(), [request.pred, *request.targets]
-    views = _with_axis_last(_tensor_operands(request), axis)
+def _on_rows(call: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
+    axis, operands = call.class_axis(), [call.pred, *call.targets]
+    views = _with_axis_last(_tensor_operands(call), axis)
     shape = tuple(views[0].shape[:-1])
-    check_shapes(masks, shape, request.name)
+    check_shapes(masks, shape, call.name)
     places = [
         place
         for place, view in views.items()
@@ -65,10 +65,10 @@ def _on_rows(request: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
         for place, tensor in zip(places, inputs, strict=True):
             own = tensor.shape[len(shape) :]
             arguments[place] = tensor.expand(*shape, *own).reshape(count, *own)
-        result = _evaluate(request, arguments, rank=1)
+        result = _evaluate(call, arguments, rank=1)
         if result.shape != (count,):
             raise MaskError(
-                f"{request.name} returned shape {tuple(result.shape)} for a prediction of shape "
+                f"{call.name} returned shape {tuple(result.shape)} for a prediction of shape "
                 f"{(count, views[0].shape[-1])}. With class_dim=, it gets (rows, classes) and must "
                 "return one loss per row."
             )
@@ -77,13 +77,13 @@ def _on_rows(request: LossCall, masks: Mapping[str, Tensor]) -> AlignedLoss:
     return AlignedLoss([views[place] for place in places], losses)
 
 
-def _evaluate(request: LossCall, arguments: Sequence[object], rank: int) -> Tensor:
-    result = request.function(*arguments)
+def _evaluate(call: LossCall, arguments: Sequence[object], rank: int) -> Tensor:
+    result = call.function(*arguments)
     if isinstance(result, Tensor) and (result.ndim or not rank):
         return result
     returned = "one number" if isinstance(result, Tensor) else f"a {type(result).__name__}"
     raise MaskError(
-        f"{request.name} cannot be masked: it returned {returned}, not a tensor with one loss per "
+        f"{call.name} cannot be masked: it returned {returned}, not a tensor with one loss per "
         'element or per sample. Make it return that, often with reduction="none". A score of the '
         "whole batch needs masked operations: mg.ops.dice for a Dice loss, or mg.ops.sum."
     )
@@ -104,16 +104,16 @@ def _joint_shape(masks: Mapping[str, Tensor]) -> tuple[int, ...]:
     return mask_shape
 
 
-def _inner_axis(request: LossCall, mask_shape: Sequence[int]) -> int | None:
+def _inner_axis(call: LossCall, mask_shape: Sequence[int]) -> int | None:
     """Return 1 if the mask lacks that axis of the prediction, as for images, and else None."""
-    shape = tuple(request.pred.shape)
+    shape = tuple(call.pred.shape)
     if len(shape) != len(mask_shape) + 1 or all(size == 1 for size in mask_shape[1:]):
         return None
     if not fits(mask_shape, (shape[0], *shape[2:])):
         return None
     if fits(mask_shape, shape[:-1]):
         raise MaskError(
-            f"{request.name}: a mask of shape {tuple(mask_shape)} fits a prediction of shape "
+            f"{call.name}: a mask of shape {tuple(mask_shape)} fits a prediction of shape "
             f"{shape} both without its axis 1 and without its last. Say which axis one loss spans, "
             "with class_dim=1 or class_dim=-1."
         )
@@ -121,7 +121,7 @@ def _inner_axis(request: LossCall, mask_shape: Sequence[int]) -> int | None:
 
 
 def _per_element(
-    request: LossCall, operands: Mapping[int, Tensor], mask_shape: Sequence[int]
+    call: LossCall, operands: Mapping[int, Tensor], mask_shape: Sequence[int]
 ) -> dict[int, Tensor]:
     """Line up operands that broadcast, for a mask with all the axes of the prediction."""
     shape = [1] * len(mask_shape)
@@ -131,7 +131,7 @@ def _per_element(
     views = {}
     for place, operand in operands.items():
         if 0 < operand.ndim < len(shape):
-            operand = _with_all_axes(request, operand, shape, mask_shape)
+            operand = _with_all_axes(call, operand, shape, mask_shape)
         elif operand.ndim and operand.is_floating_point() and fits(operand.shape, shape):
             # Expanded, so that a value which a kept and a dropped loss share is replaced for one.
             sizes = zip(shape, mask_shape, strict=True)
@@ -141,7 +141,7 @@ def _per_element(
 
 
 def _with_all_axes(
-    request: LossCall, target: Tensor, shape: Sequence[int], mask_shape: Sequence[int]
+    call: LossCall, target: Tensor, shape: Sequence[int], mask_shape: Sequence[int]
 ) -> Tensor:
     """Give a target that lacks axes, as labels lack that of the classes, size 1 on those."""
     candidates = []
@@ -153,16 +153,16 @@ def _with_all_axes(
         return target.reshape(mask_shape)
     if len(candidates) > 1:
         raise MaskError(
-            f"{request.name}: a target of shape {tuple(target.shape)} fits losses of shape "
+            f"{call.name}: a target of shape {tuple(target.shape)} fits losses of shape "
             f"{tuple(shape)} as {tuple(candidates[0])} and as {tuple(candidates[1])}. Pass it in "
             "the shape that you mean, or bind it with functools.partial if it is a setting."
         )
     return target.reshape(candidates[0]) if candidates else target
 
 
-def _tensor_operands(request: LossCall) -> dict[int, Tensor]:
+def _tensor_operands(call: LossCall) -> dict[int, Tensor]:
     """Key the tensor operands by their position in the call. The prediction is at 0."""
-    operands = enumerate((request.pred, *request.targets))
+    operands = enumerate((call.pred, *call.targets))
     return {place: operand for place, operand in operands if isinstance(operand, Tensor)}
 
 

@@ -10,7 +10,7 @@ from torch.autograd.function import FunctionCtx
 
 from maskgrad.errors import MaskError
 from maskgrad.losses.call import Criterion
-from maskgrad.losses.criteria import prepare, read_request
+from maskgrad.losses.criteria import align_operands, read_call
 from maskgrad.losses.masks import align, read_tensor, require
 from maskgrad.losses.terms import divide, evaluate, kept, read_masks
 
@@ -66,16 +66,16 @@ def group_loss(
     >>> mg.group_loss(F.l1_loss, pred, target, groups=[0, 2, 2], num_groups=3, return_counts=True)
     (tensor([1., 0., 3.]), tensor([1, 0, 2]))
     """
-    request = read_request(criterion, pred, targets, class_dim, None)
+    call = read_call(criterion, pred, targets, class_dim, None)
     groups = _read_groups(groups, num_groups).to(pred.device)
     masks = {"groups": groups, **read_masks(keep, weight, pred.device)}
-    call = prepare(request, masks)
-    if any(groups.shape[axis] != 1 for axis in call.pooled):
+    aligned = align_operands(call, masks)
+    if any(groups.shape[axis] != 1 for axis in aligned.pooled):
         raise MaskError(
-            f'groups= has shape {tuple(groups.shape)}, but with "batchmean" {request.name} counts '
-            f"whole samples. Give groups= size 1 on the axes {call.pooled}."
+            f'groups= has shape {tuple(groups.shape)}, but with "batchmean" {call.name} counts '
+            f"whole samples. Give groups= size 1 on the axes {aligned.pooled}."
         )
-    keep = kept(call, masks)
+    keep = kept(aligned, masks)
     keep = groups >= 0 if keep is None else keep & (groups >= 0)
     require(
         ~keep | (groups < num_groups),
@@ -85,11 +85,11 @@ def group_loss(
     groups = groups.clamp(0, num_groups - 1)
 
     relays = []
-    for place, tensor in enumerate(call.inputs):
+    for place, tensor in enumerate(aligned.inputs):
         if tensor.requires_grad and torch.is_grad_enabled():
-            call.inputs[place], relay = _IsolateGroups.apply(tensor, groups, num_groups)
+            aligned.inputs[place], relay = _IsolateGroups.apply(tensor, groups, num_groups)
             relays.append(relay)
-    terms = evaluate(request, call, keep, masks.get("weight"))
+    terms = evaluate(call, aligned, keep, masks.get("weight"))
 
     index = groups.expand(terms.losses.shape).flatten()
 
@@ -100,7 +100,7 @@ def group_loss(
     # Unlike `sum`, a scatter adds one by one, and in float32 is 1% off after a million terms.
     wide = torch.float32 if pred.device.type == "mps" else torch.float64
     losses, counts = sum_groups(terms.losses, wide), sum_groups(keep, torch.int64)
-    if request.reduction == "mean":
+    if call.reduction == "mean":
         losses = divide(losses, counts if terms.shares is None else sum_groups(terms.shares, wide))
     losses = losses.to(terms.losses.dtype)
     if relays:

@@ -30,7 +30,7 @@ _check_counts: Counter[tuple[str, object]] = Counter()
 
 
 def call_unless_mixing(
-    request: LossCall, function: Callable[..., Tensor], inputs: Sequence[Tensor], keep: Tensor
+    call: LossCall, function: Callable[..., Tensor], inputs: Sequence[Tensor], keep: Tensor
 ) -> Tensor:
     """Return `function(*inputs)`, but raise if the kept losses depend on dropped inputs.
 
@@ -38,9 +38,9 @@ def call_unless_mixing(
     """
     if not _can_check():
         return function(*inputs)
-    criterion = request.options.get("distance_function") or request.function
+    criterion = call.options.get("distance_function") or call.function
     plain = criterion.func if isinstance(criterion, functools.partial) else criterion
-    code = request.name, getattr(plain, "__code__", type(plain))
+    code = call.name, getattr(plain, "__code__", type(plain))
     axes = tuple(size > 1 for size in keep.shape)
     try:
         checked = _checked.setdefault(criterion, set())
@@ -64,7 +64,7 @@ def call_unless_mixing(
             is_apart = keep.new_ones(())
     require(
         is_apart,
-        f"{request.name} mixes elements: its kept losses depend on dropped ones, as under a "
+        f"{call.name} mixes elements: its kept losses depend on dropped ones, as under a "
         "window, a running sum or a softmax over the masked axis. Expected each loss to depend on "
         "its own element or sample alone. Do the mixing before the call, and also drop each loss "
         "whose window reaches a dropped element.",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maskgrad.errors import MaskError
 from maskgrad.losses.call import Criterion
-from maskgrad.losses.criteria import prepare, read_request
+from maskgrad.losses.criteria import align_operands, read_call
 from maskgrad.losses.masks import read_tensor, require
 from maskgrad.losses.terms import UnreducedLosses, divide, evaluate, kept, read_masks
 
@@ -78,8 +78,8 @@ def masked_loss(
     >>> loss.item(), pred.grad
     (0.25, tensor([-1.,  0.]))
     """
-    request = read_request(criterion, pred, targets, class_dim, reduction)
-    reduction = request.reduction
+    call = read_call(criterion, pred, targets, class_dim, reduction)
+    reduction = call.reduction
     if reduction not in ("mean", "sum", "none"):
         raise MaskError(
             f'reduction={reduction!r} is unknown; expected "mean", "sum" or "none". For '
@@ -96,8 +96,8 @@ def masked_loss(
             "For all ranks, pass torch.distributed.group.WORLD."
         )
     masks = read_masks(keep, weight, pred.device)
-    call = prepare(request, masks)
-    terms = evaluate(request, call, kept(call, masks), masks.get("weight"))
+    aligned = align_operands(call, masks)
+    terms = evaluate(call, aligned, kept(aligned, masks), masks.get("weight"))
     if reduction == "none":
         return terms.losses.to(terms.dtype)
     summed = terms.losses.sum()

@@ -50,32 +50,32 @@ def read_masks(keep: object, weight: object, device: torch.device) -> dict[str, 
     return masks
 
 
-def kept(call: AlignedLoss, masks: Mapping[str, Tensor]) -> Tensor | None:
+def kept(aligned: AlignedLoss, masks: Mapping[str, Tensor]) -> Tensor | None:
     """Combine the user's mask with the criterion's `ignore_index`. None keeps everything."""
     keep = masks.get("keep")
-    if call.valid is None:
+    if aligned.valid is None:
         return keep
-    return call.valid if keep is None else keep & call.valid
+    return aligned.valid if keep is None else keep & aligned.valid
 
 
 def evaluate(
-    request: LossCall, call: AlignedLoss, keep: Tensor | None, weight: Tensor | None
+    call: LossCall, aligned: AlignedLoss, keep: Tensor | None, weight: Tensor | None
 ) -> UnreducedLosses:
     """Call the criterion on the kept operands, and weight its losses."""
-    inputs = call.inputs if keep is None else _stand_ins(call, keep)
-    if keep is not None and call.shape is None:
-        raw = call_unless_mixing(request, call.losses, inputs, keep)
+    inputs = aligned.inputs if keep is None else _stand_ins(aligned, keep)
+    if keep is not None and aligned.shape is None:
+        raw = call_unless_mixing(call, aligned.losses, inputs, keep)
     else:
-        raw = call.losses(*inputs)
+        raw = aligned.losses(*inputs)
     if keep is None:
         keep = raw.new_ones([1] * raw.ndim, dtype=torch.bool)
     dtype = torch.promote_types(raw.dtype, torch.float32)
     losses = torch.where(keep, raw.to(dtype), 0)
     shares = None
-    if call.shares is not None:
-        shares = torch.where(keep, call.shares(*inputs).to(dtype), 0)
-    elif call.pooled:
-        sharing = keep.expand(raw.shape).sum(call.pooled, keepdim=True)
+    if aligned.shares is not None:
+        shares = torch.where(keep, aligned.shares(*inputs).to(dtype), 0)
+    elif aligned.pooled:
+        sharing = keep.expand(raw.shape).sum(aligned.pooled, keepdim=True)
         shares = keep.to(dtype) / sharing.clamp(min=1)
     if weight is not None:
         weight = torch.where(keep, weight.to(dtype), 0)
@@ -90,16 +90,16 @@ def divide(total: Tensor, divisor: Tensor) -> Tensor:
     return torch.where(empty, 0, total / torch.where(empty, 1, divisor))
 
 
-def _stand_ins(call: AlignedLoss, keep: Tensor) -> list[Tensor]:
+def _stand_ins(aligned: AlignedLoss, keep: Tensor) -> list[Tensor]:
     """Replace the dropped elements of each operand by values that the criterion accepts."""
     stand_ins = []
-    for place, tensor in enumerate(call.inputs):
-        if place == 0 and call.accepts_any_scores and _can_clean_afterwards():
+    for place, tensor in enumerate(aligned.inputs):
+        if place == 0 and aligned.accepts_any_scores and _can_clean_afterwards():
             stand_ins.append(_with_clean_gradient(tensor, keep))
             continue
         safe = _SAFE_TARGET if place else _SAFE_PREDICTION
         filler = tensor.new_full((), safe if tensor.is_floating_point() else 0)
-        if call.shape is None and keep.numel() and tensor.numel():
+        if aligned.shape is None and keep.numel() and tensor.numel():
             filler = torch.where(keep.any(), _first_kept(tensor.detach(), keep), filler)
         stand_ins.append(torch.where(align(keep, tensor), tensor, filler))
     return stand_ins

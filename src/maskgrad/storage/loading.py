@@ -52,7 +52,7 @@ class Loaded:
         self._source = source
         self._tasks_below = _tasks_in(model)
         self._inverse: LoadPlan | None = inverse
-        self._join()
+        self._register()
 
     @uninterrupted()
     def undo(self) -> None:
@@ -88,9 +88,9 @@ class Loaded:
             self._model, smaller, partial(self._put_back, self._undone)
         )
         self._undone = None
-        self._join()
+        self._register()
 
-    def _join(self) -> None:
+    def _register(self) -> None:
         state.loads.setdefault(self._model, weakref.WeakKeyDictionary())[self] = self._source
 
     def _put_back(self, plan: LoadPlan) -> LoadPlan:
@@ -98,23 +98,25 @@ class Loaded:
             return carry_out(plan, Inventory(self._model, with_state=False))
         others = [task for task in _tasks_in(self._model) if task not in self._tasks_below]
         if others and not self._any_base:
-            raise MaskError(f"{self._source}: {_on_top_of(others[-1])}")
+            raise MaskError(f"{self._source}: {_other_task_message(others[-1])}")
         if inverse := self._switch and self._switch.carry_out(plan):
             return inverse
         inventory = Inventory(self._model, with_state=False)
-        plan, self._switch = self._on_top(plan, inventory), Switch(inventory)
+        plan, self._switch = self._adapted_to_base(plan, inventory), Switch(inventory)
         return self._switch.carry_out(plan) or carry_out(plan, inventory)
 
-    def _on_top(self, plan: LoadPlan, inventory: Inventory) -> LoadPlan:
+    def _adapted_to_base(self, plan: LoadPlan, inventory: Inventory) -> LoadPlan:
         """A task's `plan` for a base that may have been pruned, or got another task, meanwhile."""
         writes = {}
         for ref, write in by_ref(plan, inventory).items():
             # Other frozen elements are all that shows of a task whose handle has been dropped.
-            has_other_task = not (write.finds(ref, "frozen") or is_empty(mask_state(ref).frozen))
+            has_other_task = not (
+                write.has_expected_masks(ref, "frozen") or is_empty(mask_state(ref).frozen)
+            )
             if has_other_task and not self._any_base:
                 other = f"whatever has frozen elements of {ref.name} since the undo"
-                raise MaskError(f"{self._source}: {_on_top_of(other)}")
-            if not (ref.has_fixed_masks or write.finds(ref, "pruned")):
+                raise MaskError(f"{self._source}: {_other_task_message(other)}")
+            if not (ref.has_fixed_masks or write.has_expected_masks(ref, "pruned")):
                 masks = write.masks(ref)
                 masks = replace(masks, pruned=masks.pruned | mask_state(ref).pruned)
                 write = replace(write, state=masks, expected=None)
@@ -230,7 +232,7 @@ def _tasks_in(model: nn.Module) -> tuple[str, ...]:
     return tuple(each._source for each in handles if each._inverse and each._inverse.is_task)
 
 
-def _on_top_of(other: str) -> str:
+def _other_task_message(other: str) -> str:
     return (
         f"would go on top of {other}, which is still in the model. Undo that first, or load with "
         "any_base=True to combine them."
@@ -243,7 +245,7 @@ def _check_base(contents: Contents, same: dict[str, bool | None], tasks: tuple[s
             "its record of its base is damaged. Use an undamaged file, or pass any_base=True."
         )
     if tasks and not all(same.values()):
-        raise MaskError(_on_top_of(tasks[-1]))
+        raise MaskError(_other_task_message(tasks[-1]))
     if others := [name for name, is_same in same.items() if is_same is False]:
         raise MaskError(
             f"was trained on another base: the frozen values of {listed(others)} differ. Load it "

@@ -45,7 +45,7 @@ class Switch:
             ref = self._refs[name]
             parameter, masks = ref.parameter, masks_on(ref.parameter) or masks_of(ref)
             now = MaskSnapshot(masks.keep_bits if masks else {}, parameter.requires_grad)
-            if not (isinstance(write.state, MaskSnapshot) and _finds(write, ref, now)):
+            if not (isinstance(write.state, MaskSnapshot) and _can_exchange(write, ref, now)):
                 return None
             if parameter.shape != self._shapes[name] or (
                 masks and (masks.clamp or masks.is_in_step)
@@ -103,7 +103,7 @@ def _member_ids(module: nn.Module) -> tuple[int, ...]:
     )
 
 
-def _finds(write: Write, ref: ParamRef, now: MaskSnapshot) -> bool:
+def _can_exchange(write: Write, ref: ParamRef, now: MaskSnapshot) -> bool:
     """Whether the parameter is as the last write left it, and gets only values and masks."""
     if write.expected is None or write.bounds or write.statistics is not None:
         return False

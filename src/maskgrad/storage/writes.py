@@ -63,7 +63,7 @@ class Write:
         """`state`, as bool tensors."""
         return self.state.state(ref) if isinstance(self.state, MaskSnapshot) else self.state
 
-    def finds(self, ref: ParamRef, *kinds: str) -> bool:
+    def has_expected_masks(self, ref: ParamRef, *kinds: str) -> bool:
         """Whether the parameter's masks of these kinds are the expected ones."""
         return self.expected is not None and all(self.expected.agrees_with(ref, k) for k in kinds)
 
@@ -95,7 +95,9 @@ def carry_out(plan: LoadPlan, inventory: Inventory) -> LoadPlan:
     # Ranks have to check their masks together, so none may decide on a shortcut by itself.
     is_alone = not inventory.groups(replicas=True)
     swaps = {
-        ref for ref, write in writes.items() if is_alone and write.finds(ref, "frozen", "pruned")
+        ref
+        for ref, write in writes.items()
+        if is_alone and write.has_expected_masks(ref, "frozen", "pruned")
     }
     buffers = inventory.buffers() if others and plan.is_task else {}
     undone = {ref: _inverse(ref, write, ref in swaps) for ref, write in writes.items()}
@@ -205,7 +207,11 @@ def _inverse(ref: ParamRef, write: Write, is_swap: bool) -> Write:
             # A rewiring before the undo moves all its values, and a bound may clamp any.
             places: list[Tensor | None] = [None]
         else:
-            places = [patch.where for patch in write.patches] if is_swap else _changing(ref, write)
+            places = (
+                [patch.where for patch in write.patches]
+                if is_swap
+                else _changed_elements(ref, write)
+            )
         patches = [Patch.read(local(parameter), where) for where in places]
     return _present(ref, patches, storage)
 
@@ -223,7 +229,7 @@ def _present(ref: ParamRef, patches: list[Patch], storage: SparseStorage | None)
     )
 
 
-def _changing(ref: ParamRef, write: Write) -> list[Tensor | None]:
+def _changed_elements(ref: ParamRef, write: Write) -> list[Tensor | None]:
     """The `where` of all elements that `write` patches, prunes or unprunes, if there are any."""
     if any(patch.where is None or patch.is_inverted for patch in write.patches):
         return [None]
@@ -247,7 +253,7 @@ def _set_masks(writes: dict[ParamRef, Write], inventory: Inventory, swaps: set[P
             continue
         if ref in swaps and isinstance(write.state, MaskSnapshot):
             snapshots[ref] = write.state
-        elif not _stays(ref, state := write.masks(ref), is_alone):
+        elif not _has_masks_already(ref, state := write.masks(ref), is_alone):
             changes.append(MaskChange(ref, state))
     if changes:
         apply_changes(inventory.model, changes)
@@ -263,7 +269,7 @@ def _set_masks(writes: dict[ParamRef, Write], inventory: Inventory, swaps: set[P
                 detach_masks(parameter, ref.owners)
 
 
-def _stays(ref: ParamRef, state: MaskState, is_alone: bool) -> bool:
+def _has_masks_already(ref: ParamRef, state: MaskState, is_alone: bool) -> bool:
     """Whether it has these masks already. Ranks compare theirs, so none may skip a masked one."""
     now = mask_state(ref)
     pairs = (now.frozen, state.frozen), (now.pruned, state.pruned)

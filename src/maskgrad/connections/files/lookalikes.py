@@ -53,7 +53,7 @@ def check_not_matrix(rows: list[TableRow], choice: ColumnChoice, *, has_header: 
     `has_header` says that a row is known to name the columns of a list of edges.
     """
     start = len(rows)
-    while start and all(map(_is_entry, set(rows[start - 1].cells[1:]))):
+    while start and all(map(_is_entry_or_missing, set(rows[start - 1].cells[1:]))):
         start -= 1
     body = rows[start:]
     unasked = choice[:2] == (None, None) and not has_header
@@ -73,11 +73,14 @@ def check_not_matrix(rows: list[TableRow], choice: ColumnChoice, *, has_header: 
 def _below_own_labels(rows: list[TableRow]) -> list[TableRow]:
     """The rows of numbers below a header that repeats most of their labels, if there is one."""
     for index, header in enumerate(rows[:_MOST_TITLES]):
-        body, words = rows[index + 1 :], {cell for cell in header.cells if not _is_entry(cell)}
+        body, words = (
+            rows[index + 1 :],
+            {cell for cell in header.cells if not _is_entry_or_missing(cell)},
+        )
         repeated = words.intersection(row.cells[0] for row in body)
         # The first edge of a list may repeat names too, but it holds a number or has text below.
         if 2 * len(repeated) > max(len(body), 2) and not any(map(is_number, header.cells)):
-            entries = [_is_entry(cell) for row in body for cell in row.cells[1:3]]
+            entries = [_is_entry_or_missing(cell) for row in body for cell in row.cells[1:3]]
             if sum(entries) > 0.7 * len(entries):
                 return body
     return []
@@ -86,7 +89,7 @@ def _below_own_labels(rows: list[TableRow]) -> list[TableRow]:
 def _holds_matrix(rows: list[TableRow]) -> bool:
     """Whether the numbers make a matrix, with or without a label before each row."""
     first = [row.cells[0] for row in rows]
-    unlabelled = all(map(_is_entry, first))
+    unlabelled = all(map(_is_entry_or_missing, first))
     if unlabelled and _is_matrix(rows, 0):
         return True
     # pandas writes the numbers of unnamed columns above those of the rows.
@@ -116,5 +119,5 @@ def _is_matrix(rows: list[TableRow], first_column: int) -> bool:
     return is_binary or is_sparse or has_fractions or has_no_loops or (is_square and side >= _WIDE)
 
 
-def _is_entry(cell: str) -> bool:
+def _is_entry_or_missing(cell: str) -> bool:
     return is_number_or_missing(cell) or is_truth_value(cell)

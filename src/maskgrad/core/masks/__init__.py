@@ -31,7 +31,6 @@ from maskgrad.core.masks.modules import (
 )
 from maskgrad.core.masks.optimizers import (
     check_optimizer,
-    move_elements,
     parameters_of,
     reset_parameters,
     retire,
@@ -95,7 +94,6 @@ __all__ = [
     "masks",
     "masks_of",
     "masks_on",
-    "move_elements",
     "parameters_of",
     "prune",
     "read_pruned",

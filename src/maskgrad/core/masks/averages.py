@@ -46,8 +46,8 @@ def _rewire_as(own: ParamRef, theirs: ParamRef) -> None:
     if masks_of(own) and not own.has_fixed_masks:
         # The model may have released, and then dropped, a connection that is frozen here.
         state = mask_state(own)
-        thawed = MaskState(torch.zeros_like(state.frozen), state.pruned, state.requires_grad)
-        apply_changes(None, [MaskChange(own, thawed)])
+        unfrozen = MaskState(torch.zeros_like(state.frozen), state.pruned, state.requires_grad)
+        apply_changes(None, [MaskChange(own, unfrozen)])
     rewire(own, theirs.storage.pattern)
     own.storage.is_rewired |= theirs.storage.is_rewired
 

@@ -75,9 +75,13 @@ def bound(
     for ref, selected in resolve(target, where).items():
         new = bounds_of(ref) or Bounds(ref.shape)
         if min is not None:
-            new = replace(new, min=_with(new.min, _checked(min, "min", ref), ref, selected))
+            new = replace(
+                new, min=_updated_limit(new.min, _checked(min, "min", ref), ref, selected)
+            )
         if max is not None:
-            new = replace(new, max=_with(new.max, _checked(max, "max", ref), ref, selected))
+            new = replace(
+                new, max=_updated_limit(new.max, _checked(max, "max", ref), ref, selected)
+            )
         group = groups.get(id(ref.parameter))
         for each in [group] if group else shard_groups(ref.parameter):
             check_same_on_all_ranks(new.tensors(), each, ref.parameter.device, ref.name)
@@ -172,14 +176,14 @@ def _checked(given: object, side: str, ref: ParamRef) -> Tensor:
     return compact(broadcast(value, ref.shape, ref.name, side)).double()
 
 
-def _with(limit: Limit, value: Tensor, ref: ParamRef, selected: Selected) -> Limit:
+def _updated_limit(limit: Limit, value: Tensor, ref: ParamRef, selected: Selected) -> Limit:
     """`limit`, with `value` at the selected places of the dense weight."""
     places = _dense_places(ref, selected)
     if places.dtype != torch.bool:
         return limit.set_at(places, gather(value.expand(ref.shape), places), ref.shape)
     mask, base = compact(places), as_limit_tensor(limit.base)
     size = torch.broadcast_shapes(mask.shape, value.shape, base.shape).numel()
-    _check_room(ref, size)
+    _check_dense_size(ref, size)
     # Small bounds keep their precision for a later cast of the model.
     is_large = size > max(ref.shape, default=1)
     dtype = torch.promote_types(ref.parameter.dtype.to_real(), torch.float32)
@@ -195,13 +199,13 @@ def _dense_places(ref: ParamRef, selected: Selected) -> Tensor:
         return ref.sparse.pattern.positions[mask.cpu()]
     shape = elements.needed_shape(ref.shape) if isinstance(elements, Index) else ref.shape
     if isinstance(elements, Index) and shape == ref.shape:
-        _check_room(ref, elements.count(shape))
+        _check_dense_size(ref, elements.count(shape))
     if isinstance(elements, Index | PositionSelection) and shape == ref.shape:
         return selected_positions(elements, shape, ref.name)
     return selected_mask(elements, shape, ref.name)
 
 
-def _check_room(ref: ParamRef, size: int) -> None:
+def _check_dense_size(ref: ParamRef, size: int) -> None:
     if ref.sparse and size > (room := max(_LARGEST_FOR_SPARSE, len(ref.sparse.pattern))):
         raise MaskError(
             f"{ref.name}: bounds that vary along all its axes would take {size:,} elements, "

@@ -15,7 +15,7 @@ from maskgrad.core.selection import param_refs
 from maskgrad.errors import MaskError
 
 
-def statistics_step(
+def plan_statistics(
     target: Tensor | nn.Module,
     changes: Sequence[MaskChange],
     statistics: bool | None,
@@ -51,7 +51,7 @@ def statistics_step(
     return set_statistics
 
 
-def replacing_step(model: nn.Module, changes: Sequence[MaskChange]) -> Callable[[], None]:
+def plan_replaced_statistics(model: nn.Module, changes: Sequence[MaskChange]) -> Callable[[], None]:
     """What to run once `set_masks` has made these changes, which cover all of `model`."""
     freezing, had_frozen, unfreezes = [], False, False
     for change in changes:
@@ -61,7 +61,7 @@ def replacing_step(model: nn.Module, changes: Sequence[MaskChange]) -> Callable[
         had_frozen |= bool(old.any())
         # `mg.masks` lists an element that is both frozen and pruned as pruned only.
         unfreezes |= bool((old & new.trainable).any())
-    freeze_statistics = statistics_step(model, freezing, None, is_whole=False)
+    freeze_statistics = plan_statistics(model, freezing, None, is_whole=False)
 
     def set_statistics() -> None:
         if freeze_statistics:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
 from maskgrad.core.masks.modules import forget_departed, masks_of
-from maskgrad.core.masks.norms import replacing_step
+from maskgrad.core.masks.norms import plan_replaced_statistics
 from maskgrad.core.masks.tensors import masks_on
 from maskgrad.core.selection import (
     ComputedWeight,
@@ -111,7 +111,7 @@ def set_masks(
         for ref in param_refs(model)
         if ref.is_maskable and not nn.parameter.is_lazy(ref.parameter)
     ]
-    apply_changes(model, changes, optimizer, replacing_step(model, changes), restart=True)
+    apply_changes(model, changes, optimizer, plan_replaced_statistics(model, changes), restart=True)
     forget_departed(model)
     return model
 

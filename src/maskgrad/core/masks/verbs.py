@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maskgrad.core.masks.changes import MaskChange, MaskState, apply_changes, mask_state
-from maskgrad.core.masks.norms import statistics_step
+from maskgrad.core.masks.norms import plan_statistics
 from maskgrad.core.selection import Selections, param_refs, resolve, resolve_values
 from maskgrad.errors import MaskError
 
@@ -49,7 +49,7 @@ def freeze(
         state = mask_state(ref)
         written = (mask, values[ref]) if ref in values else None
         changes.append(MaskChange(ref, replace(state, frozen=state.frozen | mask), written))
-    then = statistics_step(target, changes, statistics, is_whole=where is None)
+    then = plan_statistics(target, changes, statistics, is_whole=where is None)
     apply_changes(target, changes, then=then)
     return target
 
@@ -78,7 +78,7 @@ def unfreeze(
             changes.append(
                 MaskChange(ref, MaskState(state.effectively_frozen & ~mask, state.pruned, True))
             )
-    then = statistics_step(target, [], False, is_whole=where is None)
+    then = plan_statistics(target, [], False, is_whole=where is None)
     apply_changes(target, changes, optimizer, then, restart=True)
     return target
 
@@ -113,7 +113,7 @@ def train_only(
             pruned = mask_state(ref).pruned
             mask = chosen.get(id(ref.parameter), torch.zeros_like(pruned))
             changes.append(MaskChange(ref, MaskState(~mask, pruned, True)))
-    then = statistics_step(target, changes, statistics, is_whole=True)
+    then = plan_statistics(target, changes, statistics, is_whole=True)
     apply_changes(target, changes, optimizer, then, restart=True)
     return target
 

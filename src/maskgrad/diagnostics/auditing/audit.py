@@ -89,14 +89,14 @@ def audit(
         calls = LayerCalls(model)
         with calls.watching():
             step = TracedStep(model, closure, sandbox)
-            of_masks = [
+            mask_findings = [
                 *check_pruned(calls),
                 *check_statistics(model, calls),
                 *check_shared_memory(calls),
             ]
         output = measure_output(step.losses, *step.output) if step.output else None
         findings = [
-            *of_masks,
+            *mask_findings,
             *check_finite(step),
             *check_stale(step, attributes),
             *check_registered(step, attributes),
@@ -104,7 +104,7 @@ def audit(
             *explain_zero(
                 step,
                 _trainable_at(step, GradLevel.ZERO),
-                [f for f in of_masks if f.code == EMPTY_LAYER],
+                [f for f in mask_findings if f.code == EMPTY_LAYER],
             ),
         ]
         if not (step.parameters or any(loss.requires_grad for loss in step.losses)):
@@ -118,8 +118,8 @@ def audit(
         }
         findings = _confirm_with_more_runs(step, sandbox, findings, left_behind)
     # One row for each cause: a zero gradient behind an empty layer names that layer's weight.
-    told = " ".join(finding.message for finding in findings if finding.code == "zero-grad")
-    findings = [f for f in findings if f.code != EMPTY_LAYER or f" {f.name} " not in told]
+    messages = " ".join(finding.message for finding in findings if finding.code == "zero-grad")
+    findings = [f for f in findings if f.code != EMPTY_LAYER or f" {f.name} " not in messages]
     return Report(tuple(sorted(findings, key=lambda finding: CODES.index(finding.code))), output)
 
 

@@ -30,17 +30,17 @@ def attention_forward(
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The shortcut of `nn.MultiheadAttention`."""
+    """`nn.MultiheadAttention.forward`, without building the dense form of packed weights."""
     masks = (key_padding_mask, need_weights, attn_mask)
     is_plain = query is key is value and masks[0] is masks[2] is None and not need_weights
     if query.is_nested and not (is_plain and query.layout is torch.strided and not module.training):
         arguments = (query, key, value, *masks, average_attn_weights, is_causal)
-        return _in_torch(module, lambda: entry.layer.forward(module, *arguments))
-    output, joined = module.out_proj, _projection(module, "in_proj_weight")
+        return _with_dense_weights(module, lambda: entry.layer.forward(module, *arguments))
+    output, joined = module.out_proj, _packed_or_dense(module, "in_proj_weight")
     output_weight = (
         PackedOperand(output, "weight")
         if is_only_packed(output, "weight")
-        else _computed(output, "weight")
+        else _plain_tensor(output, "weight")
     )
     assert output_weight is not None
     call = AttentionCall(
@@ -56,29 +56,30 @@ def attention_forward(
         module.add_zero_attn,
         module.dropout,
         output_weight,
-        _computed(output, "bias"),
+        _plain_tensor(output, "bias"),
         module.training,
         *masks,
         use_separate_proj_weight=joined is None,
-        q_proj_weight=_projection(module, "q_proj_weight"),
-        k_proj_weight=_projection(module, "k_proj_weight"),
-        v_proj_weight=_projection(module, "v_proj_weight"),
+        q_proj_weight=_packed_or_dense(module, "q_proj_weight"),
+        k_proj_weight=_packed_or_dense(module, "k_proj_weight"),
+        v_proj_weight=_packed_or_dense(module, "v_proj_weight"),
         average_attn_weights=average_attn_weights,
         is_causal=is_causal,
     )
     return call.run_nested() if query.is_nested else call.run(batch_first=module.batch_first)
 
 
-def _projection(module: nn.Module, name: str) -> Projection | None:
+def _packed_or_dense(module: nn.Module, name: str) -> Projection | None:
+    """The weight for the sparse kernels, or dense if it is not packed or also has a gate."""
     return PackedOperand(module, name) if is_only_packed(module, name) else getattr(module, name)
 
 
-def _computed(module: nn.Module, name: str) -> Tensor | None:
-    """A tensor of a module that is not being called, as a plain tensor."""
+def _plain_tensor(module: nn.Module, name: str) -> Tensor | None:
+    """`module.<name>`, without the read-only subclass that it has outside the module's forward."""
     return compute(module, name) if name in transforms_of(module) else getattr(module, name)
 
 
-def _in_torch(module: nn.MultiheadAttention, run: Callable[[], Output]) -> Output:
+def _with_dense_weights(module: nn.MultiheadAttention, run: Callable[[], Output]) -> Output:
     """Call `run` with dense, plain weights, which torch's path for nested tensors needs."""
 
     def weights_of(part: nn.Module) -> dict[str, tuple[Tensor, int]]:

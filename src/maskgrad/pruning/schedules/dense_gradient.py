@@ -98,6 +98,8 @@ class PackedCollector(MaskedCollector):
 
 
 class _Tap:
+    """Returns a copy of a weight, whose gradient also goes to the collector with this key."""
+
     def __init__(self, key: int) -> None:
         self.key = key
 

@@ -195,6 +195,7 @@ class RigL(DropAndGrow):
             )
 
     def _prepare(self) -> None:
+        # All are made at the start, so that their forward hooks exist before anything is compiled.
         for ref in () if self._collectors else self._refs():
             self._collector_of(ref)
         for name, collector in self._collectors.items():

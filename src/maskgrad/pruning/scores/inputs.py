@@ -19,7 +19,8 @@ from maskgrad.pruning.scores.intercepting import ModuleCall
 from maskgrad.pruning.scores.padding import RowFilter, as_token_mask
 from maskgrad.pruning.scores.scoring import reading_as
 
-# The number of a matrix, and the inputs of it and the next ones as (matrices, rows, features).
+# Pairs of an index into the stack and inputs of shape (matrices, rows, features), which belong to
+# the matrices from that index on.
 Inputs: TypeAlias = Iterator[tuple[int, Tensor]]
 
 _ATTENTION_INPUTS = ("query", "key", "value")
@@ -29,7 +30,7 @@ _PATCH_ELEMENTS = 2**23
 
 @dataclass(frozen=True)
 class MatrixLayout:
-    """How a weight is `count` matrices: one for each expert, group or projection.
+    """Views a weight as `count` matrices: one for each expert, group or projection.
 
     The input axis runs fastest along a row, so that N:M groups lie side by side.
     """
@@ -41,31 +42,34 @@ class MatrixLayout:
     @property
     def features(self) -> int:
         """The length of a row."""
-        return math.prod(self.shape[axis] for axis in self._order() if axis not in self._units())
+        return math.prod(
+            self.shape[axis] for axis in self._axis_order() if axis not in self._row_axes()
+        )
 
     def as_matrices(self, weight: Tensor) -> Tensor:
         """View a tensor of the weight's shape as (count, outputs, features)."""
-        return weight.permute(self._order()).reshape(self.count, -1, self.features)
+        return weight.permute(self._axis_order()).reshape(self.count, -1, self.features)
 
     def as_weight(self, matrices: Tensor) -> Tensor:
         """Undo `as_matrices`. A single row stands for all the rows of its matrix."""
-        order, rows = self._order(), math.prod(self.shape[axis] for axis in self._units())
+        order, rows = self._axis_order(), math.prod(self.shape[axis] for axis in self._row_axes())
         moved = matrices.expand(-1, rows // self.count, -1).reshape([self.shape[a] for a in order])
         return moved.movedim(list(range(len(order))), order)
 
-    def _units(self) -> list[int]:
+    def _row_axes(self) -> list[int]:
         return [axis for axis in (self.axes.experts, self.axes.outputs) if axis is not None]
 
-    def _order(self) -> list[int]:
+    def _axis_order(self) -> list[int]:
         kernel = [axis for axis in range(len(self.shape)) if axis not in self.axes]
-        return [*self._units(), *kernel, self.axes.inputs]
+        return [*self._row_axes(), *kernel, self.axes.inputs]
 
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """One place where a weight is multiplied, which shows in the calls of `module`.
+    """One place where a weight is multiplied with an input.
 
     Attributes:
+        module: The module whose calls reveal that input: for an `out_proj`, its attention layer.
         channel_axis: If the module's first output is the product plus a bias, its axis of output
             channels, counted from the end. Otherwise None.
     """
@@ -93,7 +97,7 @@ class Use:
 
     def outputs(self, output: Tensor, rows: Tensor | None) -> Tensor:
         """Copy the `rows` of a tensor shaped like the output to (matrices, rows, outputs)."""
-        found = _counted(self._channels_last(output.detach()), rows)[0]
+        found = _selected_rows(self._channels_last(output.detach()), rows)[0]
         found = found.unflatten(1, (self.layout.count, -1)).transpose(0, 1)
         return found.to(working_dtype(found.dtype), copy=True)
 
@@ -111,7 +115,7 @@ def uses_of(model: nn.Module, refs: list[ParamRef]) -> dict[ParamRef, list[Use]]
             return None
         layout = partial(MatrixLayout, ref.shape, entry.axes)
         if module in attention_of and name == "weight":
-            return Use(attention_of[module], layout(1), _attention_output, -1)
+            return Use(attention_of[module], layout(1), _out_proj_inputs, -1)
         if entry.axes.experts is not None and len(ref.shape) == 3:
             read = partial(expert_inputs, name, entry.axes)
             return Use(module, layout(ref.shape[entry.axes.experts]), read)
@@ -119,21 +123,23 @@ def uses_of(model: nn.Module, refs: list[ParamRef]) -> dict[ParamRef, list[Use]]
             which = [_PROJECTIONS.index(name)] if name in _PROJECTIONS else [0, 1, 2]
             return Use(module, layout(len(which)), partial(_attention_inputs, which))
         if entry.product == "convolution" and isinstance(module.groups, int):
-            return Use(module, layout(module.groups), _patches, 1 - len(ref.shape))
-        return Use(module, layout(1), _features, -1) if entry.product == "linear" else None
+            return Use(module, layout(module.groups), _convolution_inputs, 1 - len(ref.shape))
+        return Use(module, layout(1), _linear_inputs, -1) if entry.product == "linear" else None
 
     return {ref: [u for reader in ref.readers if (u := use(ref, *reader))] for ref in refs}
 
 
-def _counted(x: Tensor, mask: Tensor | None) -> Tensor:
+def _selected_rows(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Return the rows of `x` where `mask` is True, or all of them, as (1, rows, features)."""
     return (x if mask is None else x[mask.to(x.device)]).reshape(1, -1, x.shape[-1])
 
 
-def _features(call: ModuleCall, rows: RowFilter) -> Inputs:
-    yield 0, _counted(call.input, rows(call.input.shape[:-1], call.input))
+def _linear_inputs(call: ModuleCall, rows: RowFilter) -> Inputs:
+    yield 0, _selected_rows(call.input, rows(call.input.shape[:-1], call.input))
 
 
-def _patches(call: ModuleCall, rows: RowFilter) -> Inputs:
+def _convolution_inputs(call: ModuleCall, rows: RowFilter) -> Inputs:
+    """Yield the input's patches as `F.unfold` does, a few samples at a time to bound memory."""
     layer = cast(nn.Conv2d, call.module)
     x, rank = call.input, len(layer.kernel_size)
     spans = [d * (k - 1) + 1 for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
@@ -161,7 +167,7 @@ def _patches(call: ModuleCall, rows: RowFilter) -> Inputs:
 
 
 def _attention_rows(call: ModuleCall, name: str, rows: RowFilter) -> tuple[Tensor, Tensor | None]:
-    """Return an attention layer's query, key or value, and the mask of its rows that count."""
+    """Return an attention layer's query, key or value, and the mask of its unpadded rows."""
     names = (*_ATTENTION_INPUTS, "key_padding_mask")
     given = dict(zip(names, call.arguments, strict=False)) | call.keywords
     x, real = given[name], as_token_mask(given.get(names[-1]), marks_padding=True)
@@ -174,10 +180,10 @@ def _attention_rows(call: ModuleCall, name: str, rows: RowFilter) -> tuple[Tenso
 
 def _attention_inputs(which: list[int], call: ModuleCall, rows: RowFilter) -> Inputs:
     for number, index in enumerate(which):
-        yield number, _counted(*_attention_rows(call, _ATTENTION_INPUTS[index], rows))
+        yield number, _selected_rows(*_attention_rows(call, _ATTENTION_INPUTS[index], rows))
 
 
-def _attention_output(call: ModuleCall, rows: RowFilter) -> Inputs:
+def _out_proj_inputs(call: ModuleCall, rows: RowFilter) -> Inputs:
     """`out_proj` is never called. With the identity in its place, the output is its input."""
 
     def identity(weight: Tensor) -> Tensor:
@@ -189,4 +195,4 @@ def _attention_output(call: ModuleCall, rows: RowFilter) -> Inputs:
         if projection.bias is not None:
             stack.enter_context(reading_as([(projection, "bias")], torch.zeros_like))
         mixed = cast(tuple[Tensor, object], call.run())[0]
-    yield 0, _counted(mixed, _attention_rows(call, "query", rows)[1])
+    yield 0, _selected_rows(mixed, _attention_rows(call, "query", rows)[1])

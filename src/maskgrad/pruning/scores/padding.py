@@ -49,7 +49,9 @@ class Padding:
         self.masks = TokenMasks()
         self._memory: Tensor | None = None
         self._batch_first = all(getattr(module, "batch_first", True) for module in model.modules())
-        takers = [module for module in model.modules() if set(_names(module)) & set(_OWN_MASKS)]
+        takers = [
+            module for module in model.modules() if set(_argument_names(module)) & set(_OWN_MASKS)
+        ]
         inner = {part for taker in takers for part in taker.modules() if part is not taker}
         self._outermost = set(takers) - inner
 
@@ -61,11 +63,11 @@ class Padding:
     def watching(self, root: nn.Module) -> Iterator[None]:
         """Note the masks that `root` and its submodules are called with."""
         known = {*_OWN_MASKS, *_MEMORIES}
-        names = {m: found for m in root.modules() if known & set(found := _names(m))}
+        names = {m: found for m in root.modules() if known & set(found := _argument_names(m))}
 
         def note(call: ModuleCall) -> object:
             given = dict(zip(names[call.module], call.arguments, strict=False)) | call.keywords
-            self._note(call.module, given)
+            self._update_masks(call.module, given)
             return call.run()
 
         with intercepting(names, note):
@@ -75,11 +77,11 @@ class Padding:
         """The `RowFilter` that leaves out padding. A mask that does not fit `shape` is unused."""
         own, memory = self.masks.own, self.masks.memory
         if self._memory is not None and _share_data(x, self._memory):
-            return self._fitted(memory, shape, x)
-        fitted = self._fitted(own, shape, x)
+            return self._mask_for_rows(memory, shape, x)
+        fitted = self._mask_for_rows(own, shape, x)
         # A model without a decoder module has its encoder's layers beside the others.
         if fitted is None and own is not None:
-            fitted = self._fitted(self.masks.decoder, shape, x)
+            fitted = self._mask_for_rows(self.masks.decoder, shape, x)
         return fitted
 
     def _begin(self, given: Mapping[str, object]) -> None:
@@ -91,7 +93,7 @@ class Padding:
             None,
         )
 
-    def _note(self, module: nn.Module, given: Mapping[str, object]) -> None:
+    def _update_masks(self, module: nn.Module, given: Mapping[str, object]) -> None:
         if module in self._outermost:
             self._begin(given)
         own, masks = _first_mask(given, _OWN_MASKS), self.masks
@@ -110,7 +112,8 @@ class Padding:
                 in_decoder=True,
             )
 
-    def _fitted(self, mask: Tensor | None, shape: Shape, x: Tensor) -> Tensor | None:
+    def _mask_for_rows(self, mask: Tensor | None, shape: Shape, x: Tensor) -> Tensor | None:
+        """Reshape a (batch, tokens) mask to `shape`, or return None if it does not fit."""
         if mask is None:
             return None
         if shape == (mask.numel(),):
@@ -145,7 +148,7 @@ def _share_data(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
-def _names(module: nn.Module) -> list[str]:
+def _argument_names(module: nn.Module) -> list[str]:
     try:
         return list(inspect.signature(module.forward).parameters)
     except (TypeError, ValueError):

@@ -19,7 +19,7 @@ from maskgrad.pruning.units.tracing import trace
 def units_to_keep(
     model: nn.Module, grouping: Grouping, may_be_empty: Tensor | None = None
 ) -> Tensor:
-    """Those that reach an output, and as few others as keep each tensor rectangular and not empty.
+    """The units that reach an output, and the fewest others that keep each tensor's shape valid.
 
     Args:
         may_be_empty: The units of which none has to stay, since their tensors go altogether.

@@ -49,7 +49,7 @@ def removable_modules(model: nn.Module, graph: UnitGraph, live: Tensor) -> list[
 
 
 def outermost(paths: Iterable[str]) -> list[str]:
-    """Those of these modules that are in none of the others."""
+    """Drop the names of modules that lie inside another one of `paths`."""
     known = dict.fromkeys(paths)
     return [path for path in known if not known.keys() & parents_of(path)]
 

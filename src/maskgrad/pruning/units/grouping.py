@@ -19,7 +19,7 @@ class Group:
     Attributes:
         parts: The units, in parts that all keep the same fraction.
         is_grid: Whether the parts are the query heads of each key head, so that one can go whole.
-        most_steps: If not 0, it keeps a multiple of one in this many of its units.
+        most_steps: If not 0, the number of units kept is a multiple of `len(units) / most_steps`.
         least: How many have to stay. It is 0 for a residual branch that `shrink` can remove.
         reason: Why they are left alone, or None.
     """

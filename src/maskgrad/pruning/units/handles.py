@@ -73,7 +73,7 @@ class UnitMasks(dict[str, Tensor]):
         self._skips = {unwrapped(f"{path}."): skip for path, skip in skips.items()}
 
     def __reduce__(self) -> tuple[object, ...]:
-        # A plain dict unless it has more to say, so that `torch.load` takes it as before.
+        # Without skips it pickles as an `OrderedDict`, which `weights_only=True` accepts.
         skips = {path[:-1]: skip for path, skip in self._skips.items()}
         return (
             (UnitMasks, (dict(self), skips))

@@ -1,4 +1,4 @@
-"""Keeps `save_pretrained` honest: the model gets a config that builds it, or saving raises."""
+"""Gives a shrunk model a config that builds it, or else makes its `save_pretrained` raise."""
 
 import re
 from collections.abc import Collection
@@ -50,7 +50,7 @@ def fit_configs(
                 fits |= dict.fromkeys(saver.modules(), fits[saver])
         for saver in savers:
             is_fit = fits.get(saver, not is_refused(saver))
-            added[saver, "save_pretrained"] = _guard(saver) if is_fit else _refuse
+            added[saver, "save_pretrained"] = _save_override(saver) if is_fit else _refuse
     change.attributes |= added
     return all(is_fit for saver, is_fit in fits.items() if configs.has_config(saver))
 
@@ -82,11 +82,11 @@ def guard_masked_models(model: nn.Module) -> None:
     """Have `save_pretrained` raise for as long as a norm, router or block skips something."""
     for module in model.modules():
         can_save = hasattr(type(module), "save_pretrained") and not is_refused(module)
-        if can_save and (guard := _guard(module)) is not ABSENT:
+        if can_save and (guard := _save_override(module)) is not ABSENT:
             vars(module)["save_pretrained"] = guard
 
 
-def _guard(model: nn.Module) -> object:
+def _save_override(model: nn.Module) -> object:
     return partial(_save_unless_skipping, model) if any(map(skip_of, model.modules())) else ABSENT
 
 

@@ -41,7 +41,7 @@ ABSENT = object()
 
 
 class Constraints(NamedTuple):
-    """All that holds a parameter's elements.
+    """A parameter's masks, bounds and frozen statistics.
 
     Attributes:
         statistics: For a normalisation's scale, the channels whose statistics are frozen.
@@ -53,7 +53,7 @@ class Constraints(NamedTuple):
 
 
 def constraints_of(ref: ParamRef) -> Constraints | None:
-    """Those of a parameter, if it has any."""
+    """The masks, bounds and frozen statistics of a parameter, if it has any."""
     statistics = next(map(frozen_statistics, _norms_of(ref)), None)
     if masks_of(ref) is None and statistics is None:
         return None
@@ -62,7 +62,7 @@ def constraints_of(ref: ParamRef) -> Constraints | None:
 
 @dataclass
 class Resize:
-    """What a model is to have.
+    """The tensors, attributes, children and hooks that a resize sets on a model.
 
     Attributes:
         tensors: Parameters and buffers. A tied one needs only one of its places.
@@ -184,6 +184,7 @@ def resize(model: nn.Module, change: Resize, event: str) -> Resize:
         inverse.constraints = held
         after = {ref.parameter: ref for ref in param_refs(model)}
         for parameter in after.keys() - {ref.parameter for ref in before}:
+            # An undo brings back parameters that were retired. An empty message lifts that.
             retire(parameter, "")
         for ref in before:
             if ref.parameter not in after:

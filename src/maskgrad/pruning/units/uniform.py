@@ -90,7 +90,7 @@ def _merged(settings: list[_Setting]) -> list[list[_Setting]]:
 
 
 def _fractions(group: Group, settings: list[_Setting]) -> set[Fraction]:
-    """Those that the group can keep, and at which one of its entries is a float or stays whole."""
+    """The fractions that the group can keep and that one of its config entries can be scaled by."""
     values = [each.value for each in settings if group in each.groups]
     return {
         fraction

@@ -20,7 +20,7 @@ def check_original(chain: nn.Module, original: Tensor) -> None:
     if not isinstance(chain, parametrize.ParametrizationList) or _torch.own_parameters(chain):
         return
     masks, earlier = masks_on(original), chain.__dict__.pop(_EARLIER, {})
-    if masks and not _holds_through(list(chain), original, masks):
+    if masks and not _preserves_masks(list(chain), original, masks):
         original.data = earlier.get(id(original), original.data)
         raise _escape_error(masks)
 
@@ -38,9 +38,9 @@ def check_added(chain: nn.Module, name: str, function: nn.Module | None) -> None
     original = _torch.own_parameters(chain).get("original")
     masks = masks_on(original)
     # Masks that the list escapes already were put on its original on purpose.
-    if original is None or not masks or not _holds_through(list(chain), original, masks):
+    if original is None or not masks or not _preserves_masks(list(chain), original, masks):
         return
-    if not _holds_through([*chain, function], original, masks):
+    if not _preserves_masks([*chain, function], original, masks):
         raise _escape_error(masks)
 
 
@@ -64,7 +64,7 @@ def _escape_error(masks: ParamMasks) -> MaskError:
     )
 
 
-def _computed(functions: Sequence[nn.Module], original: Tensor) -> Tensor:
+def _parametrized_weight(functions: Sequence[nn.Module], original: Tensor) -> Tensor:
     modes = {module: module.training for function in functions for module in function.modules()}
     try:
         for function in functions:
@@ -78,12 +78,12 @@ def _computed(functions: Sequence[nn.Module], original: Tensor) -> Tensor:
 
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _holds_through(functions: Sequence[nn.Module], original: Tensor, masks: ParamMasks) -> bool:
+def _preserves_masks(functions: Sequence[nn.Module], original: Tensor, masks: ParamMasks) -> bool:
     if not (masks.has_elements and _torch.has_values(original)) or is_sharded(original):
         return True
     if masks.clamp:
         return False
-    weight = _computed(functions, original)
+    weight = _parametrized_weight(functions, original)
     if weight.shape != original.shape:
         return True
     pruned, frozen = masks.mask("pruned"), masks.mask("frozen")

@@ -41,11 +41,11 @@ class Clamp:
         if key != self._key:
             with torch.inference_mode(False):
                 sides = (self.bounds.min, self.bounds.max)
-                self._limits = [self._for(limit, parameter) for limit in sides]
+                self._limits = [self._stored_limit(limit, parameter) for limit in sides]
             self._key = key
         return self._limits
 
-    def _for(self, limit: Limit, parameter: Tensor) -> float | Tensor | None:
+    def _stored_limit(self, limit: Limit, parameter: Tensor) -> float | Tensor | None:
         if limit.is_open:
             return None
         if limit.positions is None and isinstance(limit.base, float):

@@ -25,10 +25,12 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Flow:
-    """The channels of a tensor.
+    """The channels of a tensor: which axis has them, and what is known of each.
 
     Attributes:
         axis: Where they lie, counted from the end, as broadcasting does.
+        labels: For each position on that axis, its number in the `UnitGraph`. Positions whose
+            labels are equal or joined there are kept or removed together.
         constants: The one value that a channel has everywhere and for any input, or else NaN.
         from_layer: False for a parameter, and for what is computed from parameters alone.
     """
@@ -60,7 +62,7 @@ class Operation:
     """One call of a torch function, or of a module that has a rule of its own.
 
     Attributes:
-        flows: Those of its arguments before it ran, by their `id`.
+        flows: The channels of its arguments before it ran, by their `id`.
         weights: The names of the parameters among them that a rule has labelled itself.
     """
 
@@ -116,8 +118,8 @@ class Tracker:
 
     Attributes:
         frames: Outermost first.
-        names: Of the model's parameters and buffers, by their `id`.
-        routers: For a tensor of indices, the call that returned it and where its blocks end.
+        names: The names of the model's parameters and buffers, by their `id`.
+        routers: For a tensor of indices, the call that returned it, and `len(graph.blocked)` then.
         transposed: For the transpose of a weight, that weight.
         origins: For a result without channels, the tensors that it was computed from elementwise.
         counted: The layers whose multiply-adds are counted from their inputs and outputs.

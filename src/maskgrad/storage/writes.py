@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskgrad.core.distributed import local, placed_like
 from maskgrad.core.masks import (
@@ -27,7 +27,7 @@ from maskgrad.core.masks import (
     uninterrupted,
     watch_children,
 )
-from maskgrad.core.selection import AxisNames, ParamRef
+from maskgrad.core.selection import AxisNames, ParamRef, SparseStorage
 from maskgrad.errors import MaskError
 from maskgrad.kernels import Pattern
 from maskgrad.storage.inventory import Inventory, has_cleared_flag, norms_of, statistics_of
@@ -63,7 +63,7 @@ class Write:
         """`state`, as bool tensors."""
         return self.state.state(ref) if isinstance(self.state, MaskSnapshot) else self.state
 
-    def finds(self, ref: ParamRef, *kinds: str) -> bool:
+    def has_expected_masks(self, ref: ParamRef, *kinds: str) -> bool:
         """Whether the parameter's masks of these kinds are the expected ones."""
         return self.expected is not None and all(self.expected.agrees_with(ref, k) for k in kinds)
 
@@ -95,7 +95,9 @@ def carry_out(plan: LoadPlan, inventory: Inventory) -> LoadPlan:
     # Ranks have to check their masks together, so none may decide on a shortcut by itself.
     is_alone = not inventory.groups(replicas=True)
     swaps = {
-        ref for ref, write in writes.items() if is_alone and write.finds(ref, "frozen", "pruned")
+        ref
+        for ref, write in writes.items()
+        if is_alone and write.has_expected_masks(ref, "frozen", "pruned")
     }
     buffers = inventory.buffers() if others and plan.is_task else {}
     undone = {ref: _inverse(ref, write, ref in swaps) for ref, write in writes.items()}
@@ -114,6 +116,29 @@ def carry_out(plan: LoadPlan, inventory: Inventory) -> LoadPlan:
     for ref, write in undone.items():
         inverse.writes[inventory.names[ref][0]] = replace(write, expected=MaskSnapshot.of(ref))
     return inverse
+
+
+def back_up(inventory: Inventory) -> LoadPlan:
+    """The plan that gives the model all of its present values, masks and extra state again."""
+    writes, others = {}, dict(inventory.others)
+    for ref, names in inventory.names.items():
+        patches = [Patch.read(local(ref.parameter), None)]
+        writes[names[0]] = _present(ref, patches, ref.sparse or ref.storage)
+        if ref.has_fixed_masks:
+            # A packed weight's frozen elements are no parameter, and have this key if it has any.
+            others |= {name: inventory.keys[name] for name in names if name in inventory.keys}
+    copies = {name: _copied(inventory.state[key]) for name, key in others.items()}
+    return LoadPlan(writes, copies, frozen_norms=inventory.frozen_norms())
+
+
+def roll_back(backup: LoadPlan, model: nn.Module) -> None:
+    """Carry out a plan of `back_up` after a load that raised, perhaps on this rank alone."""
+    inventory = Inventory(model, with_state=False)
+    writes = by_ref(backup, inventory)
+    for ref in writes:
+        if masks := masks_of(ref):
+            masks.cancel_load(ref.parameter)
+    _write_all(writes, backup, inventory, swaps=set(writes))
 
 
 def by_ref(plan: LoadPlan, inventory: Inventory) -> dict[ParamRef, Write]:
@@ -149,6 +174,7 @@ def _changed_error(name: str) -> MaskError:
 def _write_all(
     writes: dict[ParamRef, Write], plan: LoadPlan, inventory: Inventory, swaps: set[ParamRef]
 ) -> None:
+    """Make the writes. Those in `swaps` get their earlier masks back without any check."""
     # A packed weight's masks are its pattern, and its frozen elements are loaded under them.
     for ref, write in writes.items():
         # Old bounds would clamp released elements before their new values are written.
@@ -181,10 +207,19 @@ def _inverse(ref: ParamRef, write: Write, is_swap: bool) -> Write:
             # A rewiring before the undo moves all its values, and a bound may clamp any.
             places: list[Tensor | None] = [None]
         else:
-            places = [patch.where for patch in write.patches] if is_swap else _changing(ref, write)
+            places = (
+                [patch.where for patch in write.patches]
+                if is_swap
+                else _changed_elements(ref, write)
+            )
         patches = [Patch.read(local(parameter), where) for where in places]
+    return _present(ref, patches, storage)
+
+
+def _present(ref: ParamRef, patches: list[Patch], storage: SparseStorage | None) -> Write:
+    """A write of these patches, and of the masks, bounds and pattern as they are now."""
     return Write(
-        write.form,
+        form_of(ref),
         MaskSnapshot.of(ref),
         has_cleared_flag(ref),
         patches,
@@ -194,7 +229,7 @@ def _inverse(ref: ParamRef, write: Write, is_swap: bool) -> Write:
     )
 
 
-def _changing(ref: ParamRef, write: Write) -> list[Tensor | None]:
+def _changed_elements(ref: ParamRef, write: Write) -> list[Tensor | None]:
     """The `where` of all elements that `write` patches, prunes or unprunes, if there are any."""
     if any(patch.where is None or patch.is_inverted for patch in write.patches):
         return [None]
@@ -218,7 +253,7 @@ def _set_masks(writes: dict[ParamRef, Write], inventory: Inventory, swaps: set[P
             continue
         if ref in swaps and isinstance(write.state, MaskSnapshot):
             snapshots[ref] = write.state
-        elif not _stays(ref, state := write.masks(ref), is_alone):
+        elif not _has_masks_already(ref, state := write.masks(ref), is_alone):
             changes.append(MaskChange(ref, state))
     if changes:
         apply_changes(inventory.model, changes)
@@ -234,7 +269,7 @@ def _set_masks(writes: dict[ParamRef, Write], inventory: Inventory, swaps: set[P
                 detach_masks(parameter, ref.owners)
 
 
-def _stays(ref: ParamRef, state: MaskState, is_alone: bool) -> bool:
+def _has_masks_already(ref: ParamRef, state: MaskState, is_alone: bool) -> bool:
     """Whether it has these masks already. Ranks compare theirs, so none may skip a masked one."""
     now = mask_state(ref)
     pairs = (now.frozen, state.frozen), (now.pruned, state.pruned)
@@ -258,7 +293,7 @@ def _load_others(plan: LoadPlan, inventory: Inventory) -> None:
     keys = {inventory.plain(key): key for key in state}
     state.update({keys[name]: value for name, value in plan.others.items()})
     try:
-        inventory.model.load_state_dict(state)
+        inventory.model.load_state_dict(state, strict=False)
     except RuntimeError as error:
         raise MaskError(f"does not fit the model. {error}") from error
 

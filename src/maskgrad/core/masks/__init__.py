@@ -19,17 +19,22 @@ from maskgrad.core.masks.modules import (
     has_statistics,
     hook_loads,
     hook_module,
-    install_global_hooks,
     install_module_hooks,
     is_quantized,
     is_rewinding,
     masks_of,
     read_pruned,
     restorer_of_statistics,
+    rewinding,
     set_frozen_statistics,
     watch_children,
 )
-from maskgrad.core.masks.optimizers import check_optimizer, move_elements, parameters_of, retire
+from maskgrad.core.masks.optimizers import (
+    check_optimizer,
+    parameters_of,
+    reset_parameters,
+    retire,
+)
 from maskgrad.core.masks.rewiring import adopt_copied, adopt_pattern, checked_sources, rewire
 from maskgrad.core.masks.snapshots import MaskSnapshot, restore_snapshots
 from maskgrad.core.masks.tensors import (
@@ -45,7 +50,7 @@ from maskgrad.core.masks.tensors import (
     masks_on,
     zero_dropped_,
 )
-from maskgrad.core.masks.transfer import Model, masks, rewind, set_masks, trainable, unmasked_state
+from maskgrad.core.masks.transfer import Model, masks, set_masks, trainable, unmasked_state
 from maskgrad.core.masks.verbs import Target, freeze, prune, train_only, unfreeze, unprune
 
 __all__ = [
@@ -81,7 +86,6 @@ __all__ = [
     "has_statistics",
     "hook_loads",
     "hook_module",
-    "install_global_hooks",
     "install_module_hooks",
     "is_empty",
     "is_quantized",
@@ -90,14 +94,14 @@ __all__ = [
     "masks",
     "masks_of",
     "masks_on",
-    "move_elements",
     "parameters_of",
     "prune",
     "read_pruned",
+    "reset_parameters",
     "restore_snapshots",
     "restorer_of_statistics",
     "retire",
-    "rewind",
+    "rewinding",
     "rewire",
     "set_bounds",
     "set_frozen_statistics",

@@ -66,8 +66,8 @@ def run(row, data, path, keep, minutes):
         report = mg.compress(model, task.inputs, **asked)
         details = vars(report)
     spent = (time.perf_counter() - start) / 60, (time.process_time() - start_cpu) / 60
-    if keep:
-        torch.save(model, keep / f"{row}.pt")
+    if keep and not baseline:
+        mg.save(model, keep / f"{row}.safetensors")
     threads = torch.get_num_threads()
     result = {"quality": quality(model), "unit": task.unit, "minutes": spent, "threads": threads}
     append(path, row=row, asked=asked, **result, **details)

@@ -10,7 +10,7 @@ import maskgrad as mg
 
 def oneshot(model, task, sparsity, minutes=None):
     """`mg.prune_oneshot` with its defaults, on as many tokens as `mg.compress` calibrates on."""
-    mg.prune_oneshot(model, lambda batch: model(**batch), task.inputs[:24], sparsity)
+    mg.prune_oneshot(model, lambda batch: model(**batch), task.inputs[:70], sparsity)
     return {}
 
 

@@ -91,7 +91,6 @@ def vit(data):
 
     model = AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
     even, odd, labels = images(data, (0.5,) * 3, (0.5,) * 3)
-    odd, labels = odd[::2], labels[::2]  # Half of them, since each takes half a second.
     return Task(
         model, even.split(2), lambda m: accuracy((m(x).logits for x in odd.split(4)), labels), "%"
     )

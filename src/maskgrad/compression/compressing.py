@@ -124,10 +124,10 @@ def compress(
         before = _evaluated(model, evaluate)
         is_converted = place is not None or has_half_precision(model)
         original = working_copy(model, place) if is_converted else model
-        calibration = _limit_work(batches, Runner(original), form)
+        calibration, measured = _limit_work(batches, Runner(original), form)
 
         with stage("measure") as show:
-            importance = _measure(original, form, calibration, comparison, show)
+            importance = _measure(original, form, calibration, measured, comparison, show)
         with stage("allocate") as show:
             plan = target.find_plan(form, model, example, usage, show)
             masks, densities = form.masks(plan)
@@ -221,25 +221,33 @@ def _first_run(model: nn.Module, example: ExampleInputs) -> Comparison:
         return Comparison(Runner(model)(example))
 
 
-def _limit_work(batches: Batches, original: Runner, form: Form) -> list[ExampleInputs]:
-    """Cut the held-out batches down to a bounded amount of work, and return those to calibrate."""
+def _limit_work(batches: Batches, original: Runner, form: Form) -> tuple[list[ExampleInputs], int]:
+    """Bound the work: cut the held-out batches down, and choose those to refit on.
+
+    Returns the latter, and how many of them to measure on.
+    """
     weights = sum(original.model.get_parameter(name).numel() for name in form.kept({}))
-    examples = max(_CALIBRATION_MACS, _MACS_PER_WEIGHT * weights) / max(form.macs({}), 1)
-    batches.validation = batches.first(batches.validation, _HELD_OUT_SHARE * examples)
-    batches.test = batches.first(batches.test, _HELD_OUT_SHARE * examples)
-    return list(map(original.placed, batches.first(batches.training, examples)[:_MOST_BATCHES]))
+    budget, macs = max(_CALIBRATION_MACS, _MACS_PER_WEIGHT * weights), max(form.macs({}), 1)
+    batches.validation = batches.first(batches.validation, _HELD_OUT_SHARE * budget / macs)
+    batches.test = batches.first(batches.test, _HELD_OUT_SHARE * budget / macs)
+    # Refitting runs only the blocks that are pruned, and so not a language model's head.
+    pruned_macs = max(macs - form.macs(form.smallest()), macs / 4)
+    measuring, refitting = form.work
+    chosen = batches.first(batches.training, refitting * budget / pruned_macs)[:_MOST_BATCHES]
+    return list(map(original.placed, chosen)), len(batches.first(chosen, measuring * budget / macs))
 
 
 def _measure(
     model: nn.Module,
     form: Form,
     batches: list[ExampleInputs],
+    count: int,
     comparison: Comparison,
     show: Callable[[float], None],
 ) -> dict[str, Importance]:
     refs = [ref for ref in param_refs(model) if ref.name in form.refitted]
-    importance = {}
-    for statistics in measure_layers(model, uses_of(model, refs), batches, comparison, show):
+    uses, importance = uses_of(model, refs), {}
+    for statistics in measure_layers(model, uses, batches, count, comparison, show):
         form.add(statistics)
         importance[statistics.ref.name] = statistics.importance()
     return importance

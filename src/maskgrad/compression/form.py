@@ -17,9 +17,11 @@ class Form(ABC):
 
     Attributes:
         refitted: The names of the weights that are measured and then refitted.
+        work: How much data measuring and refitting each get, relative to the usual amount.
     """
 
     refitted: list[str]
+    work = (1.0, 1.0)
 
     @abstractmethod
     def leave_whole(self, costs: Mapping[str, float], allowance: float) -> None:

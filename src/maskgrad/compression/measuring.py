@@ -6,11 +6,11 @@ Grosse, 2015). The gradient is that of a random projection of the outputs, so no
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from maskgrad.compression.offloading import Save, offloading
 from maskgrad.compression.outputs import Comparison, Runner, check_finite
 from maskgrad.core.running import ExampleInputs, map_tensors, observing, tensors_in
 from maskgrad.core.selection import ParamRef
@@ -29,9 +29,6 @@ from maskgrad.pruning import (
 _MOST_OUTPUTS = 2048
 # One random direction gives a noisy gradient, so a share of all importance is spread evenly.
 _EVEN_ROWS, _EVEN_OUTPUTS = 0.3, 0.1
-# Errors add up over the places of a sample less than the signal does, hence a root. In a
-# convolution they add up as much, since neighbouring places read the same inputs.
-_COHERENCE, _CONVOLUTION_COHERENCE = 0.5, 1.0
 
 
 class LayerStatistics:
@@ -52,16 +49,23 @@ class LayerStatistics:
         if count == 1 and outputs <= _MOST_OUTPUTS and use.channel_axis is not None:
             self._gram = self.matrices.new_zeros(outputs, outputs)
         self._row_weights: dict[tuple[int, int], Tensor] = {}
-        self._coherent, self._separate, self._shift = 0.0, 0.0, 0.0
+        self._separate, self._by_channel, self._by_sample, self._shift = 0.0, 0.0, 0.0, 0.0
 
     def watch(
-        self, key: tuple[int, int], use: Use, call: ModuleCall, rows: RowFilter, output: Tensor
+        self,
+        key: tuple[int, int],
+        use: Use,
+        call: ModuleCall,
+        rows: RowFilter,
+        output: Tensor,
+        save: Save,
     ) -> Callable[[Tensor], None]:
         """Note one call of the layer. Returns the hook that takes the gradient at its output."""
         # Both are read now: by the backward pass the input may be overwritten, and the masks gone.
-        inputs = {first: x.clone() for first, x in joined(use.inputs(call, rows)).items()}
-        return partial(
-            self._add, key, use, inputs, use.output_rows(output, call, rows), output.detach()
+        inputs = {first: save(x.clone()) for first, x in joined(use.inputs(call, rows)).items()}
+        mask, saved = use.output_rows(output, call, rows), save(output)
+        return lambda gradient: self._add(
+            key, use, {first: load() for first, load in inputs.items()}, mask, saved(), gradient
         )
 
     def _add(
@@ -98,9 +102,24 @@ class LayerStatistics:
         output, gradient = output.reshape(shape), gradient.reshape(shape)
         mean = output.mean((0, 1))
         effects = (output - mean) * gradient
-        self._coherent += float(effects.sum(1).square().sum())
         self._separate += float(effects.square().sum())
+        self._by_channel += float(effects.sum(1).square().sum())
+        self._by_sample += float(effects.sum((1, 2)).square().sum())
         self._shift += float((gradient.sum(1) @ mean).square().sum())
+
+    @property
+    def coherence(self) -> float:
+        """About how many places of a sample act as one: 1 if their effects are independent."""
+        return self._by_channel / self._separate if self._separate else 1.0
+
+    def shrinkage_errors(self, errors: Tensor) -> Tensor:
+        """Return what it costs that a fit with these errors makes all outputs smaller alike.
+
+        A least-squares fit that misses a share of the variance scales the rest down by that share.
+        """
+        if not self._separate:
+            return torch.zeros_like(errors)
+        return (errors / self._separate).clamp(max=1).square() * self._by_sample
 
     @property
     def mean_error(self) -> float:
@@ -126,23 +145,22 @@ class LayerStatistics:
     def scaled(self, number: int, mixes_outputs: bool) -> Tensor:
         """Return a matrix times the root of `G`, or of its diagonal if outputs may not be mixed."""
         matrix, outputs = self.matrices[number], self._squares.numel()
-        power = _CONVOLUTION_COHERENCE if len(self.layout.shape) > 2 else _COHERENCE
-        coherence = (self._coherent / self._separate) ** power if self._separate else 1.0
         if mixes_outputs and self._gram is not None and (mean := self._gram.diagonal().mean()) > 0:
             gram = self._gram * ((1 - self._even) / mean)
             gram.diagonal().add_(self._even)
-            return torch.linalg.cholesky(gram).T @ matrix * (coherence / outputs) ** 0.5
-        return matrix * (self.importance().outputs[number, :, None] * coherence / outputs).sqrt()
+            return torch.linalg.cholesky(gram).T @ matrix / outputs**0.5
+        return matrix * (self.importance().outputs[number, :, None] / outputs).sqrt()
 
 
 def measure_layers(
     model: nn.Module,
     uses: Mapping[ParamRef, list[Use]],
     batches: list[ExampleInputs],
+    count: int,
     comparison: Comparison,
     show: Callable[[float], None],
 ) -> Iterator[LayerStatistics]:
-    """Yield the statistics of each weight. `show` gets the fraction of the work that is done.
+    """Yield each weight's statistics on the first `count` batches. `show` gets the fraction done.
 
     The Gram matrices of one pass over the batches take no more memory than a copy of the model,
     which does not exist yet. So a few passes serve any depth.
@@ -164,9 +182,10 @@ def measure_layers(
             for use in uses[statistics.ref]:
                 readers.setdefault(use.module, []).append((statistics, use))
         with observing(model):
-            for number in range(len(batches)):
-                _measure_batch(runner, readers, batches, number, comparison)
-                show((done + (number + 1) / len(batches)) / len(passes))
+            for number in range(count):
+                with offloading() as save:
+                    _measure_batch(runner, readers, batches, number, comparison, save)
+                show((done + (number + 1) / count) / len(passes))
         del readers
         while found:
             yield found.pop(0)
@@ -178,6 +197,7 @@ def _measure_batch(
     batches: list[ExampleInputs],
     number: int,
     comparison: Comparison,
+    save: Save,
 ) -> None:
     # Asking for this scalar's gradient alone passes through every layer, but skips the weights'.
     anchor = next(iter(readers.values()))[0][0].matrices.new_zeros(()).requires_grad_()
@@ -191,7 +211,8 @@ def _measure_batch(
             index = calls[statistics] = calls.get(statistics, -1) + 1
             rows = sampled_rows(runner.padding, use.layout, number, len(batches))
             with torch.no_grad():
-                probed.register_hook(statistics.watch((number, index), use, call, rows, first))
+                hook = statistics.watch((number, index), use, call, rows, first, save)
+            probed.register_hook(hook)
         return map_tensors(lambda x: probed if x is first else x, output)
 
     with torch.enable_grad():

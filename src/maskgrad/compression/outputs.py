@@ -132,7 +132,11 @@ class Comparison:
         for name, x, target in _pairs(found, expected):
             terms.append(squared_error(x, target))
             if temperature := self._temperatures.get(name):
-                new, old = (F.log_softmax(each / temperature, -1) for each in (x, target))
+                # Each pass over a language model's scores takes as long as one of its layers.
+                softened = (
+                    (x, target) if temperature == 1 else (x / temperature, target / temperature)
+                )
+                new, old = (F.log_softmax(each, -1) for each in softened)
                 terms.append((old.exp() * (old - new)).sum(-1).mean())
         return torch.stack(terms).sum()
 
@@ -185,7 +189,7 @@ def squared_error(found: Tensor, expected: Tensor) -> Tensor:
 def check_finite(outputs: Outputs) -> None:
     """Raise if the original's outputs cannot serve as targets."""
     for name, x in outputs.results.items():
-        if not x.isfinite().all():
+        if x.numel() and not all(bound.isfinite() for bound in x.detach().aminmax()):
             raise MaskError(
                 f"inputs: the model's output{name} is infinite or NaN on some of them, expected "
                 "finite values to compare with. Check the inputs and the weights."

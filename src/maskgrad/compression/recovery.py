@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from maskgrad.compression.batches import Batches
+from maskgrad.compression.offloading import offloading
 from maskgrad.compression.outputs import (
     Comparison,
     Outputs,
@@ -237,12 +238,13 @@ def distil(
                 if done >= 1:
                     break
                 check_finite(targets := teacher(batch, states.original))
-                with torch.enable_grad():
-                    found = student(batch, states.own)
-                    loss = comparison.distance(found, targets)
-                    loss = loss + weight * states.distance(found, targets)
                 schedule = min((done + 0.01) / _WARM_UP, 1) * (1 - done)
-                _step(optimizer, loss, rate * schedule, group)
+                with offloading():
+                    with torch.enable_grad():
+                        found = student(batch, states.own)
+                        loss = comparison.distance(found, targets)
+                        loss = loss + weight * states.distance(found, targets)
+                    _step(optimizer, loss, rate * schedule, group)
                 steps += 1
                 show(int(100 * done), f"(distance {best.distance:.3g})")
         best.restore()

@@ -1,7 +1,5 @@
 """ADMM: choosing the mask and refitting the weights in turns (Boza, 2024; Meng et al., 2024)."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
@@ -9,8 +7,9 @@ from maskgrad.pruning.oneshot.algebra import flushed, times_transposed
 from maskgrad.pruning.oneshot.budget import Budget
 
 # The penalty on leaving the sparse weights starts low, so that the mask can move. Once past the
-# mean eigenvalue, 1, further rounds gain only about a hundredth of the error.
-_ROUNDS, _FIRST_PENALTY, _GROWTH = 20, 0.1, 1.14
+# mean eigenvalue, 1, further rounds gain only about a hundredth of the error. It grows in levels of
+# a few rounds, since their Cholesky factors take a fraction of the time of one eigendecomposition.
+_LEVELS, _ROUNDS, _FIRST_PENALTY, _GROWTH = 5, 4, 0.1, 1.8
 _STEPS_AFTER_SEARCH, _STEPS_WITHOUT_SEARCH = 10, 100
 
 
@@ -52,33 +51,27 @@ class Admm:
         solved[:, inputs] = torch.cholesky_solve(times_transposed(rows, target), factor).T
         return torch.where(is_whole, target, solved)
 
-    @cached_property
-    def _spectrum(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The eigenvalues, and the eigenvectors as rows and as columns."""
-        values, vectors = torch.linalg.eigh(self.gram)
-        vectors = flushed(vectors)
-        return values.clamp_(min=0), vectors.T.contiguous(), vectors.contiguous()
-
-    def _regularised(self, x: Tensor, penalty: float) -> Tensor:
-        """`x @ inverse(gram / penalty + 1)`, in the cheaper order."""
-        values, rows, columns = self._spectrum
-        factors = penalty / (values + penalty)
-        if len(x) > len(values):
-            return times_transposed(x, times_transposed(columns * factors, columns))
-        return times_transposed(times_transposed(x, rows).mul_(factors), columns)
+    def _factor(self, penalty: float) -> Tensor:
+        """Return the Cholesky factor of `gram / penalty + 1`."""
+        matrix = self.gram / penalty
+        matrix.diagonal().add_(1)
+        return flushed(torch.linalg.cholesky(matrix))
 
     def _search(self, target: Tensor, budget: Budget) -> tuple[Tensor, Tensor]:
         sparse, dual, scratch = target.clone(), torch.zeros_like(target), torch.empty_like(target)
-        for count in range(_ROUNDS):
-            # The best dense weights near the sparse ones, and then the sparse ones nearest to them.
-            gap = torch.sub(sparse, dual, out=scratch).sub_(target)
-            dense = self._regularised(gap, _FIRST_PENALTY * _GROWTH**count) if count else gap
-            dual.add_(dense).add_(target)
-            keep = budget.best(torch.abs(dual, out=scratch))
-            sparse.copy_(keep.view(torch.uint8)).mul_(dual)
-            if budget.has_held:
-                sparse = torch.where(budget.frozen, target, sparse)
-            dual.sub_(sparse).div_(_GROWTH)
+        for level in range(_LEVELS):
+            factor = self._factor(_FIRST_PENALTY * _GROWTH**level)
+            for count in range(_ROUNDS):
+                # The best dense weights near the sparse ones, then the sparse ones nearest to them.
+                gap = torch.sub(sparse, dual, out=scratch).sub_(target)
+                dense = torch.cholesky_solve(gap.T, factor).T if level or count else gap
+                dual.add_(dense).add_(target)
+                keep = budget.best(torch.abs(dual, out=scratch))
+                sparse.copy_(keep.view(torch.uint8)).mul_(dual)
+                if budget.has_held:
+                    sparse = torch.where(budget.frozen, target, sparse)
+                dual.sub_(sparse)
+            dual.div_(_GROWTH)
         return sparse, keep
 
     def _refit(self, sparse: Tensor, target: Tensor, is_free: Tensor, steps: int) -> Tensor:

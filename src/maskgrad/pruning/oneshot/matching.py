@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple, TypeAlias
+from functools import cached_property, partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,8 @@ from maskgrad.pruning.scores import ModuleCall, RowFilter, Use, uses_of
 _CHECKED = 5
 
 
-class Importance(NamedTuple):
+@dataclass
+class Importance:
     """How much errors in one layer's outputs matter to the model's.
 
     Attributes:
@@ -40,6 +41,17 @@ class Importance(NamedTuple):
 
     outputs: Tensor
     rows: Mapping[tuple[int, int], Tensor]
+
+    @cached_property
+    def _typical_row(self) -> float:
+        return float(torch.cat(list(self.rows.values())).median()) if self.rows else 1.0
+
+    def row_weights(self, key: tuple[int, int], x: Tensor) -> Tensor:
+        """Return the weights of the rows of `x`. Rows that were not measured count as typical."""
+        known = self.rows.get(key)
+        if known is None or len(known) != x.shape[1]:
+            return x.new_full((x.shape[1],), self._typical_row)
+        return known
 
 
 @dataclass
@@ -105,13 +117,14 @@ def refit_to_original(
                     moments = fitting.pop(weight)
                     damping = moments.best_damping(checking[weight])
                     moments.absorb(checking.pop(weight))
-                    bias, known = _bias_of(weight, owned), importance.get(weight.ref.name)
                     if weight.ref.name == last and moments.has_few_rows and moments.columns is None:
                         # A fit would favour the classes that the batches have, so go by magnitude.
-                        changes = [Fitter(Admm, damping, None).fit(weight, None).change]
+                        change = Fitter(Admm, damping, None).fit(weight, None).change
                     else:
-                        changes = _fit(weight, bias, moments, damping, known)
-                    apply_changes(model, changes)
+                        change = _fit(weight, moments, damping, importance.get(weight.ref.name))
+                    bias = _bias_of(weight, owned)
+                    shifts = [_fit_bias(bias, weight, change, moments)] if bias else []
+                    apply_changes(model, [change, *shifts])
                     show((done := done + 1) / len(densities))
 
 
@@ -199,8 +212,9 @@ def _add_errors(
 
         def finish() -> None:
             nonlocal pending
-            row_weights = known.rows.get((number, index)) if known else None
-            _add_call(moments[weight], inputs, row_weights, found, target)
+            for first, x in inputs.items():
+                row_weights = known.row_weights((number, index), x) if known else None
+                moments[weight].add(first, x, row_weights, _errors(found, target, first))
             if not (pending := pending - 1):
                 raise _StageDone
 
@@ -219,21 +233,12 @@ def _add_errors(
             visit.run(number)
 
 
-def _add_call(
-    moments: Moments,
-    inputs: dict[int, Tensor],
-    row_weights: Tensor | None,
-    found: _LayerCall,
-    target: _LayerCall,
-) -> None:
-    for first, x in inputs.items():
-        # A model that selects among its tokens may have selected more or fewer than the original.
-        wanted = target.outputs.get(first)
-        errors = None
-        if wanted is not None and wanted.shape == found.outputs[first].shape:
-            errors = wanted - found.outputs[first]
-        fits = row_weights is not None and len(row_weights) == x.shape[1]
-        moments.add(first, x, row_weights if fits else None, errors)
+def _errors(found: _LayerCall, target: _LayerCall, first: int) -> Tensor | None:
+    # A model that selects among its tokens may have selected more or fewer than the original.
+    wanted = target.outputs.get(first)
+    if wanted is None or wanted.shape != found.outputs[first].shape:
+        return None
+    return wanted - found.outputs[first]
 
 
 def _new_moments(weight: ChosenWeight, owned: Mapping[Owner, ParamRef]) -> Moments:
@@ -252,33 +257,36 @@ def _bias_of(weight: ChosenWeight, refs: Mapping[Owner, ParamRef]) -> ParamRef |
 
 
 def _fit(
-    weight: ChosenWeight,
-    bias: ParamRef | None,
-    moments: Moments,
-    damping: float,
-    importance: Importance | None,
-) -> list[MaskChange]:
+    weight: ChosenWeight, moments: Moments, damping: float, importance: Importance | None
+) -> MaskChange:
     """Find the dense weight that best removes the errors, and then the pruned one nearest to it."""
     layout, columns = weight.layout, moments.columns
     read = slice(None) if columns is None else columns
-    old = layout.as_matrices(weight.ref.parameter.detach())
-    target, shifts = old.clone(), old.new_zeros(old.shape[:2])
-    grams = old.new_zeros(layout.count, layout.features, layout.features)
+    target = layout.as_matrices(weight.ref.parameter.detach()).clone()
+    grams = target.new_zeros(layout.count, layout.features, layout.features)
     for number in range(layout.count):
         gram = moments.gram(number)
         grams[number, read if columns is None else columns[:, None], read] = gram
         if moments.has_errors:
-            correction, shifts[number] = moments.correction(number, gram, damping)
-            target[number][:, read] += correction
+            target[number][:, read] += moments.correction(number, gram, damping)
     target.masked_fill_(layout.as_matrices(mask_state(weight.ref).pruned), 0)
     # `damping` suits the noise in the errors. What the pruned elements gave is free of that noise.
     fitter = Fitter(Admm, moments.damping(0), None)
-    change = fitter.fit(weight, grams, target, importance.outputs if importance else None).change
-    if bias is None or change.values is None:
-        return [change]
+    return fitter.fit(weight, grams, target, importance.outputs if importance else None).change
+
+
+def _fit_bias(
+    bias: ParamRef, weight: ChosenWeight, change: MaskChange, moments: Moments
+) -> MaskChange:
+    """Let the bias take up the mean error that is left after the weight's `change`."""
+    assert change.values is not None
+    layout, read = weight.layout, slice(None) if moments.columns is None else moments.columns
+    old = layout.as_matrices(weight.ref.parameter.detach())
     written, values = map(layout.as_matrices, change.values)
     new = torch.where(written, values, old * ~layout.as_matrices(change.state.pruned))
-    for number in range(layout.count):
-        shifts[number] -= (new - old)[number][:, read] @ moments.mean(number)
+    shifts = [
+        moments.mean_error(number) - (new[number] - old[number])[:, read] @ moments.mean(number)
+        for number in range(layout.count)
+    ]
     state = mask_state(bias)
-    return [change, MaskChange(bias, state, (state.trainable, bias.parameter + shifts.flatten()))]
+    return MaskChange(bias, state, (state.trainable, bias.parameter + torch.cat(shifts)))

@@ -99,34 +99,42 @@ class Moments:
         """Whether the layer has more outputs than rows, as a classifier of many classes may."""
         return max(self._rows) < self._outputs
 
-    def mean(self, number: int) -> Tensor:
+    def mean(self, index: int) -> Tensor:
         """Return the mean input of a matrix, or zeros if the inputs are not centered."""
-        mean = self._sums[number, 0] / self._totals[number, 0].clamp(min=1e-30)
+        mean = self._sums[index, 0] / self._totals[index, 0].clamp(min=1e-30)
         return mean if self.is_centered else torch.zeros_like(mean)
 
-    def gram(self, number: int) -> Tensor:
+    def gram(self, index: int) -> Tensor:
         """Return the Gram matrix of a matrix's inputs, with zeros for those that never vary."""
-        gram = mirrored(self._upper[number])
+        gram = mirrored(self._upper[index])
         squares = gram.diagonal().clone()
-        gram.addr_(self.mean(number), self._sums[number, 0], alpha=-1)
+        gram.addr_(self.mean(index), self._sums[index, 0], alpha=-1)
         varies = gram.diagonal() > 1e-5 * squares
         return gram if varies.all() else gram.mul_(varies).mul_(varies[:, None])
 
-    def damping(self, number: int) -> float:
+    def features_per_row(self, index: int) -> float:
+        """Return the ratio by which a fit to a matrix's rows overfits."""
+        return self._upper.shape[1] / max(self._rows[index], 1)
+
+    def damping(self, index: int) -> float:
         """Return a ridge penalty, relative to the diagonal, that suits the number of rows."""
-        return 0.002 + 0.1 * self._upper.shape[1] / max(self._rows[number], 1)
+        return 0.002 + 0.1 * self.features_per_row(index)
 
-    def correction(self, number: int, gram: Tensor, damping: float) -> tuple[Tensor, Tensor]:
-        """Return the change of a matrix that best removes the errors, and the mean error."""
-        assert self._error_sums is not None
+    def correction(self, index: int, gram: Tensor, damping: float) -> Tensor:
+        """Return the change of a matrix that best removes the errors."""
         factor, scales = damped_factor(gram, damping)
-        products = self._error_products(number) * (gram.diagonal() > 0) / scales
-        change = torch.cholesky_solve(products.T, factor).T / scales
-        return change, self._error_sums[1][number, :, 0] / self._totals[number, 0].clamp(min=1e-30)
+        products = self._error_products(index) * (gram.diagonal() > 0) / scales
+        return torch.cholesky_solve(products.T, factor).T / scales
 
-    def _error_products(self, number: int) -> Tensor:
+    def mean_error(self, index: int) -> Tensor:
+        """Return what each output of a matrix is short of, on average."""
+        if self._error_sums is None:
+            return self._sums.new_zeros(self._outputs)
+        return self._error_sums[1][index, :, 0] / self._totals[index, 0].clamp(min=1e-30)
+
+    def _error_products(self, index: int) -> Tensor:
         assert self._error_sums is not None
-        return self._error_sums[0][number] - self._error_sums[1][number] * self.mean(number)
+        return self._error_sums[0][index] - self._error_sums[1][index] * self.mean(index)
 
     def best_damping(self, held_out: "Moments") -> float:
         """Raise the damping for as long as the first matrix's correction does better on `held_out`.
@@ -139,7 +147,7 @@ class Moments:
         gram, other_gram, products = self.gram(0), held_out.gram(0), held_out._error_products(0)
         least = math.inf
         for damping in (best * 4**power for power in range(5)):
-            change, _ = self.correction(0, gram, damping)
+            change = self.correction(0, gram, damping)
             error = float((times_transposed(change, other_gram).sub_(2 * products) * change).sum())
             if not error < least:
                 break

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import tempfile
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskgrad as mg
-from maskgrad.compression import compressing, targets, timing
+from maskgrad.compression import compressing, offloading, sparsifying, targets, timing
 from tests.compression import models
 from tests.compression.models import assert_same, error, with_copy
 
@@ -75,6 +76,39 @@ def test_the_budget_goes_where_it_matters_to_the_output(how):
     inputs = torch.randn(20, 32, 12).unbind()
     kept = mg.compress(Branches(), inputs, keep_macs=0.55, how=how, steps=0).kept
     assert kept["loud.2.weight"] > 0.85 and kept["quiet.2.weight"] < 0.25
+
+
+def test_trials_correct_a_prediction_that_is_too_low(monkeypatch):
+    def densities():
+        model, _, inputs, _ = with_copy(models.perceptron)
+        return mg.compress(model, inputs, sparsity=0.7, how="sparse", steps=0).kept
+
+    def too_low(statistics, densities, predict=sparsifying.sparse_errors):
+        return predict(statistics, densities) / (4 if statistics.ref.name == "0.weight" else 1)
+
+    right = densities()
+    monkeypatch.setattr(sparsifying, "sparse_errors", too_low)
+    assert densities() == pytest.approx(right, abs=0.011)
+    monkeypatch.setattr(sparsifying, "error_factors", lambda *_: {})
+    assert densities() != pytest.approx(right, abs=0.03)
+
+
+@both_forms
+@pytest.mark.parametrize("family", ["llama", "resnet"])
+def test_activations_in_files_give_the_same_model(monkeypatch, tmp_path, how, family):
+    def run():
+        model, _, inputs, _ = with_copy(getattr(models, family))
+        mg.compress(model, inputs[:5], keep_macs=0.6, how=how, steps=2)
+        return model
+
+    in_memory, loads = run(), []
+    monkeypatch.setattr(offloading, "_MEMORY_BYTES", 20_000)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(
+        torch, "load", lambda path, load=torch.load, **kw: loads.append(path) or load(path, **kw)
+    )
+    assert_same(run(), in_memory)
+    assert loads and not list(tmp_path.glob("maskgrad-*"))
 
 
 @both_forms

@@ -128,6 +128,7 @@ def compress(
 
         with stage("measure") as show:
             importance = _measure(original, form, calibration, measured, comparison, show)
+            form.run_trials(original, batches.validation, comparison)
         with stage("allocate") as show:
             plan = target.find_plan(form, model, example, usage, show)
             masks, densities = form.masks(plan)

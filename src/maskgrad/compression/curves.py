@@ -11,17 +11,13 @@ from maskgrad.pruning import damped_factor
 # Units leave in about this many rounds, after each of which the others are rated again.
 _ROUNDS = 24
 _SAMPLES = 2**18
-# The error of a lost unit adds up over a sample's places less than the signal does, hence a root.
-# In a convolution it adds up as much, since neighbouring places read the same inputs.
-_COHERENCE, _CONVOLUTION_COHERENCE = 0.5, 1.0
 
 
 def sparse_errors(statistics: LayerStatistics, densities: Tensor) -> Tensor:
     """Return the error at each of the `densities`.
 
     A removed element costs its square times the variance of its input. The elements that stay in
-    its row make up for part of that, as far as so many inputs can predict another one. On new
-    inputs they do so less well, the fewer independent rows they were fitted on.
+    its row make up for part of that, as far as so many inputs can predict another one.
     """
     generator = torch.Generator().manual_seed(0)
     costs, unexplained = [], []
@@ -42,11 +38,7 @@ def sparse_errors(statistics: LayerStatistics, densities: Tensor) -> Tensor:
     pivots, weights = torch.stack(unexplained).sum(0)
     places = torch.arange(len(pivots), device="cpu") / len(pivots)
     near = (-((places - densities[:, None]) / 0.04).square()).exp_().add_(1e-9)
-    left = (near @ pivots) / (near @ weights).clamp(min=1e-30)
-    overfit = 1 + statistics.coherence * statistics.moments.features_per_row(0)
-    # With few rows nothing is fitted. Otherwise a fit is damped until it is no worse than none.
-    errors = lost if statistics.moments.has_few_rows else lost * (left * overfit).clamp(max=1)
-    return errors + statistics.shrinkage_errors(errors)
+    return lost * (near @ pivots) / (near @ weights).clamp(min=1e-30)
 
 
 def unit_errors(statistics: LayerStatistics, labels: Tensor, count: int) -> Tensor:
@@ -67,8 +59,7 @@ def unit_errors(statistics: LayerStatistics, labels: Tensor, count: int) -> Tens
         factor, scales = damped_factor(gram, statistics.moments.damping(number))
         weight = statistics.scaled(number, True) * gram.diagonal().sqrt().minimum(scales)
         _eliminate(weight.T.contiguous(), torch.cholesky_inverse(factor), own, errors)
-    power = _CONVOLUTION_COHERENCE if len(statistics.layout.shape) > 2 else _COHERENCE
-    return errors * statistics.coherence**power
+    return errors
 
 
 def _eliminate(columns: Tensor, inverse: Tensor, labels: Tensor, errors: Tensor) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from maskgrad.compression.allocation import Choices, Plan
 from maskgrad.compression.measuring import LayerStatistics
+from maskgrad.compression.outputs import Comparison
 from maskgrad.core.masks import prune
 from maskgrad.core.running import ExampleInputs
 
@@ -30,6 +31,11 @@ class Form(ABC):
     @abstractmethod
     def add(self, statistics: LayerStatistics) -> None:
         """Take the measurements of one of the `refitted` weights."""
+
+    def run_trials(  # noqa: B027
+        self, model: nn.Module, batches: list[ExampleInputs], comparison: Comparison
+    ) -> None:
+        """Correct the predicted errors on held-out batches, if this form has a cheap way to."""
 
     @abstractmethod
     def choices(self, costs: Mapping[str, float], is_time: bool) -> dict[str, Choices]:

@@ -29,6 +29,9 @@ from maskgrad.pruning import (
 _MOST_OUTPUTS = 2048
 # One random direction gives a noisy gradient, so a share of all importance is spread evenly.
 _EVEN_ROWS, _EVEN_OUTPUTS = 0.3, 0.1
+# Errors add up over the places of a sample less than the signal does, hence a root. In a
+# convolution they add up as much, since neighbouring places read the same inputs.
+_COHERENCE, _CONVOLUTION_COHERENCE = 0.5, 1.0
 
 
 class LayerStatistics:
@@ -49,7 +52,7 @@ class LayerStatistics:
         if count == 1 and outputs <= _MOST_OUTPUTS and use.channel_axis is not None:
             self._gram = self.matrices.new_zeros(outputs, outputs)
         self._row_weights: dict[tuple[int, int], Tensor] = {}
-        self._separate, self._by_channel, self._by_sample, self._shift = 0.0, 0.0, 0.0, 0.0
+        self._coherent, self._separate, self._shift = 0.0, 0.0, 0.0
 
     def watch(
         self,
@@ -102,24 +105,9 @@ class LayerStatistics:
         output, gradient = output.reshape(shape), gradient.reshape(shape)
         mean = output.mean((0, 1))
         effects = (output - mean) * gradient
+        self._coherent += float(effects.sum(1).square().sum())
         self._separate += float(effects.square().sum())
-        self._by_channel += float(effects.sum(1).square().sum())
-        self._by_sample += float(effects.sum((1, 2)).square().sum())
         self._shift += float((gradient.sum(1) @ mean).square().sum())
-
-    @property
-    def coherence(self) -> float:
-        """About how many places of a sample act as one: 1 if their effects are independent."""
-        return self._by_channel / self._separate if self._separate else 1.0
-
-    def shrinkage_errors(self, errors: Tensor) -> Tensor:
-        """Return what it costs that a fit with these errors makes all outputs smaller alike.
-
-        A least-squares fit that misses a share of the variance scales the rest down by that share.
-        """
-        if not self._separate:
-            return torch.zeros_like(errors)
-        return (errors / self._separate).clamp(max=1).square() * self._by_sample
 
     @property
     def mean_error(self) -> float:
@@ -145,11 +133,13 @@ class LayerStatistics:
     def scaled(self, number: int, mixes_outputs: bool) -> Tensor:
         """Return a matrix times the root of `G`, or of its diagonal if outputs may not be mixed."""
         matrix, outputs = self.matrices[number], self._squares.numel()
+        power = _CONVOLUTION_COHERENCE if len(self.layout.shape) > 2 else _COHERENCE
+        coherence = (self._coherent / self._separate) ** power if self._separate else 1.0
         if mixes_outputs and self._gram is not None and (mean := self._gram.diagonal().mean()) > 0:
             gram = self._gram * ((1 - self._even) / mean)
             gram.diagonal().add_(self._even)
-            return torch.linalg.cholesky(gram).T @ matrix / outputs**0.5
-        return matrix * (self.importance().outputs[number, :, None] / outputs).sqrt()
+            return torch.linalg.cholesky(gram).T @ matrix * (coherence / outputs) ** 0.5
+        return matrix * (self.importance().outputs[number, :, None] * coherence / outputs).sqrt()
 
 
 def measure_layers(

@@ -17,6 +17,7 @@ from maskgrad.pruning.oneshot import (
     heads_and_routers,
     joined,
     prune_oneshot,
+    quickly_pruned,
     refit_to_original,
     sampled_rows,
 )
@@ -28,6 +29,7 @@ from maskgrad.pruning.scores import (
     Use,
     intercepting,
     progress_bar,
+    reading_as,
     uses_of,
 )
 from maskgrad.pruning.selecting import select
@@ -71,6 +73,8 @@ __all__ = [
     "joined",
     "progress_bar",
     "prune_oneshot",
+    "quickly_pruned",
+    "reading_as",
     "refit_to_original",
     "resize",
     "resize_to",

@@ -9,6 +9,7 @@ inputs, and `fitting` hands each matrix with its `budget` to a method: `admm`, `
 from maskgrad.pruning.oneshot.blocks import find_blocks
 from maskgrad.pruning.oneshot.matching import Importance, refit_to_original
 from maskgrad.pruning.oneshot.moments import Moments, damped_factor, joined, sampled_rows
+from maskgrad.pruning.oneshot.sparsegpt import quickly_pruned
 from maskgrad.pruning.oneshot.verb import prune_oneshot
 from maskgrad.pruning.oneshot.weights import check_writable, heads_and_routers
 
@@ -21,6 +22,7 @@ __all__ = [
     "heads_and_routers",
     "joined",
     "prune_oneshot",
+    "quickly_pruned",
     "refit_to_original",
     "sampled_rows",
 ]

@@ -106,19 +106,19 @@ class Moments:
 
     def gram(self, index: int) -> Tensor:
         """Return the Gram matrix of a matrix's inputs, with zeros for those that never vary."""
-        gram = mirrored(self._upper[index])
+        gram = self.uncentered_gram(index)
         squares = gram.diagonal().clone()
         gram.addr_(self.mean(index), self._sums[index, 0], alpha=-1)
         varies = gram.diagonal() > 1e-5 * squares
         return gram if varies.all() else gram.mul_(varies).mul_(varies[:, None])
 
-    def features_per_row(self, index: int) -> float:
-        """Return the ratio by which a fit to a matrix's rows overfits."""
-        return self._upper.shape[1] / max(self._rows[index], 1)
+    def uncentered_gram(self, index: int) -> Tensor:
+        """Return the Gram matrix of a matrix's inputs as they are."""
+        return mirrored(self._upper[index])
 
     def damping(self, index: int) -> float:
         """Return a ridge penalty, relative to the diagonal, that suits the number of rows."""
-        return 0.002 + 0.1 * self.features_per_row(index)
+        return 0.002 + 0.1 * self._upper.shape[1] / max(self._rows[index], 1)
 
     def correction(self, index: int, gram: Tensor, damping: float) -> Tensor:
         """Return the change of a matrix that best removes the errors."""

@@ -45,3 +45,12 @@ class SparseGpt:
                 columns[j + 1 : stop].addr_(self.factor[j, j + 1 : stop], error, alpha=-1)
             columns[stop:] -= times_transposed(self.factor[start:stop, stop:].T, errors.T)
         return columns.T, keep.T
+
+
+def quickly_pruned(weight: Tensor, gram: Tensor, density: float, damping: float) -> Tensor:
+    """Return a pruned and refitted copy of a matrix, or the matrix itself if it had no inputs."""
+    if not gram.diagonal().any():
+        return weight
+    none = torch.zeros_like(weight, dtype=torch.bool)
+    budget = Budget(none, none, round(density * weight.numel()), None)
+    return SparseGpt(gram, damping)(weight, budget)[0]

@@ -28,5 +28,6 @@ from maskgrad.pruning.scores.scoring import Batch as Batch
 from maskgrad.pruning.scores.scoring import BatchLoss as BatchLoss
 from maskgrad.pruning.scores.scoring import Scoring as Scoring
 from maskgrad.pruning.scores.scoring import check_data as check_data
+from maskgrad.pruning.scores.scoring import reading_as as reading_as
 
 __all__ = ["fisher", "grasp", "magnitude", "random", "snip", "synflow", "wanda"]

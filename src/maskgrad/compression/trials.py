@@ -1,0 +1,82 @@
+"""Checks the predicted errors of sparse weights by pruning one block at a time, roughly.
+
+A prediction is linear in the change, and is made on the inputs that are also fitted. It can be ten
+times too low, as for the last block of a ResNet, where few samples meet many features.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from maskgrad.compression.measuring import LayerStatistics
+from maskgrad.compression.outputs import Comparison, Runner
+from maskgrad.core.running import ExampleInputs, observing
+from maskgrad.core.selection import ParamRef
+from maskgrad.pruning import find_blocks, quickly_pruned, reading_as
+
+_DENSITY = 0.25
+# A trial runs on few samples, which may miss what a block is for. So its say has a limit.
+_MOST_FACTOR = 10.0
+# All trials together take about this many passes over the batches, whatever the depth.
+_PASSES = 8
+
+
+class Trial(NamedTuple):
+    """A roughly pruned weight, and the error that is predicted for it."""
+
+    weight: Tensor
+    error: float
+
+
+def make_trial(statistics: LayerStatistics, densities: Tensor, errors: Tensor) -> Trial:
+    """Prune a copy of a weight to one of the `densities`, whose predicted `errors` are given."""
+    at, moments = (densities - _DENSITY).abs().argmin(), statistics.moments
+    matrices = [
+        quickly_pruned(matrix, moments.uncentered_gram(n), float(densities[at]), moments.damping(n))
+        for n, matrix in enumerate(statistics.matrices)
+    ]
+    return Trial(statistics.layout.as_weight(torch.stack(matrices)), float(errors[at]))
+
+
+def error_factors(
+    model: nn.Module,
+    trials: Mapping[ParamRef, Trial],
+    batches: list[ExampleInputs],
+    comparison: Comparison,
+) -> dict[str, float]:
+    """Return for each weight by how much its block does worse than predicted, beside the others."""
+    blocks = find_blocks(model, {module for ref in trials for module, _ in ref.readers})
+    groups = [
+        [ref for ref in trials if ref.readers[0][0] in modules]
+        for modules in (set(block.modules()) for block in blocks)
+    ]
+    groups = [refs for refs in groups if sum(trials[ref].error for ref in refs) > 0]
+    if len(groups) < 2:
+        return {}
+    runner, batches = Runner(model), batches[: math.ceil(len(batches) * _PASSES / len(groups))]
+    with observing(model):
+        expected = list(map(runner, batches))
+
+    def distance(refs: list[ParamRef]) -> float:
+        with ExitStack() as stack:
+            for ref in refs:
+                stack.enter_context(reading_as(ref.readers, trials[ref].weight.type_as))
+            with observing(model):
+                pairs = zip(map(runner, batches), expected, strict=True)
+                return sum(float(comparison.distance(*pair)) for pair in pairs)
+
+    measured = list(map(distance, groups))
+    predicted = [sum(trials[ref].error for ref in refs) for refs in groups]
+    usual = median(m / p for m, p in zip(measured, predicted, strict=True))
+    if not (usual > 0 and math.isfinite(sum(measured))):
+        return {}
+    return {
+        ref.name: min(max(found / error / usual, 1 / _MOST_FACTOR), _MOST_FACTOR)
+        for refs, found, error in zip(groups, measured, predicted, strict=True)
+        for ref in refs
+    }

@@ -89,7 +89,7 @@ def test_trials_correct_a_prediction_that_is_too_low(monkeypatch):
     right = densities()
     monkeypatch.setattr(sparsifying, "sparse_errors", too_low)
     assert densities() == pytest.approx(right, abs=0.011)
-    monkeypatch.setattr(sparsifying, "error_factors", lambda *_: {})
+    monkeypatch.setattr(compressing, "error_factors", lambda *_: {})
     assert densities() != pytest.approx(right, abs=0.03)
 
 

@@ -18,9 +18,10 @@ from maskgrad.compression.shrinking import Shrinking
 from maskgrad.compression.sparsifying import Sparsifying
 from maskgrad.compression.targets import Target
 from maskgrad.compression.timing import evaluating, seconds_of
+from maskgrad.compression.trials import Trial, error_factors
 from maskgrad.core.masks import mask_state, uninterrupted
 from maskgrad.core.running import ExampleInputs, call_model, observing
-from maskgrad.core.selection import Params, check_module, choose_params, param_refs
+from maskgrad.core.selection import ParamRef, Params, check_module, choose_params, param_refs
 from maskgrad.errors import MaskError
 from maskgrad.pruning import (
     Importance,
@@ -127,8 +128,9 @@ def compress(
         calibration, measured = _limit_work(batches, Runner(original), form)
 
         with stage("measure") as show:
-            importance = _measure(original, form, calibration, measured, comparison, show)
-            form.run_trials(original, batches.validation, comparison)
+            importance, trials = _measure(original, form, calibration, measured, comparison, show)
+            form.scale_errors(error_factors(original, trials, batches.validation, comparison))
+            del trials
         with stage("allocate") as show:
             plan = target.find_plan(form, model, example, usage, show)
             masks, densities = form.masks(plan)
@@ -245,13 +247,13 @@ def _measure(
     count: int,
     comparison: Comparison,
     show: Callable[[float], None],
-) -> dict[str, Importance]:
+) -> tuple[dict[str, Importance], dict[ParamRef, Trial]]:
     refs = [ref for ref in param_refs(model) if ref.name in form.refitted]
-    uses, importance = uses_of(model, refs), {}
+    uses, importance, trials = uses_of(model, refs), {}, {}
     for statistics in measure_layers(model, uses, batches, count, comparison, show):
-        form.add(statistics)
+        trials[statistics.ref] = form.add(statistics)
         importance[statistics.ref.name] = statistics.importance()
-    return importance
+    return importance, trials
 
 
 def _take_over(

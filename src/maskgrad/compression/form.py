@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maskgrad.compression.allocation import Choices, Plan
 from maskgrad.compression.measuring import LayerStatistics
-from maskgrad.compression.outputs import Comparison
+from maskgrad.compression.trials import Trial
 from maskgrad.core.masks import prune
 from maskgrad.core.running import ExampleInputs
 
@@ -29,13 +29,12 @@ class Form(ABC):
         """Give up the cheapest parts, up to this cost in all, given what each weight costs."""
 
     @abstractmethod
-    def add(self, statistics: LayerStatistics) -> None:
-        """Take the measurements of one of the `refitted` weights."""
+    def add(self, statistics: LayerStatistics) -> Trial:
+        """Predict the errors of one of the `refitted` weights, and return a trial to check them."""
 
-    def run_trials(  # noqa: B027
-        self, model: nn.Module, batches: list[ExampleInputs], comparison: Comparison
-    ) -> None:
-        """Correct the predicted errors on held-out batches, if this form has a cheap way to."""
+    @abstractmethod
+    def scale_errors(self, factors: Mapping[str, float]) -> None:
+        """End the measuring: multiply what was predicted for each weight by its factor."""
 
     @abstractmethod
     def choices(self, costs: Mapping[str, float], is_time: bool) -> dict[str, Choices]:

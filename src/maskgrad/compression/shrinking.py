@@ -11,6 +11,7 @@ from maskgrad.compression.allocation import Choices, Plan
 from maskgrad.compression.curves import unit_errors
 from maskgrad.compression.form import Form, cheapest, pruned
 from maskgrad.compression.measuring import LayerStatistics
+from maskgrad.compression.trials import Trial, unit_trial
 from maskgrad.core.running import ExampleInputs
 from maskgrad.core.selection import choose_params
 from maskgrad.errors import MaskError
@@ -54,6 +55,7 @@ class Shrinking(Form):
         # Each part is some groups that keep one fraction.
         self._parts = {part[0].name: part for part in tied if all(g in groups for g in part)}
         self._scores = {g.name: torch.zeros(g.size, dtype=torch.float64) for g in groups}
+        self._errors: dict[str, dict[str, Tensor]] = {}  # By weight, and then by group.
         self._mean_errors = dict.fromkeys(self._scores, 0.0)
         # Errors in the hidden size pass through every norm, which the measurements do not see.
         narrow = {name for name, part in self._parts.items() if part[0].kind == "width"}
@@ -91,7 +93,7 @@ class Shrinking(Form):
         # Emptying all groups of a uniform part would leave no block at all.
         return sorted(common - ({0.0} if len(options) > 1 else set()), reverse=True)
 
-    def add(self, statistics: LayerStatistics) -> None:
+    def add(self, statistics: LayerStatistics) -> Trial:
         name, layout = statistics.ref.name, statistics.layout
         groups = [group for group in self._groups if name in self._readers(group)]
         inputs, start = layout.shape[layout.axes.inputs], 0
@@ -103,9 +105,16 @@ class Shrinking(Form):
                     own[:, part.indices] = part.units + start
             start += group.size
             self._mean_errors[group.name] += statistics.mean_error
-        errors = unit_errors(statistics, labels.repeat(1, layout.features // inputs), start)
-        for group, own in zip(groups, errors.split([g.size for g in groups]), strict=True):
-            self._scores[group.name] += own
+        labels = labels.repeat(1, layout.features // inputs)
+        errors = unit_errors(statistics, labels, start)
+        by_group = errors.split([group.size for group in groups])
+        self._errors[name] = {g.name: own for g, own in zip(groups, by_group, strict=True)}
+        return unit_trial(statistics, labels, errors)
+
+    def scale_errors(self, factors: Mapping[str, float]) -> None:
+        for name, by_group in self._errors.items():
+            for group, errors in by_group.items():
+                self._scores[group] += factors[name] * errors
 
     def choices(self, costs: Mapping[str, float], is_time: bool) -> dict[str, Choices]:
         found = {}

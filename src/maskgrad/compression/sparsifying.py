@@ -10,8 +10,7 @@ from maskgrad.compression.allocation import Choices, Plan
 from maskgrad.compression.curves import sparse_errors
 from maskgrad.compression.form import Form, cheapest
 from maskgrad.compression.measuring import LayerStatistics
-from maskgrad.compression.outputs import Comparison
-from maskgrad.compression.trials import Trial, error_factors, make_trial
+from maskgrad.compression.trials import Trial, sparse_trial
 from maskgrad.core.masks import mask_state, prune
 from maskgrad.core.running import ExampleInputs
 from maskgrad.core.selection import ParamRef, choose_params, highest
@@ -49,7 +48,6 @@ class Sparsifying(Form):
             )
         self.refitted = list(self._refs)
         self._example, self._usage, self._errors = example, usage, dict[str, Tensor]()
-        self._trials: dict[ParamRef, Trial] = {}
         self._macs = sum(usage.other_macs[:1]) + sum(
             count * model.get_parameter(name).numel() for name, count in usage.uses.items()
         )
@@ -68,18 +66,15 @@ class Sparsifying(Form):
         least = min(len(parameter), parameter.shape[1]) / parameter.numel()
         return [most, *(density for density in _DENSITIES if least <= density < most)]
 
-    def add(self, statistics: LayerStatistics) -> None:
+    def add(self, statistics: LayerStatistics) -> Trial:
         ref = statistics.ref
         densities = torch.tensor(self._densities(ref.name), dtype=torch.float64, device="cpu")
         self._errors[ref.name] = sparse_errors(statistics, densities)
-        self._trials[ref] = make_trial(statistics, densities, self._errors[ref.name])
+        return sparse_trial(statistics, densities, self._errors[ref.name])
 
-    def run_trials(
-        self, model: nn.Module, batches: list[ExampleInputs], comparison: Comparison
-    ) -> None:
-        for name, factor in error_factors(model, self._trials, batches, comparison).items():
+    def scale_errors(self, factors: Mapping[str, float]) -> None:
+        for name, factor in factors.items():
             self._errors[name] *= factor
-        self._trials.clear()
 
     def choices(self, costs: Mapping[str, float], is_time: bool) -> dict[str, Choices]:
         found = {}

@@ -1,4 +1,4 @@
-"""Checks the predicted errors of sparse weights by pruning one block at a time, roughly.
+"""Checks the predicted errors by pruning one block at a time, roughly.
 
 A prediction is linear in the change, and is made on the inputs that are also fitted. It can be ten
 times too low, as for the last block of a ResNet, where few samples meet many features.
@@ -17,9 +17,9 @@ from maskgrad.compression.measuring import LayerStatistics
 from maskgrad.compression.outputs import Comparison, Runner
 from maskgrad.core.running import ExampleInputs, observing
 from maskgrad.core.selection import ParamRef
-from maskgrad.pruning import find_blocks, quickly_pruned, reading_as
+from maskgrad.pruning import damped_factor, find_blocks, quickly_pruned, reading_as
 
-_DENSITY = 0.25
+_DENSITY, _LOST_UNITS = 0.25, 0.4
 # A trial runs on few samples, which may miss what a block is for. So its say has a limit.
 _MOST_FACTOR = 10.0
 # All trials together take about this many passes over the batches, whatever the depth.
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     error: float
 
 
-def make_trial(statistics: LayerStatistics, densities: Tensor, errors: Tensor) -> Trial:
+def sparse_trial(statistics: LayerStatistics, densities: Tensor, errors: Tensor) -> Trial:
     """Prune a copy of a weight to one of the `densities`, whose predicted `errors` are given."""
     at, moments = (densities - _DENSITY).abs().argmin(), statistics.moments
     matrices = [
@@ -41,6 +41,27 @@ def make_trial(statistics: LayerStatistics, densities: Tensor, errors: Tensor) -
         for n, matrix in enumerate(statistics.matrices)
     ]
     return Trial(statistics.layout.as_weight(torch.stack(matrices)), float(errors[at]))
+
+
+def unit_trial(statistics: LayerStatistics, labels: Tensor, errors: Tensor) -> Trial:
+    """Take the cheapest units from a copy of a weight's inputs, and refit the others.
+
+    `labels` and `errors` are what `unit_errors` takes and returns.
+    """
+    units = labels[labels >= 0].unique()
+    lost = units[errors[units].argsort(stable=True)[: math.ceil(_LOST_UNITS * len(units))]]
+    matrices = statistics.matrices.clone()
+    for number, (matrix, is_lost) in enumerate(
+        zip(matrices, torch.isin(labels, lost), strict=True)
+    ):
+        gone, stay = (mask.nonzero()[:, 0].to(matrix.device) for mask in (is_lost, ~is_lost))
+        if len(gone) and len(stay):
+            rows = statistics.moments.uncentered_gram(number)[stay]
+            factor, scales = damped_factor(rows[:, stay], statistics.moments.damping(number))
+            missing = rows[:, gone] @ matrix[:, gone].T / scales[:, None]
+            matrix[:, stay] += torch.cholesky_solve(missing, factor).T / scales
+        matrix[:, gone] = 0
+    return Trial(statistics.layout.as_weight(matrices), float(errors[lost].sum()))
 
 
 def error_factors(
@@ -56,8 +77,9 @@ def error_factors(
         for modules in (set(block.modules()) for block in blocks)
     ]
     groups = [refs for refs in groups if sum(trials[ref].error for ref in refs) > 0]
+    factors = {ref.name: 1.0 for ref in trials}
     if len(groups) < 2:
-        return {}
+        return factors
     runner, batches = Runner(model), batches[: math.ceil(len(batches) * _PASSES / len(groups))]
     with observing(model):
         expected = list(map(runner, batches))
@@ -74,8 +96,8 @@ def error_factors(
     predicted = [sum(trials[ref].error for ref in refs) for refs in groups]
     usual = median(m / p for m, p in zip(measured, predicted, strict=True))
     if not (usual > 0 and math.isfinite(sum(measured))):
-        return {}
-    return {
+        return factors
+    return factors | {
         ref.name: min(max(found / error / usual, 1 / _MOST_FACTOR), _MOST_FACTOR)
         for refs, found, error in zip(groups, measured, predicted, strict=True)
         for ref in refs

@@ -3,7 +3,8 @@
     python -m benchmarks.speed.runtimes --models resnet50 distilbert --sparsities 0.7 0.9
 
 Each weight is pruned by magnitude, which measures speed alone: so pruned, a model loses much of its
-accuracy. `--saved` times a model that `mg.compress` gave and `mg.save` stored instead.
+accuracy. `--compressed KEPT DATA` adds the sparse models that `benchmarks.compression` has kept,
+with the accuracy of their fused form. ResNet-18 needs timm.
 """
 
 import argparse
@@ -22,12 +23,18 @@ from onnxruntime import quantization
 from torch import nn
 
 import maskgrad as mg
+from benchmarks.compression import tasks
 from benchmarks.timing import THREADS, print_table
 
 MODELS = {
     "resnet50": "microsoft/resnet-50",
     "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "vit": "google/vit-base-patch16-224",
+    "resnet18": "resnet18.a1_in1k",
+}
+COMPRESSED = {
+    "distilbert": ("sst2-sparse", tasks.sst2),
+    "resnet18": ("resnet-sparse", tasks.resnet18),
 }
 PAUSE_SECONDS = 0.25  # Idle threads of either runtime spin for a while, and would slow the other.
 assert_same = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-3)
@@ -39,10 +46,18 @@ class Logits(nn.Module):
         self.model = model
 
     def forward(self, x):
-        return self.model(x).logits
+        return logits(self.model(x))
+
+
+def logits(output):
+    return getattr(output, "logits", output)
 
 
 def load(name):
+    if name == "resnet18":
+        import timm
+
+        return timm.create_model(MODELS[name], pretrained=True)
     task = "Sequence" if name == "distilbert" else "Image"
     return getattr(transformers, f"AutoModelFor{task}Classification").from_pretrained(MODELS[name])
 
@@ -76,7 +91,7 @@ def export(name, model, x, folder):
     if not int8.exists():
         graph = onnx.load(plain)
         del graph.graph.value_info[:]  # The quantizer infers shapes anew, and rejects the old ones.
-        if name == "resnet50":
+        if name.startswith("resnet"):
             unsigned = quantization.QuantType.QUInt8
             quantization.quantize_static(graph, int8, Calibration(x), activation_type=unsigned)
         else:
@@ -146,14 +161,17 @@ def spread(numbers, digits):
     return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
 
 
-def pruned_models(dense, arguments):
-    for path in arguments.saved:
-        mg.load(model := copy.deepcopy(dense), path)
-        yield path.stem, model
+def pruned_models(name, dense, example, arguments):
+    """Yield a label, the packed model and the fused one."""
+    if arguments.compressed and name in COMPRESSED:
+        (row, task), (kept, data) = COMPRESSED[name], arguments.compressed
+        mg.load(model := copy.deepcopy(dense), kept / f"{row}.safetensors")
+        fast = mg.fuse(mg.pack(model), example)
+        yield f"from compress, accuracy {task(data).quality(fast):.1f}%", model, fast
     for sparsity in arguments.sparsities:
         model = copy.deepcopy(dense)
         keep = mg.select(mg.scores.magnitude(model), sparsity, scope="layer")
-        yield f"{sparsity:.0%}", mg.pack(mg.prune(model, keep=keep))
+        yield f"{sparsity:.0%}", mg.pack(mg.prune(model, keep=keep)), mg.fuse(model, example)
 
 
 @torch.no_grad()
@@ -161,14 +179,14 @@ def prepare(name, arguments):
     """Yield each batch size with its contenders, and the multiply-adds of the fused ones."""
     dense, fused, macs = load(name).eval(), {}, {}
     example = make_input(name, 1)
-    for label, packed in pruned_models(dense, arguments):
-        fused[label], macs[label] = mg.fuse(packed, example), count_macs(packed, example)
-        assert_same(fused[label](example).logits, packed(example).logits)
+    for label, packed, fast in pruned_models(name, dense, example, arguments):
+        fused[label], macs[label] = fast, count_macs(packed, example)
+        assert_same(logits(fast(example)), logits(packed(example)))
     for batch in arguments.batches:
         x = make_input(name, batch)
         files = zip(("float32", "int8"), export(name, dense, x, arguments.folder), strict=True)
         runs = {label: session(path, x, arguments.threads) for label, path in files}
-        assert_same(runs["float32"](), dense(x).logits)
+        assert_same(runs["float32"](), logits(dense(x)))
         yield batch, runs | {label: partial(fast, x) for label, fast in fused.items()}, macs
 
 
@@ -188,9 +206,9 @@ def main():
         prog="python -m benchmarks.speed.runtimes", description=__doc__
     )
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS)[:3])
     add("--sparsities", nargs="*", type=float, default=[0.5, 0.7, 0.8, 0.9])
-    add("--saved", nargs="*", type=Path, default=[], help="files of mg.save, for one model")
+    add("--compressed", nargs=2, type=Path, metavar=("KEPT", "DATA"))
     add("--batches", nargs="+", type=int, default=[1, 8])
     add("--threads", type=int, default=THREADS)
     add("--rounds", type=int, default=7, help="bursts for each contender")

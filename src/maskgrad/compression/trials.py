@@ -51,9 +51,8 @@ def unit_trial(statistics: LayerStatistics, labels: Tensor, errors: Tensor) -> T
     units = labels[labels >= 0].unique()
     lost = units[errors[units].argsort(stable=True)[: math.ceil(_LOST_UNITS * len(units))]]
     matrices = statistics.matrices.clone()
-    for number, (matrix, is_lost) in enumerate(
-        zip(matrices, torch.isin(labels, lost), strict=True)
-    ):
+    for number, is_lost in enumerate(torch.isin(labels, lost)):
+        matrix = matrices[number]
         gone, stay = (mask.nonzero()[:, 0].to(matrix.device) for mask in (is_lost, ~is_lost))
         if len(gone) and len(stay):
             rows = statistics.moments.uncentered_gram(number)[stay]

@@ -2,12 +2,14 @@
 
     python -m benchmarks.compression DATA --rows sst2-2x resnet-sparse
 
-The ResNet rows need timm, and the `torch-pruning` rows also Torch-Pruning.
+The ResNet rows need timm, and the `torch-pruning` rows also Torch-Pruning and the row before them.
+Each result has the process's peak memory, so run the `memory` row alone.
 """
 
 import argparse
 import copy
 import json
+import resource
 import time
 from pathlib import Path
 
@@ -16,7 +18,6 @@ import torch
 import maskgrad as mg
 from benchmarks.compression import baselines, tasks
 from benchmarks.timing import THREADS, print_table
-from maskgrad.compression import compressing, recovery, timing
 
 # Each row's task, its arguments, and the baseline that runs in place of `mg.compress`, if any.
 ROWS = {
@@ -33,6 +34,7 @@ ROWS = {
     "gpt2-oneshot": ("distilgpt2", {"sparsity": 0.7}, baselines.oneshot),
     "ner": ("bert_ner", {"speedup": 1.5}, None),
     "embeddings": ("minilm", {"speedup": 1.5}, None),
+    "memory": ("smollm2", {"keep_macs": 0.7, "steps": 4}, None),
 }
 TITLES = {
     "sst2": "distilbert, SST-2",
@@ -54,6 +56,9 @@ def append(path, **result):
 def run(row, data, path, keep, minutes):
     name, asked, baseline = ROWS[row]
     asked = asked if minutes is None else asked | {"minutes": minutes}
+    if baseline is baselines.torch_pruning:
+        # The same recovery means as many steps, whatever the load on the machine.
+        asked = ROWS[row][1] | {"steps": read(path)[row.removesuffix("-torch-pruning")]["steps"]}
     task = getattr(tasks, name)(data)
     quality = torch.no_grad()(task.quality)
     if name not in read(path):
@@ -70,7 +75,8 @@ def run(row, data, path, keep, minutes):
         mg.save(model, keep / f"{row}.safetensors")
     threads = torch.get_num_threads()
     result = {"quality": quality(model), "unit": task.unit, "minutes": spent, "threads": threads}
-    append(path, row=row, asked=asked, **result, **details)
+    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    append(path, row=row, asked=asked, gigabytes=gigabytes, **result, **details)
 
 
 def table(results):
@@ -119,13 +125,7 @@ def main():
     parser.add_argument("--minutes", type=float, help="of recovery; by default, as in the call")
     parser.add_argument("--picture", type=Path, help="where to draw quality against speed-up")
     parser.add_argument("--threads", type=int, default=THREADS)
-    parser.add_argument(
-        "--busy", action="store_true", help="use one thread, and time by the processor's clock"
-    )
     options = parser.parse_args()
-    if options.busy:
-        options.threads = 1
-        compressing.perf_counter = recovery.perf_counter = timing.perf_counter = time.process_time
     torch.set_num_threads(options.threads)
     waiting = [row for row in ROWS if row not in read(options.results)]
     for row in waiting if options.rows is None else options.rows:

@@ -14,7 +14,7 @@ def oneshot(model, task, sparsity, minutes=None):
     return {}
 
 
-def torch_pruning(model, task, keep_macs, minutes=None):
+def torch_pruning(model, task, keep_macs, steps):
     """Prune by Torch-Pruning's best importance, and then call `mg.recover`.
 
     The best is the one whose outputs are closest to the original's on some inputs, once the batch
@@ -70,5 +70,5 @@ def torch_pruning(model, task, keep_macs, minutes=None):
     }
     distances = {name: distance(twin) for name, twin in candidates.items()}
     best = candidates[min(distances, key=distances.get)]
-    vars(model).update(vars(mg.recover(best, original, task.inputs, minutes=minutes)))
+    vars(model).update(vars(mg.recover(best, original, task.inputs, steps=steps)))
     return {"distances": distances}

@@ -97,13 +97,19 @@ def vit(data):
 
 
 def distilgpt2(data):
+    return _language_model(data, "distilbert/distilgpt2", 1024, 64)
+
+
+def smollm2(data):
+    """Few inputs, since this row is for the memory, which is set by the model and one batch."""
+    return _language_model(data, "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 8)
+
+
+def _language_model(data, name, train_count, test_count):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    name = "distilbert/distilgpt2"
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name),
-        AutoTokenizer.from_pretrained(name),
-    )
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
 
     def sequences(part, count):
         text = gzip.decompress((data / f"wikitext2-{part}.txt.gz").read_bytes()).decode()
@@ -115,7 +121,7 @@ def distilgpt2(data):
         losses = [model(ids, labels=ids, use_cache=False).loss.item() for ids in tests]
         return math.exp(sum(losses) / len(losses))
 
-    tests, rows = sequences("test", 64).split(4), sequences("valid", 1024)
+    tests, rows = sequences("test", test_count).split(4), sequences("valid", train_count)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
     return Task(
         model, [{"input_ids": ids, "use_cache": False} for ids in rows.split(4)], perplexity, ""

@@ -78,6 +78,7 @@ nav:
       - reference/tools.md
       - reference/edge-formats.md
       - reference/file-format.md
+      - reference/compression-figures.md
       - reference/pruning-figures.md
       - reference/cost-figures.md
       - reference/saving-figures.md

@@ -223,18 +223,6 @@ def test_excluded_and_frozen_weights_stay_whole(how):
     assert [int(model[n].weight.count_nonzero()) for n in (0, 5)] == [144, 144]
 
 
-@pytest.mark.parametrize(("samples", "refitted"), [(2, 12), (32, 8), (128, 4)])
-def test_a_few_long_samples_are_refitted_on_more_batches(monkeypatch, samples, refitted):
-    model = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 8))
-    inputs, counts = torch.randn(30, samples, 128 // samples, 8).unbind(), []
-    # About three and a half batches' worth of the work that can be removed.
-    monkeypatch.setattr(compressing, "_CALIBRATION_MACS", 3.4 * 128 * 1024)
-    monkeypatch.setattr(compressing, "_MACS_PER_WEIGHT", 0)
-    monkeypatch.setattr(compressing, "refit_to_original", lambda *a: counts.append(len(a[2])))
-    mg.compress(model, inputs, keep_macs=0.5, steps=0)
-    assert counts == [refitted]
-
-
 def test_one_batch_is_split():
     model, original, inputs, tests = with_copy(models.perceptron)
     mg.compress(model, [torch.cat(inputs)], keep_macs=0.5, steps=0)

@@ -75,12 +75,6 @@ class Batches:
         ends = itertools.accumulate(_size(batch) / _size(self.example) for batch in batches)
         return batches[: 1 + sum(end < examples for end in ends)]
 
-    @property
-    def samples(self) -> int:
-        """The number of samples in the example: the length of its largest tensor."""
-        largest = max(tensors_in(self.example), key=Tensor.numel)
-        return len(largest) if largest.ndim > 1 else 1
-
     def _shuffled(self, batches: list[ExampleInputs]) -> list[ExampleInputs]:
         order = torch.randperm(len(batches), generator=self._generator, device="cpu")
         return [batches[number] for number in order.tolist()]

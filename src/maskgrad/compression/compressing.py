@@ -38,9 +38,6 @@ from maskgrad.pruning import (
 # for each weight. It counts work, not seconds, so that the result does not depend on the load.
 _CALIBRATION_MACS, _MACS_PER_WEIGHT, _MOST_BATCHES = 1e12, 12_288, 256
 _HELD_OUT_SHARE = 0.15
-# The rows of one sample are alike, so a refit to a few long ones overfits. It may take this many
-# times the work to reach so many samples.
-_LEAST_SAMPLES, _MOST_WORK = 256, 3
 
 
 def compress(
@@ -239,9 +236,7 @@ def _limit_work(batches: Batches, original: Runner, form: Form) -> tuple[list[Ex
     # Refitting runs only the blocks that are pruned, and so not a language model's head.
     pruned_macs = max(macs - form.macs(form.smallest()), macs / 4)
     measuring, refitting = form.work
-    wanted = min(_LEAST_SAMPLES / batches.samples, _MOST_WORK * budget / pruned_macs)
-    examples = max(refitting * budget / pruned_macs, wanted)
-    chosen = batches.first(batches.training, examples)[:_MOST_BATCHES]
+    chosen = batches.first(batches.training, refitting * budget / pruned_macs)[:_MOST_BATCHES]
     return list(map(original.placed, chosen)), len(batches.first(chosen, measuring * budget / macs))
 
 

@@ -107,12 +107,12 @@ def draw(results, path):
             axes.scatter(*points, s=[12, 30], **style)
             place = points[0][1], points[1][1]
             axes.annotate(
-                f"{found['how']}, {place[1]:.1f}%", place, (5, -10), textcoords="offset points"
+                f"{found['how']}, {place[1]:.1f}%", place, (5, -13), textcoords="offset points"
             )
     axes.set(xlabel="measured speed-up", ylabel="accuracy, %")
     axes.margins(0.15)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="center right")
+    axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=130)
 
 

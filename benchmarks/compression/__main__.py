@@ -106,9 +106,8 @@ def draw(results, path):
             axes.plot(*points, linewidth=0.8, label=title if row == rows[0] else None, **style)
             axes.scatter(*points, s=[12, 30], **style)
             place = points[0][1], points[1][1]
-            axes.annotate(
-                f"{found['how']}, {place[1]:.1f}%", place, (5, -13), textcoords="offset points"
-            )
+            label = f"{found['how']}\n{place[1]:.1f}%"
+            axes.annotate(label, place, (0, -26), textcoords="offset points", ha="center", **style)
     axes.set(xlabel="measured speed-up", ylabel="accuracy, %")
     axes.margins(0.15)
     axes.spines[["top", "right"]].set_visible(False)

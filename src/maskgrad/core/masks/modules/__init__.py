@@ -9,10 +9,10 @@ from maskgrad.core.masks.modules.module_masks import (
     hook_loads,
     hook_module,
     install_module_hooks,
-    masks_of,
     register_parent_hooks,
     watch_children,
 )
+from maskgrad.core.masks.modules.module_record import masks_of
 from maskgrad.core.masks.modules.replacing import check_has_elements, is_quantized
 from maskgrad.core.masks.modules.statistics import (
     freeze_trained_statistics,

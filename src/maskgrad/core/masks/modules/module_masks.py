@@ -16,10 +16,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from maskgrad import _torch
 from maskgrad.core import state
-from maskgrad.core.distributed import local
 from maskgrad.core.masks.modules import checkpoints
 from maskgrad.core.masks.modules.functional import refuse_compiled_transform, stop_held_gradients
-from maskgrad.core.masks.modules.module_record import MaskRecord, hand_over
+from maskgrad.core.masks.modules.loading import cut_to_own_masks, incoming_masks
+from maskgrad.core.masks.modules.module_record import (
+    RECORD,
+    MaskRecord,
+    hand_over,
+    record_of,
+)
 from maskgrad.core.masks.modules.parametrizing import check_added, check_departed, check_original
 from maskgrad.core.masks.modules.replacing import inherited, is_quantized, on_replacing_child
 from maskgrad.core.masks.modules.replicas import on_wrapping, rezero_replica
@@ -31,22 +36,11 @@ from maskgrad.core.masks.tensors import (
     masks_on,
     unhook_tensor,
 )
-from maskgrad.core.selection import ComputedWeight, Owner, ParamRef, param_refs
+from maskgrad.core.selection import ComputedWeight, Owner
 from maskgrad.errors import MaskError, warn
 
-# Pickles of masked modules have these keys.
-_RECORD = "_maskgrad_record"
+# Pickles of masked modules have this key.
 _CHAINS = "_maskgrad_parametrizations"
-
-
-def masks_of(ref: ParamRef) -> ParamMasks | None:
-    """The masks of a parameter, fetched from its modules if the tensor has lost them."""
-    for module, name in ref.owners:
-        if record := _record_of(module):
-            record.reconnect_one(name)
-    if masks := masks_on(ref.parameter):
-        masks.recover(ref.parameter)
-    return masks
 
 
 def attach_masks(parameter: Tensor, masks: ParamMasks, owners: Sequence[Owner]) -> None:
@@ -95,10 +89,10 @@ def watch_children(root: nn.Module) -> None:
     state.adapt_parents(root)
     for module in root.modules():
         _note_parametrizations(module)
-        if _record_of(module):
+        if record_of(module):
             continue
         is_target = module is root or _torch.has_load_hook(module)
-        has_masks_below = is_target and any(map(_record_of, module.modules()))
+        has_masks_below = is_target and any(map(record_of, module.modules()))
         if is_target:
             hook_loads(module, has_masks_below)
         if _torch.has_forward(module):
@@ -155,23 +149,23 @@ def before_forward(module: nn.Module, arguments: object) -> None:
     """A masked module's forward pre-hook. Pickles name this function."""
     if torch.compiler.is_dynamo_compiling():
         _torch.run_before_compiled_calls(_prepare_forward, module)
-        if _torch.in_func_gradient() and hasattr(module, _RECORD):
-            refuse_compiled_transform(module, getattr(module, _RECORD))
+        if _torch.in_func_gradient() and hasattr(module, RECORD):
+            refuse_compiled_transform(module, getattr(module, RECORD))
     elif not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         _prepare_forward(module)
         if _may_read_stand_ins(module) and _torch.in_functional_call():
-            stop_held_gradients(module, [(m, r) for m in module.modules() if (r := _record_of(m))])
+            stop_held_gradients(module, [(m, r) for m in module.modules() if (r := record_of(m))])
 
 
 def after_renorm(module: nn.Module, *_: object) -> None:
     """The forward hook of an embedding with `max_norm`. Pickles name this function."""
-    if not torch.compiler.is_compiling() and (record := _record_of(module)):
+    if not torch.compiler.is_compiling() and (record := record_of(module)):
         record.reconnect()
 
 
 def before_state_dict(module: nn.Module, *_: object) -> None:
     """Zero what has been written to pruned elements. Pickles name this function."""
-    if record := _record_of(module):
+    if record := record_of(module):
         record.rezero()
 
 
@@ -179,7 +173,7 @@ def after_state_dict(
     module: nn.Module, state_dict: object, prefix: str, metadata: checkpoints.Metadata
 ) -> None:
     """Add the module's pruned elements to its metadata. Pickles name this function."""
-    if record := _record_of(module):
+    if record := record_of(module):
         with _torch.outside_transforms():
             checkpoints.write_pruned(metadata, record.by_name)
     checkpoints.write_children(module, state_dict, prefix, metadata)
@@ -199,11 +193,9 @@ def before_load(
     target may not have been given. Pickles name this function.
     """
     if checkpoints.is_rewinding():
-        for ref, entries in _loadable_entries(module, state_dict, prefix):
-            if (keep := _pruned_bits(ref)) is not None:
-                state_dict.update({k: checkpoints.cut_copy(t, keep) for k, t in entries.items()})
+        cut_to_own_masks(module, state_dict, prefix)
         return
-    incoming = _incoming_masks(module, state_dict, prefix, metadata)
+    incoming = incoming_masks(module, state_dict, prefix, metadata)
     for ref, keep in incoming.items():
         masks = masks_on(ref.parameter) or ParamMasks(ref.name, ref.parameter.shape)
         masks.begin_load(keep, moves=ref.storage is not None)
@@ -216,52 +208,8 @@ def before_load(
 
 def after_load(module: nn.Module, *_: object) -> None:
     """Put the checkpoint's masks on the values that have been loaded. Pickles name this."""
-    if record := _record_of(module):
+    if record := record_of(module):
         record.rezero()
-
-
-def _loadable_entries(
-    module: nn.Module, state_dict: dict[str, object], prefix: str
-) -> Iterator[tuple[ParamRef, dict[str, Tensor]]]:
-    """Each parameter whose masks a load can change, and the checkpoint's tensors for it by key."""
-    for ref in param_refs(module):
-        if ref.has_fixed_masks or not ref.is_maskable or nn.parameter.is_lazy(ref.parameter):
-            continue
-        keys = [prefix + alias for alias in ref.aliases]
-        found = {key: checkpoints.loadable_entry(state_dict, key, ref.parameter) for key in keys}
-        yield ref, {key: tensor for key, tensor in found.items() if tensor is not None}
-
-
-def _pruned_bits(ref: ParamRef) -> Tensor | None:
-    masks = masks_of(ref)
-    return masks.keep_bits.get("pruned") if masks else None
-
-
-def _incoming_masks(
-    module: nn.Module, state_dict: dict[str, object], prefix: str, metadata: checkpoints.Metadata
-) -> dict[ParamRef, Tensor | None]:
-    """The keep bits that a checkpoint brings, or None to unprune. Raises if values would be cut."""
-    saved = checkpoints.read_pruned(state_dict, prefix, metadata)
-    sees_children = checkpoints.sees_children(prefix, metadata)
-    incoming: dict[ParamRef, Tensor | None] = {}
-    for ref, entries in _loadable_entries(module, state_dict, prefix):
-        own = _pruned_bits(ref)
-        code = next((saved[prefix + name] for name in ref.aliases if prefix + name in saved), None)
-        for key, source in entries.items():
-            is_own = "." not in key.removeprefix(prefix)
-            if not (is_own or sees_children or local(source).all()):
-                # It may have been saved with masks, which only its own module's hook can see.
-                continue
-            new = checkpoints.decode_pruned(code, ref.parameter, key) if code else None
-            count = checkpoints.count_cut(source, own if new is None else new)
-            if count and not saved and _is_cut_by_schedule(ref):
-                continue
-            if count and (code or not saved):
-                raise checkpoints.cut_error(key, count)
-            # A checkpoint with masks, but none for this parameter, had it whole.
-            if new is not None or (saved and own is not None and not code):
-                incoming[ref] = new
-    return incoming
 
 
 def _may_read_stand_ins(module: nn.Module) -> bool:
@@ -274,17 +222,8 @@ def _may_read_stand_ins(module: nn.Module) -> bool:
     # costs less than looking at each of those weights.
     if _torch.has_load_hook(module) and _torch.own_children(module):
         return True
-    records = filter(None, (_record_of(module), *_records_of_children(module)))
+    records = filter(None, (record_of(module), *_records_of_children(module)))
     return any(record.has_stand_ins() for record in records)
-
-
-def _is_cut_by_schedule(ref: ParamRef) -> bool:
-    """Whether a schedule's load hook keeps the values until its own state brings their masks."""
-    return any(
-        getattr(hook, "keeps_values_of", None) == name
-        for module, name in ref.owners
-        for hook in _torch.load_hooks(module).values()
-    )
 
 
 def _before_fork() -> None:
@@ -292,42 +231,38 @@ def _before_fork() -> None:
         cast(MaskRecord, record).save_shared_values()
 
 
-def _record_of(module: nn.Module) -> MaskRecord | None:
-    return module.__dict__.get(_RECORD)
-
-
 def _records_of_children(module: nn.Module) -> Iterator[MaskRecord]:
     for child in _torch.own_children(module).values():
         if child is not None:
-            if record := _record_of(child):
+            if record := record_of(child):
                 yield record
             if not _torch.has_forward(child):
                 yield from _records_of_children(child)
 
 
 def _add_to_record(module: nn.Module, name: str, parameter: Tensor, masks: ParamMasks) -> None:
-    record = _record_of(module)
+    record = record_of(module)
     if record is None:
         _torch.make_compiled_code_notice_hooks(module)
-        record = module.__dict__[_RECORD] = MaskRecord(_torch.own_parameters(module))
+        record = module.__dict__[RECORD] = MaskRecord(_torch.own_parameters(module))
         hook_module(module)
     record.add(name, parameter, masks)
 
 
 def _remove_from_record(module: nn.Module, name: str) -> None:
-    record = _record_of(module)
+    record = record_of(module)
     if record is None:
         return
     record.by_name.pop(name, None)
     if not record.by_name:
-        del module.__dict__[_RECORD]
+        del module.__dict__[RECORD]
         hook_module(module, False)
         _torch.set_module_hooks(module, after_forward=None)
 
 
 def _departed(module: nn.Module) -> dict[str, ParamMasks]:
     """The masks of the parameters that `module` no longer has."""
-    record = _record_of(module)
+    record = record_of(module)
     if record is None:
         return {}
     return {name: m for name, m in record.by_name.items() if record.parameters.get(name) is None}
@@ -341,7 +276,7 @@ def _prepare_forward(module: nn.Module) -> None:
         if not child.module_is_called:
             child.rezero(watch)
             child.clamp()
-    if record := _record_of(module):
+    if record := record_of(module):
         record.module_is_called = True
         for name, masks in _departed(module).items():
             check_departed(module, name, masks)
@@ -370,7 +305,7 @@ def _take_originals(module: nn.Module, name: str) -> list[ParamMasks]:
 def _note_parametrizations(module: nn.Module) -> None:
     """Keep the masks of their originals, which are gone by the time a removal sets the weight."""
     chains = _torch.own_children(module).get("parametrizations")
-    found = {name: _record_of(chain) for name, chain in chains.named_children()} if chains else {}
+    found = {name: record_of(chain) for name, chain in chains.named_children()} if chains else {}
     module.__dict__.pop(_CHAINS, None)
     if any(found.values()):
         module.__dict__[_CHAINS] = found
@@ -387,7 +322,7 @@ def _on_registration(module: nn.Module, name: str, parameter: nn.Parameter | Non
             "nn.Parameter(weight.detach().clone())."
         )
     check_original(module, parameter)
-    record = _record_of(module)
+    record = record_of(module)
     old = masks_on(_torch.own_parameters(module).get(name))
     old = old or (record.by_name.get(name) if record else None)
     new = masks_on(parameter)

@@ -10,6 +10,10 @@ from maskgrad.core import state
 from maskgrad.core.distributed import check_replicas, is_sharded
 from maskgrad.core.masks.modules.replacing import check_can_follow, is_quantized
 from maskgrad.core.masks.tensors import ParamMasks, hook_tensor, in_shared_memory, masks_on
+from maskgrad.core.selection import ParamRef
+
+# Pickles of masked modules have this key.
+RECORD = "_maskgrad_record"
 
 
 class MaskRecord:
@@ -122,4 +126,19 @@ def hand_over(masks: ParamMasks, parameter: Tensor) -> ParamMasks:
     elif not (masks.sharded or is_sharded(parameter)):
         masks = copy.copy(masks)
     hook_tensor(parameter, masks)
+    return masks
+
+
+def record_of(module: nn.Module) -> MaskRecord | None:
+    """The record of a module that has masks of its own."""
+    return module.__dict__.get(RECORD)
+
+
+def masks_of(ref: ParamRef) -> ParamMasks | None:
+    """The masks of a parameter, fetched from its modules if the tensor has lost them."""
+    for module, name in ref.owners:
+        if record := record_of(module):
+            record.reconnect_one(name)
+    if masks := masks_on(ref.parameter):
+        masks.recover(ref.parameter)
     return masks

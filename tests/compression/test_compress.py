@@ -60,6 +60,32 @@ def test_units_that_repeat_others_go_before_smaller_ones():
     assert model[0].out_features == 16 and error(model, original, [torch.randn(99, 12)]) < 0.02
 
 
+def test_neurons_for_classes_that_the_inputs_lack_outlast_weak_ones():
+    """Neuron `n` fires for class `n` alone, and 200 samples miss half of the 300 classes."""
+    model = nn.Sequential(nn.Linear(320, 400, bias=False), nn.ReLU(), nn.Linear(400, 8))
+    with torch.no_grad():
+        model[0].weight.zero_()[:300, :300] = torch.eye(300)
+        model[0].weight[300:, 300:] = torch.randn(100, 20) / 100
+        model[2].weight.normal_()[:, 300:] /= 10
+
+    def samples(classes):
+        return torch.cat([torch.eye(300)[classes], torch.randn(len(classes), 20)], 1)
+
+    original = copy.deepcopy(model)
+    mg.compress(model, samples(torch.randint(300, (200,))).split(10), keep_macs=0.78, steps=0)
+    assert error(model, original, [samples(torch.arange(300))]) < 0.1
+
+
+def test_a_block_that_adds_nothing_is_removed():
+    model, _, inputs, tests = with_copy(models.llama)
+    with torch.no_grad():
+        model.model.layers[0].self_attn.o_proj.weight.mul_(1e-3)
+        model.model.layers[0].mlp.down_proj.weight.mul_(1e-3)
+    original = copy.deepcopy(model)
+    mg.compress(model, inputs, keep_macs=0.53, steps=2)
+    assert len(model.model.layers) == 1 and error(model, original, tests) < 0.1
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()

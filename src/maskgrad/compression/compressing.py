@@ -129,7 +129,10 @@ def compress(
 
         with stage("measure") as show:
             importance, trials = _measure(original, form, calibration, measured, comparison, show)
-            form.scale_errors(error_factors(original, trials, batches.validation, comparison))
+            # A sparse block has so many pruned weights that a trial for each would take too long.
+            form.scale_errors(
+                error_factors(original, trials, batches.validation, comparison, how == "sparse")
+            )
             del trials
         with stage("allocate") as show:
             plan = target.find_plan(form, model, example, usage, show)
@@ -235,7 +238,7 @@ def _limit_work(batches: Batches, original: Runner, form: Form) -> tuple[list[Ex
     batches.test = batches.first(batches.test, _HELD_OUT_SHARE * budget / macs)
     # Refitting runs only the blocks that are pruned, and so not a language model's head.
     pruned_macs = max(macs - form.macs(form.smallest()), macs / 4)
-    measuring, refitting = form.work
+    measuring, refitting = form.measuring_work, form.refitting_work
     chosen = batches.first(batches.training, refitting * budget / pruned_macs)[:_MOST_BATCHES]
     return list(map(original.placed, chosen)), len(batches.first(chosen, measuring * budget / macs))
 

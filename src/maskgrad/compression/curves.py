@@ -11,6 +11,8 @@ from maskgrad.pruning import damped_factor
 # Units leave in about this many rounds, after each of which the others are rated again.
 _ROUNDS = 24
 _SAMPLES = 2**18
+# A unit that is seldom active matters more than its variance shows, as it then decides the output.
+_RARE_UNITS = 4
 
 
 def sparse_errors(statistics: LayerStatistics, densities: Tensor) -> Tensor:
@@ -56,6 +58,7 @@ def unit_errors(statistics: LayerStatistics, labels: Tensor, count: int) -> Tens
     errors = torch.zeros(count, dtype=torch.float64, device="cpu")
     for number, own in enumerate(labels):
         gram = statistics.moments.gram(number)
+        gram.diagonal().add_(statistics.moments.unseen_squares(number), alpha=_RARE_UNITS)
         factor, scales = damped_factor(gram, statistics.moments.damping(number))
         weight = statistics.scaled(number, True) * gram.diagonal().sqrt().minimum(scales)
         _eliminate(weight.T.contiguous(), torch.cholesky_inverse(factor), own, errors)

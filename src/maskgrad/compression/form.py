@@ -18,11 +18,12 @@ class Form(ABC):
 
     Attributes:
         refitted: The names of the weights that are measured and then refitted.
-        work: How much data measuring and refitting each get, relative to the usual amount.
+        measuring_work: How much data measuring gets, relative to the usual amount.
+        refitting_work: The same for refitting.
     """
 
     refitted: list[str]
-    work = (1.0, 1.0)
+    measuring_work = refitting_work = 1.0
 
     @abstractmethod
     def leave_whole(self, costs: Mapping[str, float], allowance: float) -> None:

@@ -85,7 +85,7 @@ class LayerStatistics:
             # The product is hidden within its module, whose gradient has to stand in for its own.
             count = sum(x.shape[1] for x in inputs.values())
             for first, x in inputs.items():
-                self.moments.add(first, x, (total / max(count, 1)).expand(x.shape[1]))
+                self.moments.add(key[0], first, x, (total / max(count, 1)).expand(x.shape[1]))
             return
         sampled = use.outputs(gradient, rows)
         norms = sampled.square().sum((0, 2)).sqrt_()
@@ -93,7 +93,7 @@ class LayerStatistics:
             return
         weights = _EVEN_ROWS + (1 - _EVEN_ROWS) * norms / norms.mean().clamp(min=1e-30)
         self._row_weights[key] = weights
-        self.moments.add(0, inputs[0], weights * (total / len(norms)))
+        self.moments.add(key[0], 0, inputs[0], weights * (total / len(norms)))
         self._squares += sampled.square().sum(1)
         if self._gram is not None:
             self._gram.addmm_(sampled[0].T, sampled[0])
@@ -152,8 +152,8 @@ def measure_layers(
 ) -> Iterator[LayerStatistics]:
     """Yield each weight's statistics on the first `count` batches. `show` gets the fraction done.
 
-    The Gram matrices of one pass over the batches take no more memory than a copy of the model,
-    which does not exist yet. So a few passes serve any depth.
+    The Gram matrices of one pass over the batches take no more memory than the model, or than half
+    a gigabyte. So a few passes serve any depth.
     """
     room = max(sum(parameter.numel() for parameter in model.parameters()), 2**27)
     passes: list[list[ParamRef]] = [[]]

@@ -140,6 +140,12 @@ class Comparison:
                 terms.append((old.exp() * (old - new)).sum(-1).mean())
         return torch.stack(terms).sum()
 
+    def mean_distance(self, found: Iterable[Outputs], expected: list[Outputs]) -> float:
+        """Return the mean of the distances on several batches."""
+        with torch.no_grad():
+            pairs = zip(found, expected, strict=True)
+            return sum(float(self.distance(*pair)) for pair in pairs) / len(expected)
+
     def probe(self, outputs: Outputs, generator: torch.Generator) -> Tensor:
         """Project the outputs on a random direction, and return the sum.
 

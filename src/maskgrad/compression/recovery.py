@@ -205,9 +205,7 @@ def distil(
         return (sums[:-1] / sums[-1]).tolist()
 
     def measure() -> float:
-        with torch.no_grad():
-            pairs = zip(map(student, batches.validation), expected, strict=True)
-            return mean(sum(float(comparison.distance(*p)) for p in pairs) / len(expected))[0]
+        return mean(comparison.mean_distance(map(student, batches.validation), expected))[0]
 
     steps = 0
     with observing(original), progress_bar("Recovering" if progress else None, 100) as show:

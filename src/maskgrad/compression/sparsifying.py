@@ -29,7 +29,7 @@ class Sparsifying(Form):
     """Prunes single elements of the weights of linear layers, convolutions and experts."""
 
     # Here the refit also chooses what stays, and overfits most. Measuring only sets the densities.
-    work = (0.5, 1.5)
+    measuring_work, refitting_work = 0.5, 1.5
 
     def __init__(
         self, model: nn.Module, example: ExampleInputs, exclude: list[str], usage: Usage

@@ -1,4 +1,4 @@
-"""Checks the predicted errors by pruning one block at a time, roughly.
+"""Checks the predicted errors by pruning one weight or one block at a time, roughly.
 
 A prediction is linear in the change, and is made on the inputs that are also fitted. It can be ten
 times too low, as for the last block of a ResNet, where few samples meet many features.
@@ -19,10 +19,10 @@ from maskgrad.core.running import ExampleInputs, observing
 from maskgrad.core.selection import ParamRef
 from maskgrad.pruning import damped_factor, find_blocks, quickly_pruned, reading_as
 
-_DENSITY, _LOST_UNITS = 0.25, 0.4
+_DENSITY, _LOST_UNITS = 0.25, 0.5
 # A trial runs on few samples, which may miss what a block is for. So its say has a limit.
 _MOST_FACTOR = 10.0
-# All trials together take about this many passes over the batches, whatever the depth.
+# A trial of each block takes about this many passes over the batches in all, whatever the depth.
 _PASSES = 8
 
 
@@ -55,7 +55,9 @@ def unit_trial(statistics: LayerStatistics, labels: Tensor, errors: Tensor) -> T
         matrix = matrices[number]
         gone, stay = (mask.nonzero()[:, 0].to(matrix.device) for mask in (is_lost, ~is_lost))
         if len(gone) and len(stay):
-            rows = statistics.moments.uncentered_gram(number)[stay]
+            gram = statistics.moments.uncentered_gram(number)
+            gram.diagonal().add_(statistics.moments.unseen_squares(number))
+            rows = gram[stay]
             factor, scales = damped_factor(rows[:, stay], statistics.moments.damping(number))
             missing = rows[:, gone] @ matrix[:, gone].T / scales[:, None]
             matrix[:, stay] += torch.cholesky_solve(missing, factor).T / scales
@@ -68,18 +70,22 @@ def error_factors(
     trials: Mapping[ParamRef, Trial],
     batches: list[ExampleInputs],
     comparison: Comparison,
+    by_block: bool,
 ) -> dict[str, float]:
-    """Return for each weight by how much its block does worse than predicted, beside the others."""
+    """Return how much worse than predicted each weight or its block does, beside the others."""
     blocks = find_blocks(model, {module for ref in trials for module, _ in ref.readers})
     groups = [
-        [ref for ref in trials if ref.readers[0][0] in modules]
+        [ref for ref in trials if ref.readers[0][0] in modules and trials[ref].error > 0]
         for modules in (set(block.modules()) for block in blocks)
     ]
-    groups = [refs for refs in groups if sum(trials[ref].error for ref in refs) > 0]
+    groups = [refs for refs in groups if refs]
+    batches = batches[: math.ceil(len(batches) * _PASSES / max(len(groups), 1))]
+    if not by_block:
+        groups = [[ref] for refs in groups for ref in refs]
     factors = {ref.name: 1.0 for ref in trials}
     if len(groups) < 2:
         return factors
-    runner, batches = Runner(model), batches[: math.ceil(len(batches) * _PASSES / len(groups))]
+    runner = Runner(model)
     with observing(model):
         expected = list(map(runner, batches))
 
@@ -88,8 +94,7 @@ def error_factors(
             for ref in refs:
                 stack.enter_context(reading_as(ref.readers, trials[ref].weight.type_as))
             with observing(model):
-                pairs = zip(map(runner, batches), expected, strict=True)
-                return sum(float(comparison.distance(*pair)) for pair in pairs)
+                return comparison.mean_distance(map(runner, batches), expected)
 
     measured = list(map(distance, groups))
     predicted = [sum(trials[ref].error for ref in refs) for refs in groups]

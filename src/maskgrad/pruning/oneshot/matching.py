@@ -214,7 +214,7 @@ def _add_errors(
             nonlocal pending
             for first, x in inputs.items():
                 row_weights = known.row_weights((number, index), x) if known else None
-                moments[weight].add(first, x, row_weights, _errors(found, target, first))
+                moments[weight].add(number, first, x, row_weights, _errors(found, target, first))
             if not (pending := pending - 1):
                 raise _StageDone
 

@@ -59,16 +59,23 @@ class Moments:
         self.is_centered, self.columns = is_centered, columns
         size = layout.features if columns is None else len(columns)
         self._upper = like.new_zeros(layout.count, size, size)
-        self._sums = like.new_zeros(layout.count, 1, size)
-        self._totals = like.new_zeros(layout.count, 1, 1)
+        # These three are kept apart for the even and the odd batches.
+        self._sums = like.new_zeros(layout.count, 2, size)
+        self._squares = like.new_zeros(layout.count, 2, size)
+        self._totals = like.new_zeros(layout.count, 2, 1)
         self._rows = [0] * layout.count
         self._outputs = math.prod(layout.shape) // (layout.count * layout.features)
         self._error_sums: tuple[Tensor, Tensor] | None = None
 
     def add(
-        self, first: int, x: Tensor, weights: Tensor | None = None, errors: Tensor | None = None
+        self,
+        number: int,
+        first: int,
+        x: Tensor,
+        weights: Tensor | None = None,
+        errors: Tensor | None = None,
     ) -> None:
-        """Add the (matrices, rows, features) inputs of the matrices from `first` on.
+        """Add batch `number`'s (matrices, rows, features) inputs of the matrices from `first` on.
 
         `weights` has one number for each row, and `errors` what each output is short of.
         """
@@ -77,9 +84,10 @@ class Moments:
         which = slice(first, first + len(x))
         roots = x.new_ones(x.shape[1], 1) if weights is None else weights.sqrt()[:, None]
         x = (x if self.columns is None else x.index_select(2, self.columns)) * roots
-        self._upper[which] += upper_gram(x)
-        self._sums[which] += roots.T @ x
-        self._totals[which] += roots.square().sum()
+        self._upper[which] += (gram := upper_gram(x))
+        self._sums[which, number % 2] += roots[:, 0] @ x
+        self._squares[which, number % 2] += gram.diagonal(dim1=1, dim2=2)
+        self._totals[which, number % 2] += roots.square().sum()
         self._rows[which] = [count + x.shape[1] for count in self._rows[which]]
         if errors is not None:
             if self._error_sums is None:
@@ -101,14 +109,17 @@ class Moments:
 
     def mean(self, index: int) -> Tensor:
         """Return the mean input of a matrix, or zeros if the inputs are not centered."""
-        mean = self._sums[index, 0] / self._totals[index, 0].clamp(min=1e-30)
+        mean = self._sums[index].sum(0) / self._total(index)
         return mean if self.is_centered else torch.zeros_like(mean)
+
+    def _total(self, index: int) -> Tensor:
+        return self._totals[index].sum().clamp(min=1e-30)
 
     def gram(self, index: int) -> Tensor:
         """Return the Gram matrix of a matrix's inputs, with zeros for those that never vary."""
         gram = self.uncentered_gram(index)
         squares = gram.diagonal().clone()
-        gram.addr_(self.mean(index), self._sums[index, 0], alpha=-1)
+        gram.addr_(self.mean(index), self._sums[index].sum(0), alpha=-1)
         varies = gram.diagonal() > 1e-5 * squares
         return gram if varies.all() else gram.mul_(varies).mul_(varies[:, None])
 
@@ -116,21 +127,41 @@ class Moments:
         """Return the Gram matrix of a matrix's inputs as they are."""
         return mirrored(self._upper[index])
 
+    def unseen_squares(self, index: int) -> Tensor:
+        """Estimate how much larger the Gram matrix's small diagonal elements are on other samples.
+
+        A neuron for one class is silent unless a sample has that class, and so looks useless. This
+        takes the inputs that are quietest on one half of the batches, and measures how much louder
+        they are on the other half.
+        """
+        totals = self._totals[index].clamp(min=1e-30)
+        variances = self._squares[index] / totals
+        if self.is_centered:
+            variances -= (self._sums[index] / totals).square()
+        is_quiet = variances < variances.median(1, keepdim=True).values
+        is_quiet |= variances <= 0
+        excess = ((variances.flip(0) - variances) * is_quiet).sum() / is_quiet.sum().clamp(min=1)
+        return excess.clamp(min=0) * self._total(index) * (self._totals[index] > 0).all()
+
     def damping(self, index: int) -> float:
         """Return a ridge penalty, relative to the diagonal, that suits the number of rows."""
         return 0.002 + 0.1 * self._upper.shape[1] / max(self._rows[index], 1)
 
     def correction(self, index: int, gram: Tensor, damping: float) -> Tensor:
         """Return the change of a matrix that best removes the errors."""
+        varies = gram.diagonal() > 0
+        if self.columns is not None:
+            # Or an input that is quiet here would get huge weights, to stand in for lost units.
+            gram = gram + torch.diag(self.unseen_squares(index).expand(len(gram)))
         factor, scales = damped_factor(gram, damping)
-        products = self._error_products(index) * (gram.diagonal() > 0) / scales
+        products = self._error_products(index) * varies / scales
         return torch.cholesky_solve(products.T, factor).T / scales
 
     def mean_error(self, index: int) -> Tensor:
         """Return what each output of a matrix is short of, on average."""
         if self._error_sums is None:
             return self._sums.new_zeros(self._outputs)
-        return self._error_sums[1][index, :, 0] / self._totals[index, 0].clamp(min=1e-30)
+        return self._error_sums[1][index, :, 0] / self._total(index)
 
     def _error_products(self, index: int) -> Tensor:
         assert self._error_sums is not None
@@ -146,7 +177,7 @@ class Moments:
             return best
         gram, other_gram, products = self.gram(0), held_out.gram(0), held_out._error_products(0)
         least = math.inf
-        for damping in (best * 4**power for power in range(5)):
+        for damping in [best * 4**power for power in range(7)]:
             change = self.correction(0, gram, damping)
             error = float((times_transposed(change, other_gram).sub_(2 * products) * change).sum())
             if not error < least:
@@ -158,6 +189,7 @@ class Moments:
         """Add the sums of other rows of the same layer."""
         self._upper += other._upper
         self._sums += other._sums
+        self._squares += other._squares
         self._totals += other._totals
         self._rows = [own + more for own, more in zip(self._rows, other._rows, strict=True)]
         if self._error_sums and other._error_sums:

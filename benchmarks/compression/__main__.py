@@ -30,6 +30,7 @@ ROWS = {
     "resnet-0.5": ("resnet18", {"keep_macs": 0.5}, None),
     "resnet-0.5-torch-pruning": ("resnet18", {"keep_macs": 0.5}, baselines.torch_pruning),
     "vit-1.5x": ("vit", {"speedup": 1.5}, None),
+    "vit-sparse": ("vit", {"speedup": 1.5, "how": "sparse"}, None),
     "gpt2": ("distilgpt2", {"sparsity": 0.7, "how": "sparse"}, None),
     "gpt2-oneshot": ("distilgpt2", {"sparsity": 0.7}, baselines.oneshot),
     "ner": ("bert_ner", {"speedup": 1.5}, None),

@@ -146,6 +146,7 @@ def any_density(settings):
     cases = {
         "Linear 768→3072, batch 128": (nn.Linear(768, 3072), (128, 768)),
         "Linear 768→3072, batch 1": (nn.Linear(768, 3072), (1, 768)),
+        "Linear 16→16, batch 8": (nn.Linear(16, 16), (8, 16)),
         "3x3 convolution, 128→128 on 28x28, batch 8": (
             nn.Conv2d(128, 128, 3, 1, 1),
             (8, 128, 28, 28),

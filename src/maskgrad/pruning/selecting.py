@@ -210,10 +210,15 @@ def _in_layers(
             masks = [
                 highest_overall([candidates[i]], n)[0] for i, n in zip(free, counts, strict=True)
             ]
-        chosen.update(zip(free, masks, strict=True))
-        short = [i for i in free if least[i] and chosen[i].count_nonzero() < least[i]]
+        short = [
+            i
+            for i, mask in zip(free, masks, strict=True)
+            if least[i] and mask.count_nonzero() < least[i]
+        ]
         if not short:
+            chosen.update(zip(free, masks, strict=True))
             break
+        del masks  # Or two rounds' masks would be in memory at once.
         for i in short:
             (chosen[i],) = highest_overall([candidates[i]], least[i])
             left = max(left - least[i], 0)

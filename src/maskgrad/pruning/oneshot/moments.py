@@ -12,6 +12,8 @@ from maskgrad.pruning.scores import MatrixLayout, Padding, RowFilter
 
 # More rows than this add little to a fit, and an image has thousands for each early convolution.
 _ROWS_PER_FEATURE, _LEAST_ROWS = 12, 32_768
+# Two halves' variances differ this much by chance alone, which says nothing about rare inputs.
+_CHANCE_RATIO = 1.05
 
 
 def sampled_rows(padding: Padding, layout: MatrixLayout, number: int, count: int) -> RowFilter:
@@ -140,8 +142,9 @@ class Moments:
             variances -= (self._sums[index] / totals).square()
         is_quiet = variances < variances.median(1, keepdim=True).values
         is_quiet |= variances <= 0
-        excess = ((variances.flip(0) - variances) * is_quiet).sum() / is_quiet.sum().clamp(min=1)
-        return excess.clamp(min=0) * self._total(index) * (self._totals[index] > 0).all()
+        here, there = ((each * is_quiet).sum() for each in (variances, variances.flip(0)))
+        is_clear = (there > _CHANCE_RATIO * here.abs()) & (self._totals[index] > 0).all()
+        return (there - here) / is_quiet.sum().clamp(min=1) * self._total(index) * is_clear
 
     def damping(self, index: int) -> float:
         """Return a ridge penalty, relative to the diagonal, that suits the number of rows."""

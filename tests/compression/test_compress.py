@@ -153,7 +153,8 @@ def test_a_speed_up_is_searched_for_by_timing(monkeypatch, how):
     with pytest.raises(mg.MaskError, match=r"speedup: got 6, expected at most [23]\.\d"):
         mg.compress(model, inputs, speedup=6, how=how)
     assert_same(model, original)
-    assert 1.5 <= mg.compress(model, inputs, speedup=1.5, how=how, steps=0).speedup < 1.7
+    # The search aims a twentieth higher, and then rounds up to the next eight units.
+    assert 1.5 <= mg.compress(model, inputs, speedup=1.5, how=how, steps=0).speedup < 1.85
 
 
 @both_forms

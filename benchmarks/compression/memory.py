@@ -15,7 +15,7 @@ from torch import nn
 import maskgrad as mg
 from benchmarks.timing import THREADS, print_table
 
-DEPTHS, WIDTH, ROWS = (8, 16, 32), 32, 65_536
+DEPTHS, WIDTH, ROWS = (8, 24), 32, 65_536
 
 
 class Block(nn.Module):
@@ -40,7 +40,7 @@ def added_gigabytes(work, depth):
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
     model = nn.Sequential(*(Block() for _ in range(depth)))
-    inputs = [torch.randn(ROWS // 128, 128, WIDTH) for _ in range(4)]
+    inputs = [torch.randn(ROWS // 128, 128, WIDTH) for _ in range(3)]
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     work(model, inputs)
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 2**20

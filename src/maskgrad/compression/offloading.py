@@ -1,4 +1,4 @@
-"""Keeps the memory of a backward pass from growing with a model's depth.
+"""Bounds the memory of the activations that autograd saves for a backward pass.
 
 Activation checkpointing would run a block twice, which is wrong for one that adds to a cache.
 """

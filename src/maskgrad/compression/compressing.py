@@ -129,9 +129,8 @@ def compress(
 
         with stage("measure") as show:
             importance, trials = _measure(original, form, calibration, measured, comparison, show)
-            # A sparse block has so many pruned weights that a trial for each would take too long.
             form.scale_errors(
-                error_factors(original, trials, batches.validation, comparison, how == "sparse")
+                error_factors(original, trials, batches.validation, comparison, form.tries_blocks)
             )
             del trials
         with stage("allocate") as show:

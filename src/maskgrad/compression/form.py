@@ -20,10 +20,12 @@ class Form(ABC):
         refitted: The names of the weights that are measured and then refitted.
         measuring_work: How much data measuring gets, relative to the usual amount.
         refitting_work: The same for refitting.
+        tries_blocks: Whether a trial prunes a whole block, and not one weight.
     """
 
     refitted: list[str]
     measuring_work = refitting_work = 1.0
+    tries_blocks = False
 
     @abstractmethod
     def leave_whole(self, costs: Mapping[str, float], allowance: float) -> None:

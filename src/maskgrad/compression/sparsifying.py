@@ -30,6 +30,8 @@ class Sparsifying(Form):
 
     # Here the refit also chooses what stays, and overfits most. Measuring only sets the densities.
     measuring_work, refitting_work = 0.5, 1.5
+    # A block has so many pruned weights that a trial for each would take too long.
+    tries_blocks = True
 
     def __init__(
         self, model: nn.Module, example: ExampleInputs, exclude: list[str], usage: Usage

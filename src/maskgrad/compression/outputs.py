@@ -1,8 +1,8 @@
 """Runs a model, and measures how far its outputs are from the original's."""
 
 import copy
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TypeAlias, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -22,17 +22,10 @@ from maskgrad.pruning import ModuleCall, Padding, intercepting
 _INTERNALS = ("past_key_values", "attentions", "hidden_states", "router_logits")
 _HALF = (torch.float16, torch.bfloat16)
 
+Outputs: TypeAlias = dict[str, Tensor]
+"""A model's floating-point outputs on one batch, by name and without the rows of padding."""
 
-class Outputs(NamedTuple):
-    """What a model made of one batch, without the rows of padding.
-
-    Attributes:
-        results: Its floating-point outputs by name.
-        states: The first output of each block that was asked for.
-    """
-
-    results: dict[str, Tensor]
-    states: dict[nn.Module, Tensor]
+_Kept = TypeVar("_Kept")
 
 
 class Runner:
@@ -52,28 +45,39 @@ class Runner:
 
         return map_tensors(place, batch)
 
-    def __call__(self, batch: ExampleInputs, blocks: Iterable[nn.Module] = ()) -> Outputs:
+    def __call__(self, batch: ExampleInputs) -> Outputs:
         """Run the model in the mode that it is in."""
-        states: dict[nn.Module, Tensor] = {}
-
-        def note(call: ModuleCall) -> object:
-            output = call.run()
-            if found := [x for x in output_tensors(output) if x.is_floating_point() and x.ndim]:
-                # Copied, because the next layer may work in place.
-                states[call.module] = self._real_rows(found[0]).clone()
-            return output
-
         batch = self.placed(batch)
         self.padding.start(batch)
-        with intercepting(blocks, note), self.padding.watching(self.model):
+        with self.padding.watching(self.model):
             output = call_model(self.model, batch, "inputs")
         named = [(name, leaf) for name, leaf in named_leaves(output) if isinstance(leaf, Tensor)]
-        results = {
+        return {
             name: self._real_rows(x)
             for name, x in named or ((f"[{n}]", x) for n, x in enumerate(output_tensors(output)))
             if x.is_floating_point() and x.ndim and not any(word in name for word in _INTERNALS)
         }
-        return Outputs(results, states)
+
+    def with_states(
+        self,
+        batch: ExampleInputs,
+        blocks: Iterable[nn.Module],
+        keep: Callable[[nn.Module, Tensor], _Kept],
+    ) -> tuple[Outputs, dict[nn.Module, _Kept]]:
+        """Run the model, and also return what `keep` makes of each block's first output.
+
+        `keep` gets it at once, since the next layer may overwrite it.
+        """
+        kept: dict[nn.Module, _Kept] = {}
+
+        def note(call: ModuleCall) -> object:
+            output = call.run()
+            if found := [x for x in output_tensors(output) if x.is_floating_point() and x.ndim]:
+                kept[call.module] = keep(call.module, self._real_rows(found[0]))
+            return output
+
+        with intercepting(blocks, note):
+            return self(batch), kept
 
     def _real_rows(self, x: Tensor) -> Tensor:
         real = self.padding.real_rows(x.shape[:-1], x) if x.ndim == 3 else None
@@ -109,7 +113,7 @@ class Comparison:
     """
 
     def __init__(self, sample: Outputs) -> None:
-        if not sample.results:
+        if not sample:
             raise MaskError(
                 "model: returned no floating-point tensor, so there is nothing to compare. Wrap it "
                 "in a module that returns its logits or its features."
@@ -117,7 +121,7 @@ class Comparison:
         check_finite(sample)
         self._temperatures = {
             name: _temperature(x)
-            for name, x in sample.results.items()
+            for name, x in sample.items()
             if x.shape[-1] > 1 and x.ndim > 1 and ("logits" in name or (not name and x.ndim == 2))
         }
 
@@ -158,7 +162,7 @@ class Comparison:
             return drawn.to(x).mul_(2).sub_(1)
 
         terms = []
-        for name, x in outputs.results.items():
+        for name, x in outputs.items():
             direction = signs(x).div_(x.detach().norm().clamp(min=1e-12))
             if temperature := self._temperatures.get(name):
                 chances = F.softmax(x.detach() / temperature, -1)
@@ -175,8 +179,8 @@ class Comparison:
         """
         alike, lost, total = [], 0.0, 0.0
         for found, expected in pairs:
-            name = next(iter(self._temperatures or expected.results))
-            x, target = found.results[name], expected.results[name]
+            name = next(iter(self._temperatures or expected))
+            x, target = found[name], expected[name]
             if name in self._temperatures:
                 alike.append((x.argmax(-1) == target.argmax(-1)).flatten().float())
             else:
@@ -194,7 +198,7 @@ def squared_error(found: Tensor, expected: Tensor) -> Tensor:
 
 def check_finite(outputs: Outputs) -> None:
     """Raise if the original's outputs cannot serve as targets."""
-    for name, x in outputs.results.items():
+    for name, x in outputs.items():
         if x.numel() and not all(bound.isfinite() for bound in x.detach().aminmax()):
             raise MaskError(
                 f"inputs: the model's output{name} is infinite or NaN on some of them, expected "
@@ -203,8 +207,8 @@ def check_finite(outputs: Outputs) -> None:
 
 
 def _pairs(found: Outputs, expected: Outputs) -> Iterable[tuple[str, Tensor, Tensor]]:
-    for name, target in expected.results.items():
-        x = found.results.get(name)
+    for name, target in expected.items():
+        x = found.get(name)
         if x is None or x.shape != target.shape:
             raise MaskError(
                 f"model: its output{name} has shape {None if x is None else tuple(x.shape)}, "

@@ -218,8 +218,8 @@ def distil(
                 best.restore()
             states = StatePairs(student, teacher, batches.training[0])
             # The two terms of the loss start equally large, whatever their scales.
-            first = batches.validation[0]
-            apart = states.distance(student(first, states.own), teacher(first, states.original))
+            with offloading() as save:
+                *_, apart = states.compare(batches.validation[0], save)
             weight = best.distance / max(mean(float(apart))[0], 1e-12)
             trained = _trained(model, expected[0] if comparison.has_scores else None)
             optimizer, rate, checks = _adam(trained), _RATE, 0
@@ -235,13 +235,12 @@ def distil(
                         optimizer, rate = _adam(trained), rate / 3
                 if done >= 1:
                     break
-                check_finite(targets := teacher(batch, states.original))
                 schedule = min((done + 0.01) / _WARM_UP, 1) * (1 - done)
-                with offloading():
+                with offloading() as save:
                     with torch.enable_grad():
-                        found = student(batch, states.own)
-                        loss = comparison.distance(found, targets)
-                        loss = loss + weight * states.distance(found, targets)
+                        found, targets, apart = states.compare(batch, save)
+                        check_finite(targets)
+                        loss = comparison.distance(found, targets) + weight * apart
                     _step(optimizer, loss, rate * schedule, group)
                 steps += 1
                 show(int(100 * done), f"(distance {best.distance:.3g})")
@@ -255,7 +254,7 @@ def _trained(model: nn.Module, scores: Outputs | None) -> list[ParamRef]:
 
     Few of their rows occur in the inputs, and training would favour those over the others.
     """
-    classes = {x.shape[-1] for x in scores.results.values()} if scores else set()
+    classes = {x.shape[-1] for x in scores.values()} if scores else set()
     spared: list[nn.Module]
     spared = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     heads = [m for m in model.modules() if isinstance(m, nn.Linear)][-1:]

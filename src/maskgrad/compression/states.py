@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from maskgrad.compression.offloading import Save, offloading
 from maskgrad.compression.outputs import Outputs, Runner, squared_error
 from maskgrad.core.running import ExampleInputs
 from maskgrad.core.selection import param_refs
@@ -14,40 +15,52 @@ class StatePairs:
     """Which block of the original, and which of its channels, each block's output stands for.
 
     Shrinking removes blocks and channels and does not record which. So the pairs are found on a
-    batch: each channel goes with the original's that it correlates with most.
-
-    Attributes:
-        own: The blocks of the model that have a partner.
-        original: Their partners.
+    batch: each channel goes with the original's that it correlates with most. All states are held
+    through `offloading`, so that their memory does not grow with the number of blocks.
     """
 
     def __init__(self, model: Runner, original: Runner, batch: ExampleInputs) -> None:
+        self._model, self._original = model, original
         names, old_names = _blocks(model.model), _blocks(original.model)
-        with torch.no_grad():
-            states, old_states = model(batch, names).states, original(batch, old_names).states
         has_all_blocks = [*names.values()] == [*old_names.values()]
         self._pairs: dict[nn.Module, tuple[nn.Module, int, Tensor | None]] = {}
-        for block, state in states.items():
+
+        def pair(block: nn.Module, state: Tensor) -> None:
             options = []
-            for old, old_state in old_states.items():
+            for old, load in old_states.items():
                 is_candidate = names[block] == old_names[old] or not has_all_blocks
-                if is_candidate and (channels := _match_channels(state, old_state)):
+                if is_candidate and (channels := _match_channels(state, old_state := load())):
                     error = float(squared_error(state, _selected(old_state, *channels)))
                     options.append((error, old, *channels))
             if options:
                 self._pairs[block] = min(options, key=lambda option: option[0])[1:]
-        self.own = list(self._pairs)
-        self.original = list(dict.fromkeys(old for old, _, _ in self._pairs.values()))
 
-    def distance(self, found: Outputs, expected: Outputs) -> Tensor | float:
-        """Return the mean over the blocks of the relative squared error (Kurtic et al., 2023)."""
-        errors = []
-        for block, (old, axis, channels) in self._pairs.items():
-            if block in found.states and old in expected.states:
-                state, target = found.states[block], _selected(expected.states[old], axis, channels)
-                if state.shape == target.shape:
-                    errors.append(squared_error(state, target))
-        return torch.stack(errors).mean() if errors else 0.0
+        with torch.no_grad(), offloading() as save:
+            _, old_states = original.with_states(batch, old_names, lambda _, x: save(x.clone()))
+            model.with_states(batch, names, pair)
+
+    def compare(self, batch: ExampleInputs, save: Save) -> tuple[Outputs, Outputs, Tensor | float]:
+        """Return the model's outputs, the original's, and the distance between their states.
+
+        That is the mean over the blocks of the relative squared error (Kurtic et al., 2023).
+        """
+
+        def error(block: nn.Module, state: Tensor) -> Tensor | None:
+            old, axis, channels = self._pairs[block]
+            target = _selected(targets[old](), axis, channels) if old in targets else None
+            if target is None or target.shape != state.shape:
+                return None
+            # Copied for the backward pass, because the next layer may work in place.
+            return squared_error(state.clone(), target)
+
+        partners = {old for old, _, _ in self._pairs.values()}
+        with torch.no_grad():
+            expected, targets = self._original.with_states(
+                batch, partners, lambda _, x: save(x.clone())
+            )
+        found, errors = self._model.with_states(batch, self._pairs, error)
+        known = [each for each in errors.values() if each is not None]
+        return found, expected, torch.stack(known).mean() if known else 0.0
 
 
 def _blocks(model: nn.Module) -> dict[nn.Module, str]:

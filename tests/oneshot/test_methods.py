@@ -8,6 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import maskgrad as mg
+from maskgrad.pruning.oneshot.admm import Admm, CoupledAdmm
+from maskgrad.pruning.oneshot.budget import Budget
 
 every_method = pytest.mark.parametrize("method", ["admm", "sparsegpt", "wanda"])
 every_amount = pytest.mark.parametrize(
@@ -210,3 +212,21 @@ def test_the_reader_of_removed_units_is_the_least_squares_fit_to_the_dense_outpu
     assert_close(model[3].weight, least_squares(weight, hidden, keep["3.weight"], weight * 0))
     assert all(mg.masks(model)[name].pruned.equal(~mask) for name, mask in keep.items())
     assert mg.shrink(model, x)[0].out_features == 6
+
+
+def test_coupled_rows_reach_the_optimum_for_their_mask_and_beat_separate_rows():
+    weight, x, gradients = torch.randn(10, 12).double(), correlated(200, 12), correlated(14, 10)
+    gram, correlations = x.T @ x, gradients.T.corrcoef()
+    none = torch.zeros(10, 12, dtype=torch.bool)
+    budget, hessian = Budget(none, none, 48, None), torch.kron(correlations, gram)
+
+    def cost(found):
+        change = (found - weight).flatten()
+        return (change @ hessian @ change).item()
+
+    found, keep = CoupledAdmm(gram, 0, correlations)(weight, budget)
+    free, exact = keep.flatten(), torch.zeros(120).double()
+    exact[free] = torch.linalg.solve(hessian[free][:, free], hessian[free] @ weight.flatten())
+    assert keep.sum() == 48 and not found[~keep].any()
+    assert cost(found) == pytest.approx(cost(exact.view(10, 12)), rel=0.05)
+    assert cost(found) < 0.7 * cost(Admm(gram, 0)(weight, budget)[0])

@@ -5,6 +5,7 @@ the Gram matrix of the layer's inputs and `G` that of the gradient at its output
 Grosse, 2015). The gradient is that of a random projection of the outputs, so no labels are needed.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -26,7 +27,9 @@ from maskgrad.pruning import (
 )
 
 # For a layer with more outputs, only the diagonal of `G` is kept.
-_MOST_OUTPUTS = 2048
+_MOST_OUTPUTS = 4096
+# So many outputs serve to tell signal from noise in `G`. Below this share of signal it is not used.
+_CHECKED_OUTPUTS, _LEAST_SIGNAL = 256, 0.25
 # One random direction gives a noisy gradient, so a share of all importance is spread evenly.
 _EVEN_ROWS, _EVEN_OUTPUTS = 0.3, 0.1
 # Errors add up over the places of a sample less than the signal does, hence a root. In a
@@ -48,9 +51,10 @@ class LayerStatistics:
         has_bias = isinstance(getattr(ref.owners[0][0], "bias", None), Tensor)
         self.moments = Moments(self.layout, self.matrices, has_bias)
         self._squares = self.matrices.new_zeros(count, outputs)
-        self._gram = None
-        if count == 1 and outputs <= _MOST_OUTPUTS and use.channel_axis is not None:
-            self._gram = self.matrices.new_zeros(outputs, outputs)
+        self._gram = self.matrices.new_zeros(2 * [size]) if (size := _gram_size(use)) else None
+        self._checked = slice(None, None, math.ceil(outputs / _CHECKED_OUTPUTS))
+        # Those outputs' part of `G`, for the even and for the odd batches.
+        self._halves = self.matrices.new_zeros(2, *2 * [len(range(outputs)[self._checked])])
         self._row_weights: dict[tuple[int, int], Tensor] = {}
         self._coherent, self._separate, self._shift = 0.0, 0.0, 0.0
 
@@ -96,7 +100,9 @@ class LayerStatistics:
         self.moments.add(key[0], 0, inputs[0], weights * (total / len(norms)))
         self._squares += sampled.square().sum(1)
         if self._gram is not None:
+            checked = sampled[0, :, self._checked]
             self._gram.addmm_(sampled[0].T, sampled[0])
+            self._halves[key[0] % 2].addmm_(checked.T, checked)
         self._note_coherence(*(x.movedim(use.channel_axis, -1) for x in (output, gradient)))
 
     def _note_coherence(self, output: Tensor, gradient: Tensor) -> None:
@@ -116,9 +122,23 @@ class LayerStatistics:
 
     def importance(self) -> Importance:
         """Return how much each output and each row counts when the layer is refitted."""
+        return Importance(self._output_shares(), self._row_weights, self._correlations())
+
+    def _output_shares(self) -> Tensor:
         mean = self._squares.mean()
         shares = self._squares / mean if mean > 0 else torch.ones_like(self._squares)
-        return Importance(self._even + (1 - self._even) * shares, self._row_weights)
+        return self._even + (1 - self._even) * shares
+
+    def _correlations(self) -> Tensor | None:
+        """Return those of `G`, shrunk by the share that the two halves of the batches disagree on.
+
+        The places of one sample may share their gradient, so the number of rows does not tell that.
+        """
+        even, odd, both = map(_off_diagonal_correlations, (*self._halves, self._halves.sum(0)))
+        signal = min(float((even * odd).sum() / both.square().sum()), 1 - self._even)
+        if self._gram is None or not signal >= _LEAST_SIGNAL:
+            return None
+        return _off_diagonal_correlations(self._gram).mul_(signal).fill_diagonal_(1)
 
     @property
     def _even(self) -> float:
@@ -139,7 +159,19 @@ class LayerStatistics:
             gram = self._gram * ((1 - self._even) / mean)
             gram.diagonal().add_(self._even)
             return torch.linalg.cholesky(gram).T @ matrix * (coherence / outputs) ** 0.5
-        return matrix * (self.importance().outputs[number, :, None] * coherence / outputs).sqrt()
+        return matrix * (self._output_shares()[number, :, None] * coherence / outputs).sqrt()
+
+
+def _gram_size(use: Use) -> int:
+    """Return the number of outputs if all of `G` is kept, and otherwise zero."""
+    outputs = math.prod(use.layout.shape) // use.layout.features
+    is_kept = use.layout.count == 1 and use.channel_axis is not None and outputs <= _MOST_OUTPUTS
+    return outputs * is_kept
+
+
+def _off_diagonal_correlations(gram: Tensor) -> Tensor:
+    scales = gram.diagonal().clamp(min=1e-30).rsqrt()
+    return (gram * scales).mul_(scales[:, None]).fill_diagonal_(0)
 
 
 def measure_layers(
@@ -152,14 +184,14 @@ def measure_layers(
 ) -> Iterator[LayerStatistics]:
     """Yield each weight's statistics on the first `count` batches. `show` gets the fraction done.
 
-    The Gram matrices of one pass over the batches take no more memory than the model, or than half
-    a gigabyte. So a few passes serve any depth.
+    The Gram matrices of one pass over the batches take no more memory than the model, or than a
+    gigabyte. So a few passes serve any depth.
     """
-    room = max(sum(parameter.numel() for parameter in model.parameters()), 2**27)
+    room = max(sum(parameter.numel() for parameter in model.parameters()), 2**28)
     passes: list[list[ParamRef]] = [[]]
     used = 0
     for ref, (use, *_) in uses.items():
-        size = use.layout.count * use.layout.features**2
+        size = use.layout.count * use.layout.features**2 + _gram_size(use) ** 2
         if passes[-1] and used + size > room:
             passes, used = [*passes, []], 0
         passes[-1].append(ref)

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from maskgrad.core.masks import MaskChange, apply_changes, mask_state
 from maskgrad.core.running import ExampleInputs, call_model, observing, tensors_in
 from maskgrad.core.selection import Owner, ParamRef, param_refs
-from maskgrad.pruning.oneshot.admm import Admm
-from maskgrad.pruning.oneshot.fitting import Fitter
+from maskgrad.pruning.oneshot.admm import Admm, CoupledAdmm
+from maskgrad.pruning.oneshot.fitting import Fitter, Method
 from maskgrad.pruning.oneshot.moments import Moments, joined, sampled_rows
 from maskgrad.pruning.oneshot.residuals import ResidualSums
 from maskgrad.pruning.oneshot.walk import BlockVisit, visit_blocks
@@ -37,10 +37,12 @@ class Importance:
     Attributes:
         outputs: For each output, as (matrices, outputs).
         rows: For each of the `sampled_rows`, by the number of the batch and of the layer's call.
+        correlations: Those between the effects of errors in any two outputs, if they are known.
     """
 
     outputs: Tensor
     rows: Mapping[tuple[int, int], Tensor]
+    correlations: Tensor | None
 
     @cached_property
     def _typical_row(self) -> float:
@@ -270,8 +272,11 @@ def _fit(
         if moments.has_errors:
             target[number][:, read] += moments.correction(number, gram, damping)
     target.masked_fill_(layout.as_matrices(mask_state(weight.ref).pruned), 0)
+    method: Method = Admm
+    if importance and importance.correlations is not None:
+        method = partial(CoupledAdmm, correlations=importance.correlations)
     # `damping` suits the noise in the errors. What the pruned elements gave is free of that noise.
-    fitter = Fitter(Admm, moments.damping(0), None)
+    fitter = Fitter(method, moments.damping(0), None)
     return fitter.fit(weight, grams, target, importance.outputs if importance else None).change
 
 

@@ -7,6 +7,7 @@ Each result has the process's peak memory, so run the `memory` row alone.
 """
 
 import argparse
+import contextlib
 import copy
 import json
 import resource
@@ -16,7 +17,7 @@ from pathlib import Path
 import torch
 
 import maskgrad as mg
-from benchmarks.compression import baselines, tasks
+from benchmarks.compression import baselines, stages, tasks
 from benchmarks.timing import THREADS, print_table
 
 # Each row's task, its arguments, and the baseline that runs in place of `mg.compress`, if any.
@@ -54,7 +55,7 @@ def append(path, **result):
         print(json.dumps(result), file=file)
 
 
-def run(row, data, path, keep, minutes):
+def run(row, data, path, keep, minutes, by_stage):
     name, asked, baseline = ROWS[row]
     asked = asked if minutes is None else asked | {"minutes": minutes}
     if baseline is baselines.torch_pruning:
@@ -66,16 +67,19 @@ def run(row, data, path, keep, minutes):
         append(path, row=name, quality=quality(task.model))
     torch.manual_seed(0)
     model, start, start_cpu = copy.deepcopy(task.model), time.perf_counter(), time.process_time()
+    earlier = {}
     if baseline:
         details = baseline(model, task, **asked)
     else:
-        report = mg.compress(model, task.inputs, **asked)
+        with stages.keeping(earlier) if by_stage else contextlib.nullcontext():
+            report = mg.compress(model, task.inputs, **asked)
         details = vars(report)
     spent = (time.perf_counter() - start) / 60, (time.process_time() - start_cpu) / 60
     if keep and not baseline:
         mg.save(model, keep / f"{row}.safetensors")
     threads = torch.get_num_threads()
     result = {"quality": quality(model), "unit": task.unit, "minutes": spent, "threads": threads}
+    result |= {stage: quality(twin) for stage, twin in earlier.items()}
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     append(path, row=row, asked=asked, gigabytes=gigabytes, **result, **details)
 
@@ -124,14 +128,17 @@ def main():
     parser.add_argument("--keep", type=Path, help="a folder for the compressed models")
     parser.add_argument("--minutes", type=float, help="of recovery; by default, as in the call")
     parser.add_argument("--picture", type=Path, help="where to draw quality against speed-up")
+    parser.add_argument("--stages", action="store_true", help="also test before two of the stages")
     parser.add_argument("--threads", type=int, default=THREADS)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     waiting = [row for row in ROWS if row not in read(options.results)]
     for row in waiting if options.rows is None else options.rows:
-        run(row, options.data, options.results, options.keep, options.minutes)
+        run(row, options.data, options.results, options.keep, options.minutes, options.stages)
     header = ["Row", "Asked", "Dense", "After", "Speed-up", "Minutes (of processor)", "Threads"]
     print_table(header, list(table(read(options.results))))
+    if options.stages:
+        print_table(stages.HEADER, list(stages.table(read(options.results))))
     if options.picture:
         draw(read(options.results), options.picture)
 

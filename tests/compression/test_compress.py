@@ -338,3 +338,14 @@ def test_a_head_with_more_classes_than_samples_is_not_fitted_to_those_that_occur
     mg.compress(model, models.vectors(10), sparsity=0.5, how="sparse", steps=5)
     after = mg.unpack(model)[2].weight
     assert after.equal(before * mg.select(before.abs(), density=float(after.ne(0).double().mean())))
+
+
+def test_activations_do_not_fade_with_the_depth():
+    """Least squares alone leaves each ReLU's outputs a little smaller than the original's."""
+    layers = [module for _ in range(6) for module in (nn.Linear(48, 48), nn.ReLU())]
+    for layer in layers[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    model, x = nn.Sequential(*layers, nn.Linear(48, 48)), torch.randn(2000, 48)
+    before = model[:-1](x).std(0).mean()
+    mg.compress(model, torch.randn(40, 128, 48).unbind(), sparsity=0.6, how="sparse", steps=0)
+    assert (model[:-1](x).std(0).mean() / before).item() == pytest.approx(1, abs=0.1)

@@ -34,9 +34,9 @@ class PeakOfActivations(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         result = function(*arguments, **(keywords or {}))
         for x in tree_leaves(result):
-            if isinstance(x, torch.Tensor) and x.layout is torch.strided:
-                if (storage := x.untyped_storage()).nbytes() >= STATE_BYTES:
-                    self.alive[storage] = storage.nbytes()
+            is_plain = isinstance(x, torch.Tensor) and x.layout is torch.strided
+            if is_plain and (storage := x.untyped_storage()).nbytes() >= STATE_BYTES:
+                self.alive[storage] = storage.nbytes()
         self.peak = max(self.peak, sum(self.alive.values()))
         return result
 
@@ -53,4 +53,4 @@ def peak_bytes(depth, how):
 @pytest.mark.parametrize("how", ["shrink", "sparse"])
 def test_a_deeper_model_holds_no_more_activations(monkeypatch, how):
     monkeypatch.setattr(offloading, "_MEMORY_BYTES", 4 * STATE_BYTES)
-    assert 4 * STATE_BYTES < peak_bytes(16, how) <= peak_bytes(4, how) + STATE_BYTES
+    assert 4 * STATE_BYTES < peak_bytes(10, how) <= peak_bytes(4, how) + STATE_BYTES

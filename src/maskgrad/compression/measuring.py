@@ -164,9 +164,8 @@ class LayerStatistics:
 
 def _gram_size(use: Use) -> int:
     """Return the number of outputs if all of `G` is kept, and otherwise zero."""
-    outputs = math.prod(use.layout.shape) // use.layout.features
-    is_kept = use.layout.count == 1 and use.channel_axis is not None and outputs <= _MOST_OUTPUTS
-    return outputs * is_kept
+    is_plain = use.layout.count == 1 and use.channel_axis is not None
+    return use.layout.outputs if is_plain and use.layout.outputs <= _MOST_OUTPUTS else 0
 
 
 def _off_diagonal_correlations(gram: Tensor) -> Tensor:

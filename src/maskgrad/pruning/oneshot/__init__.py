@@ -4,6 +4,7 @@
 `calibration` runs one at a time from `recordings` of their inputs. `statistics` sums each layer's
 inputs, and `fitting` hands each matrix with its `budget` to a method: `admm`, `sparsegpt` or Wanda.
 `matching` takes the same walk through a model and its original side by side, for `mg.compress`.
+It fits each layer by the `regression` of its errors on its inputs, and sees through `residuals`.
 """
 
 from maskgrad.pruning.oneshot.blocks import find_blocks

@@ -20,8 +20,9 @@ from maskgrad.core.running import ExampleInputs, call_model, observing, tensors_
 from maskgrad.core.selection import Owner, ParamRef, param_refs
 from maskgrad.pruning.oneshot.admm import Admm, CoupledAdmm
 from maskgrad.pruning.oneshot.fitting import Fitter, Method
-from maskgrad.pruning.oneshot.moments import Moments, joined, sampled_rows
-from maskgrad.pruning.oneshot.residuals import ResidualSums
+from maskgrad.pruning.oneshot.moments import joined, sampled_rows
+from maskgrad.pruning.oneshot.regression import Regression
+from maskgrad.pruning.oneshot.residuals import OnSum, ResidualSums
 from maskgrad.pruning.oneshot.walk import BlockVisit, visit_blocks
 from maskgrad.pruning.oneshot.weights import ChosenWeight
 from maskgrad.pruning.scores import ModuleCall, RowFilter, Use, uses_of
@@ -63,10 +64,12 @@ class _LayerCall:
     Attributes:
         outputs: As (matrices, rows, outputs), by the number of the first matrix.
         is_summed: Whether the other term of a residual sum has been added to them.
+        is_rectified: Whether that sum goes into a ReLU or the like.
     """
 
     outputs: dict[int, Tensor]
     is_summed: bool = False
+    is_rectified: bool = False
 
 
 # The original's calls of each weight, by its name and the number of the batch.
@@ -111,7 +114,10 @@ def refit_to_original(
             stages.append([name for name in weights if not any(name in stage for stage in stages)])
             for names in stages:
                 stage = [weights[name] for name in names]
-                fitting, checking = ({w: _new_moments(w, owned) for w in stage} for _ in range(2))
+                fitting, checking = (
+                    {w: _new_regression(w, owned, targets, w.ref.name == last) for w in stage}
+                    for _ in range(2)
+                )
                 for number in range(len(batches)):
                     part = checking if number % _CHECKED == _CHECKED - 1 else fitting
                     _add_errors(student, part, targets, importance, number, len(batches))
@@ -160,6 +166,7 @@ def _record_targets(
     """
     stages: list[list[str]] = []
     targets: _Targets = {}
+    followed: dict[OnSum, _LayerCall] = {}
     last_input = None
 
     def record(number: int, call: ModuleCall, uses: list[tuple[ChosenWeight, Use]]) -> object:
@@ -177,18 +184,21 @@ def _record_targets(
             if use.channel_axis is not None:
                 first = tensors_in(output)[0]
                 mask = use.output_rows(first, call, rows)
-                sums.follow(first, partial(_add_residual, found, use, mask))
+                sums.follow(first, on_sum := partial(_add_residual, found, use, mask))
+                followed[on_sum] = found
         return output
 
     for number in range(count):
         with visit.watching(visit.weights, partial(record, number)), ResidualSums() as sums:
             visit.run(number, is_last=True)
+        for on_sum in sums.rectified:
+            followed[on_sum].is_rectified = True
     return stages, targets
 
 
 def _add_errors(
     visit: BlockVisit[ExampleInputs],
-    moments: Mapping[ChosenWeight, Moments],
+    moments: Mapping[ChosenWeight, Regression],
     targets: _Targets,
     importance: Mapping[str, Importance],
     number: int,
@@ -216,7 +226,11 @@ def _add_errors(
             nonlocal pending
             for first, x in inputs.items():
                 row_weights = known.row_weights((number, index), x) if known else None
-                moments[weight].add(number, first, x, row_weights, _errors(found, target, first))
+                moments[weight].add(number, first, x, row_weights)
+                made, wanted = found.outputs.get(first), target.outputs.get(first)
+                # A model that selects among its tokens may select more or fewer than the original.
+                if made is not None and wanted is not None and made.shape == wanted.shape:
+                    moments[weight].add_outputs(first, x, row_weights, made, wanted)
             if not (pending := pending - 1):
                 raise _StageDone
 
@@ -235,20 +249,18 @@ def _add_errors(
             visit.run(number)
 
 
-def _errors(found: _LayerCall, target: _LayerCall, first: int) -> Tensor | None:
-    # A model that selects among its tokens may have selected more or fewer than the original.
-    wanted = target.outputs.get(first)
-    if wanted is None or wanted.shape != found.outputs[first].shape:
-        return None
-    return wanted - found.outputs[first]
-
-
-def _new_moments(weight: ChosenWeight, owned: Mapping[Owner, ParamRef]) -> Moments:
+def _new_regression(
+    weight: ChosenWeight, owned: Mapping[Owner, ParamRef], targets: _Targets, is_last: bool
+) -> Regression:
     is_read = ~weight.layout.as_matrices(mask_state(weight.ref).pruned).all(1).all(0)
     columns = None if is_read.all() else is_read.nonzero().flatten()
-    return Moments(
-        weight.layout, weight.ref.parameter, _bias_of(weight, owned) is not None, columns
+    has_bias = _bias_of(weight, owned) is not None
+    # In a plain residual stream and at the end no activation follows, so the least error is best.
+    keeps_variance = any(
+        call.is_rectified if call.is_summed else not is_last
+        for call in targets.get((weight.ref.name, 0), ())
     )
+    return Regression(weight.layout, weight.ref.parameter, has_bias, columns, keeps_variance)
 
 
 def _bias_of(weight: ChosenWeight, refs: Mapping[Owner, ParamRef]) -> ParamRef | None:
@@ -259,7 +271,7 @@ def _bias_of(weight: ChosenWeight, refs: Mapping[Owner, ParamRef]) -> ParamRef |
 
 
 def _fit(
-    weight: ChosenWeight, moments: Moments, damping: float, importance: Importance | None
+    weight: ChosenWeight, moments: Regression, damping: float, importance: Importance | None
 ) -> MaskChange:
     """Find the dense weight that best removes the errors, and then the pruned one nearest to it."""
     layout, columns = weight.layout, moments.columns
@@ -269,8 +281,7 @@ def _fit(
     for number in range(layout.count):
         gram = moments.gram(number)
         grams[number, read if columns is None else columns[:, None], read] = gram
-        if moments.has_errors:
-            target[number][:, read] += moments.correction(number, gram, damping)
+        target[number][:, read] = moments.fitted(number, target[number][:, read], gram, damping)
     target.masked_fill_(layout.as_matrices(mask_state(weight.ref).pruned), 0)
     method: Method = Admm
     if importance and importance.correlations is not None:
@@ -281,7 +292,7 @@ def _fit(
 
 
 def _fit_bias(
-    bias: ParamRef, weight: ChosenWeight, change: MaskChange, moments: Moments
+    bias: ParamRef, weight: ChosenWeight, change: MaskChange, moments: Regression
 ) -> MaskChange:
     """Let the bias take up the mean error that is left after the weight's `change`."""
     assert change.values is not None

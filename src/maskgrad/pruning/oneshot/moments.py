@@ -1,4 +1,4 @@
-"""Weighted sums over a sample of a layer's inputs, and the ridge regression that they allow."""
+"""Weighted sums over a sample of a layer's inputs."""
 
 import math
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from maskgrad.core.selection import Shape
-from maskgrad.pruning.oneshot.algebra import flushed, mirrored, times_transposed, upper_gram
+from maskgrad.pruning.oneshot.algebra import flushed, mirrored, upper_gram
 from maskgrad.pruning.scores import MatrixLayout, Padding, RowFilter
 
 # More rows than this add little to a fit, and an image has thousands for each early convolution.
@@ -66,20 +66,11 @@ class Moments:
         self._squares = like.new_zeros(layout.count, 2, size)
         self._totals = like.new_zeros(layout.count, 2, 1)
         self._rows = [0] * layout.count
-        self._outputs = math.prod(layout.shape) // (layout.count * layout.features)
-        self._error_sums: tuple[Tensor, Tensor] | None = None
 
-    def add(
-        self,
-        number: int,
-        first: int,
-        x: Tensor,
-        weights: Tensor | None = None,
-        errors: Tensor | None = None,
-    ) -> None:
+    def add(self, number: int, first: int, x: Tensor, weights: Tensor | None = None) -> None:
         """Add batch `number`'s (matrices, rows, features) inputs of the matrices from `first` on.
 
-        `weights` has one number for each row, and `errors` what each output is short of.
+        `weights` has one number for each row.
         """
         if not x.shape[1]:
             return
@@ -91,23 +82,6 @@ class Moments:
         self._squares[which, number % 2] += gram.diagonal(dim1=1, dim2=2)
         self._totals[which, number % 2] += roots.square().sum()
         self._rows[which] = [count + x.shape[1] for count in self._rows[which]]
-        if errors is not None:
-            if self._error_sums is None:
-                shape = (len(self._rows), self._outputs)
-                self._error_sums = x.new_zeros(*shape, x.shape[2]), x.new_zeros(*shape, 1)
-            errors = (errors * roots).mT
-            self._error_sums[0][which] += errors @ x
-            self._error_sums[1][which] += errors @ roots
-
-    @property
-    def has_errors(self) -> bool:
-        """Whether `add` was given any errors."""
-        return self._error_sums is not None
-
-    @property
-    def has_few_rows(self) -> bool:
-        """Whether the layer has more outputs than rows, as a classifier of many classes may."""
-        return max(self._rows) < self._outputs
 
     def mean(self, index: int) -> Tensor:
         """Return the mean input of a matrix, or zeros if the inputs are not centered."""
@@ -149,55 +123,6 @@ class Moments:
     def damping(self, index: int) -> float:
         """Return a ridge penalty, relative to the diagonal, that suits the number of rows."""
         return 0.002 + 0.1 * self._upper.shape[1] / max(self._rows[index], 1)
-
-    def correction(self, index: int, gram: Tensor, damping: float) -> Tensor:
-        """Return the change of a matrix that best removes the errors."""
-        varies = gram.diagonal() > 0
-        if self.columns is not None:
-            # Or an input that is quiet here would get huge weights, to stand in for lost units.
-            gram = gram + torch.diag(self.unseen_squares(index).expand(len(gram)))
-        factor, scales = damped_factor(gram, damping)
-        products = self._error_products(index) * varies / scales
-        return torch.cholesky_solve(products.T, factor).T / scales
-
-    def mean_error(self, index: int) -> Tensor:
-        """Return what each output of a matrix is short of, on average."""
-        if self._error_sums is None:
-            return self._sums.new_zeros(self._outputs)
-        return self._error_sums[1][index, :, 0] / self._total(index)
-
-    def _error_products(self, index: int) -> Tensor:
-        assert self._error_sums is not None
-        return self._error_sums[0][index] - self._error_sums[1][index] * self.mean(index)
-
-    def best_damping(self, held_out: "Moments") -> float:
-        """Raise the damping for as long as the first matrix's correction does better on `held_out`.
-
-        The rows of one sample are alike, so their number alone does not tell when a fit overfits.
-        """
-        best = self.damping(0)
-        if not (self.has_errors and held_out.has_errors):
-            return best
-        gram, other_gram, products = self.gram(0), held_out.gram(0), held_out._error_products(0)
-        least = math.inf
-        for damping in [best * 4**power for power in range(7)]:
-            change = self.correction(0, gram, damping)
-            error = float((times_transposed(change, other_gram).sub_(2 * products) * change).sum())
-            if not error < least:
-                break
-            best, least = damping, error
-        return best
-
-    def absorb(self, other: "Moments") -> None:
-        """Add the sums of other rows of the same layer."""
-        self._upper += other._upper
-        self._sums += other._sums
-        self._squares += other._squares
-        self._totals += other._totals
-        self._rows = [own + more for own, more in zip(self._rows, other._rows, strict=True)]
-        if self._error_sums and other._error_sums:
-            for own, more in zip(self._error_sums, other._error_sums, strict=True):
-                own += more
 
 
 def damped_factor(gram: Tensor, damping: float) -> tuple[Tensor, Tensor]:

@@ -46,6 +46,11 @@ class MatrixLayout:
             self.shape[axis] for axis in self._axis_order() if axis not in self._row_axes()
         )
 
+    @property
+    def outputs(self) -> int:
+        """The number of rows of each matrix."""
+        return math.prod(self.shape) // (self.count * self.features)
+
     def as_matrices(self, weight: Tensor) -> Tensor:
         """View a tensor of the weight's shape as (count, outputs, features)."""
         return weight.permute(self._axis_order()).reshape(self.count, -1, self.features)

@@ -76,6 +76,16 @@ def test_endless_inputs_end_with_the_time():
     assert error(model, original, tests) <= before
 
 
+def test_a_slow_start_does_not_use_up_the_warm_up(monkeypatch):
+    """On a clock where setting up takes half of the time, and each step a second."""
+    ticks, rates = itertools.chain([0], itertools.count(30)), []
+    monkeypatch.setattr(recovery, "perf_counter", lambda: next(ticks))
+    monkeypatch.setattr(recovery, "_step", lambda optimizer, loss, rate, group: rates.append(rate))
+    model, original, inputs, _ = with_copy(models.perceptron)
+    mg.recover(model, original, inputs, minutes=1)
+    assert len(rates) == 29 and rates[0] < rates[1] > rates[2]
+
+
 def test_frozen_norms_keep_their_statistics():
     model, original, inputs, _ = with_copy(models.resnet)
     norm = next(module for module in model.modules() if isinstance(module, nn.BatchNorm2d))

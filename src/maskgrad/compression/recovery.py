@@ -223,11 +223,12 @@ def distil(
             weight = best.distance / max(mean(float(apart))[0], 1e-12)
             trained = _trained(model, expected[0] if comparison.has_scores else None)
             optimizer, rate, checks = _adam(trained), _RATE, 0
+            # The schedule spans the time that is left, or setting up would use up the warm-up.
+            begun = perf_counter()
+            seconds = max(duration.seconds - (begun - start), 1e-9)
             for batch in batches.endless():
                 # The ranks agree on their progress, and so on each step's rate and on the end.
-                (done,) = mean(
-                    max(steps / duration.steps, (perf_counter() - start) / duration.seconds)
-                )
+                (done,) = mean(max(steps / duration.steps, (perf_counter() - begun) / seconds))
                 if done * _CHECKS >= checks + 1:
                     checks = int(done * _CHECKS)
                     if not best.offer() <= 1.02 * best.distance:

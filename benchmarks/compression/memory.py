@@ -4,6 +4,9 @@
 
 The blocks are narrow and the batches large, so activations are nearly all of the memory. Each
 figure comes from a process of its own. One plain training step is there to compare with.
+
+glibc's allocator keeps freed tensors of under 32 MB in a heap that fragments, in any torch program.
+To measure what is in use, set `MALLOC_MMAP_THRESHOLD_=65536`.
 """
 
 import multiprocessing
